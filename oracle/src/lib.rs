@@ -1,0 +1,22 @@
+//! The reference for orthostep: one Muon step on whole `ndarray` tensors, to the last bit.
+//!
+//! This crate knows nothing of plans, shards or tiles. Each function is one formula of
+//! `docs/numerics.md`, in the same words, and every backend must reproduce its bits.
+//!
+//! Values are held as `f32` whatever their storage type. [`Format::round`] marks each place where
+//! one is narrowed.
+
+mod compare;
+mod format;
+mod iteration;
+mod normalise;
+mod qk_clip;
+mod step;
+pub mod tensor_core;
+pub mod truth;
+
+pub use compare::{Difference, compare};
+pub use format::Format;
+pub use iteration::{Iteration, Method, orthogonalize};
+pub use qk_clip::{Heads, qk_clip};
+pub use step::{AdamW, Matrices, Muon, Scale, Weight, guard};

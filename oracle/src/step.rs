@@ -1,0 +1,199 @@
+//! One step of Muon or AdamW on one whole tensor.
+
+use std::ops::Range;
+
+use ndarray::{ArrayD, ArrayView2, ArrayViewD, Zip};
+
+use crate::{Format, Iteration, orthogonalize};
+
+/// Whether a gradient may be used: no NaN, and nothing above `limit` in size.
+pub fn guard(gradient: ArrayViewD<f32>, limit: f32) -> bool {
+    gradient.iter().all(|g| g.abs() <= limit)
+}
+
+/// A weight, with its f32 master copy if it has one.
+#[derive(Clone, Debug)]
+pub struct Weight {
+    /// The values that the model sees.
+    pub values: ArrayD<f32>,
+    /// Their type.
+    pub format: Format,
+    /// The values that the step works on, if they are not those.
+    pub master: Option<ArrayD<f32>>,
+}
+
+impl Weight {
+    /// Replaces each element by a function of it and of the same element of `other`.
+    pub(crate) fn change<T: Copy>(&mut self, other: &ArrayD<T>, new: impl Fn(f32, T) -> f32) {
+        let format = self.format;
+        let values = Zip::from(&mut self.values).and(other);
+        match &mut self.master {
+            None => values.for_each(|w, &x| *w = format.round(new(*w, x))),
+            Some(master) => values.and(master).for_each(|w, &x, master| {
+                *master = Format::F32.round(new(*master, x));
+                *w = format.round(*master);
+            }),
+        }
+    }
+}
+
+/// How a tensor is cut into matrices.
+#[derive(Clone, Debug, Default)]
+pub struct Matrices {
+    /// The last two axes are the matrix. Otherwise it is (first axis, the rest).
+    pub stack: bool,
+    /// If not empty, each such matrix is cut again into pieces of this many rows.
+    pub fused_rows: Vec<usize>,
+}
+
+impl Matrices {
+    /// Each matrix's elements in the row-major tensor, with its rows and columns.
+    pub(crate) fn cut(&self, shape: &[usize]) -> Vec<(Range<usize>, (usize, usize))> {
+        let (batch, matrix) = shape.split_at(if self.stack { shape.len() - 2 } else { 0 });
+        let columns: usize = matrix[1..].iter().product();
+        let pieces = if self.fused_rows.is_empty() { &matrix[..1] } else { &self.fused_rows };
+        let mut end = 0;
+        let every_piece = (0..batch.iter().product()).flat_map(|_: usize| pieces);
+        every_piece
+            .map(|&rows| {
+                end += rows * columns;
+                (end - rows * columns..end, (rows, columns))
+            })
+            .collect()
+    }
+}
+
+/// The size of an update, from its matrix's r rows and c columns.
+#[derive(Clone, Copy, Debug)]
+pub enum Scale {
+    /// 0.2·√max(r, c)
+    MatchAdamW,
+    /// √max(1, r/c)
+    Original,
+    /// √max(r, c)
+    Spectral,
+    /// √(r/c)
+    Ratio,
+}
+
+impl Scale {
+    pub(crate) fn of(self, (rows, columns): (usize, usize)) -> f64 {
+        let (r, c) = (rows as f64, columns as f64);
+        match self {
+            Self::MatchAdamW => 0.2 * r.max(c).sqrt(),
+            Self::Original => (r / c).max(1.0).sqrt(),
+            Self::Spectral => r.max(c).sqrt(),
+            Self::Ratio => (r / c).sqrt(),
+        }
+    }
+}
+
+/// The numbers that fix a Muon step.
+#[derive(Clone, Debug)]
+pub struct Muon {
+    /// The learning rate.
+    pub lr: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// The momentum factor.
+    pub mu: f64,
+    /// Momentum is an average of gradients, not their sum.
+    pub average: bool,
+    /// The direction looks one step ahead.
+    pub nesterov: bool,
+    /// The type that momentum is stored in.
+    pub momentum_format: Format,
+    /// The size of the update.
+    pub scale: Scale,
+    /// The iteration.
+    pub iteration: Iteration,
+}
+
+impl Muon {
+    /// The largest gradient that the [`guard`] lets through.
+    pub const GUARD_LIMIT: f32 = 1e30;
+
+    /// Updates one tensor and its momentum.
+    ///
+    /// # Panics
+    /// If the shapes differ, or `matrices` does not fit them.
+    pub fn step(
+        &self,
+        matrices: &Matrices,
+        weight: &mut Weight,
+        momentum: &mut ArrayD<f32>,
+        gradient: ArrayViewD<f32>,
+    ) {
+        let mu = self.mu as f32;
+        let gain = if self.average { (1.0 - self.mu) as f32 } else { 1.0 };
+        let direction = Zip::from(momentum).and(&gradient).map_collect(|stored, &g| {
+            let m = mu.mul_add(*stored, gain * g);
+            *stored = self.momentum_format.round(m);
+            if self.nesterov { mu.mul_add(m, gain * g) } else { m }
+        });
+        let direction: Vec<f32> = direction.iter().copied().collect();
+
+        let mut updates = Vec::new();
+        for (elements, size) in matrices.cut(gradient.shape()) {
+            let d = ArrayView2::from_shape(size, &direction[elements]).expect("sizes agree");
+            let rate = (self.lr * self.scale.of(size)) as f32;
+            updates.extend(orthogonalize(d, &self.iteration).iter().map(|&u| (rate, u)));
+        }
+        let updates = ArrayD::from_shape_vec(gradient.shape(), updates).expect("matrices fit");
+
+        let decay = (1.0 - self.lr * self.weight_decay) as f32;
+        weight.change(&updates, |w, (rate, u)| (-rate).mul_add(u, w * decay));
+    }
+}
+
+/// The numbers that fix an AdamW step.
+#[derive(Clone, Debug)]
+pub struct AdamW {
+    /// The learning rate.
+    pub lr: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// The factors of the two moments.
+    pub betas: (f64, f64),
+    /// Added to the denominator.
+    pub eps: f64,
+}
+
+impl AdamW {
+    /// The largest gradient that the [`guard`] lets through. Its square must stay finite.
+    pub const GUARD_LIMIT: f32 = 1e18;
+
+    /// Updates one tensor and its f32 moments. `number` is 1 on the tensor's first step.
+    ///
+    /// # Panics
+    /// If the shapes differ.
+    pub fn step(
+        &self,
+        number: u64,
+        weight: &mut Weight,
+        (momentum, variance): (&mut ArrayD<f32>, &mut ArrayD<f32>),
+        gradient: ArrayViewD<f32>,
+    ) {
+        let (beta1, beta2) = self.betas;
+        let (gain1, gain2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
+        let rate = (self.lr / (1.0 - power(beta1, number))) as f32;
+        let correction = (1.0 - power(beta2, number)).sqrt() as f32;
+        let decay = (1.0 - self.lr * self.weight_decay) as f32;
+
+        let updates = Zip::from(momentum).and(variance).and(&gradient).map_collect(|m, v, &g| {
+            *m = Format::F32.round(gain1.mul_add(g - *m, *m));
+            *v = Format::F32.round((gain2 * g).mul_add(g, beta2 as f32 * *v));
+            *m / (v.sqrt() / correction + self.eps as f32)
+        });
+        weight.change(&updates, |w, u| (-rate).mul_add(u, w * decay));
+    }
+}
+
+/// Square and multiply from the highest bit, since `pow` differs between platforms.
+fn power(base: f64, exponent: u64) -> f64 {
+    if exponent == 0 {
+        return 1.0;
+    }
+    let half = power(base, exponent / 2);
+    if exponent % 2 == 1 { half * half * base } else { half * half }
+}

@@ -1,0 +1,19 @@
+//! Hopper's tensor core, bit for bit.
+//!
+//! [`block`] is the model, written to be read. [`product`] chains it over whole matrices and is
+//! written to be fast; the tests hold it to the model, and both to results recorded on an H100.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod fast;
+mod plain;
+mod portable;
+
+pub use fast::{Part, Simd, product, product_with};
+pub use plain::{block, dot};
+
+/// Products in one tensor-core instruction.
+pub const DEPTH: usize = 16;
+
+/// Bits that a term keeps below the largest exponent.
+const KEPT_BITS: i32 = 25;

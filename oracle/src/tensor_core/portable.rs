@@ -1,0 +1,39 @@
+//! One block of the fast form, in f32 and integer arithmetic.
+
+use super::KEPT_BITS;
+use super::fast::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use crate::Format;
+
+/// [`super::block`] for each row of `a` against each lane of `b`.
+pub(super) fn accumulate(a: &Block<ROWS>, b: &Block<LANES>, sums: &mut [Lanes]) {
+    for (row, c) in sums.iter_mut().enumerate() {
+        let mut largest = c.map(|c| Format::F32.exponent(c).max(LOWEST_EXPONENT) as i16);
+        for (a, b) in a.exponents.iter().zip(&b.exponents) {
+            largest
+                .iter_mut()
+                .zip(b)
+                .for_each(|(largest, b)| *largest = (a[row] + b).max(*largest));
+        }
+        let per_unit = largest.map(|largest| power_of_two(KEPT_BITS - i32::from(largest)));
+
+        // Sixteen products, each under 2^27 units, fit an i32. With `c` they may not.
+        let mut units = [0; LANES];
+        for (a, b) in a.values.iter().zip(&b.values) {
+            for lane in 0..LANES {
+                units[lane] += (a[row] * b[lane] * per_unit[lane]) as i32;
+            }
+        }
+        for lane in 0..LANES {
+            let sum = f64::from(units[lane]) + f64::from((c[lane] * per_unit[lane]) as i32);
+            let toward_zero = f64::from_bits(sum.to_bits() >> SPARE_BITS << SPARE_BITS) as f32;
+            c[lane] = toward_zero / per_unit[lane];
+        }
+    }
+}
+
+/// The fraction bits that an f64 has beyond an f32's.
+const SPARE_BITS: u32 = f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS;
+
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((exponent + 127) as u32) << 23)
+}

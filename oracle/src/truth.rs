@@ -1,0 +1,69 @@
+//! The same mathematics in f64 with no rounding steps, to measure error against.
+
+use ndarray::{Array2, ArrayD, ArrayView2, ArrayViewD, Dimension, Zip};
+
+use crate::{AdamW, Iteration, Matrices, Muon};
+
+/// Normalises and iterates. Both methods are this polynomial, so only the table and eps matter.
+pub fn orthogonalize(d: ArrayView2<f64>, iteration: &Iteration) -> Array2<f64> {
+    if d.nrows() > d.ncols() {
+        return orthogonalize(d.t(), iteration).reversed_axes();
+    }
+    let mut x = &d / norm(d).max(iteration.eps).max(f64::MIN_POSITIVE);
+    for &[a, b, c] in &iteration.coefficients {
+        let r = x.dot(&x.t());
+        x = a * &x + (b * &r + c * r.dot(&r)).dot(&x);
+    }
+    x
+}
+
+/// [`Muon::step`], unrounded.
+///
+/// # Panics
+/// If the shapes differ, or `matrices` does not fit them.
+pub fn muon(
+    muon: &Muon,
+    matrices: &Matrices,
+    weight: &mut ArrayD<f64>,
+    momentum: &mut ArrayD<f64>,
+    gradient: ArrayViewD<f64>,
+) {
+    let taken = &gradient * if muon.average { 1.0 - muon.mu } else { 1.0 };
+    *momentum = muon.mu * &*momentum + &taken;
+    let direction = if muon.nesterov { muon.mu * &*momentum + &taken } else { momentum.clone() };
+    let direction: Vec<f64> = direction.iter().copied().collect();
+
+    let mut update = Vec::new();
+    for (elements, size) in matrices.cut(gradient.shape()) {
+        let d = ArrayView2::from_shape(size, &direction[elements]).expect("sizes agree");
+        update.extend(orthogonalize(d, &muon.iteration).iter().map(|u| muon.scale.of(size) * u));
+    }
+    let update = ArrayD::from_shape_vec(gradient.shape(), update).expect("matrices fit");
+    *weight = (1.0 - muon.lr * muon.weight_decay) * &*weight - muon.lr * update;
+}
+
+/// [`AdamW::step`], unrounded.
+///
+/// # Panics
+/// If the shapes differ.
+pub fn adamw(
+    adamw: &AdamW,
+    number: u64,
+    weight: &mut ArrayD<f64>,
+    (momentum, variance): (&mut ArrayD<f64>, &mut ArrayD<f64>),
+    gradient: ArrayViewD<f64>,
+) {
+    let (beta1, beta2) = adamw.betas;
+    let [bias1, bias2] = [beta1, beta2].map(|beta| 1.0 - beta.powf(number as f64));
+    Zip::from(weight).and(momentum).and(variance).and(&gradient).for_each(|w, m, v, &g| {
+        *m = beta1 * *m + (1.0 - beta1) * g;
+        *v = beta2 * *v + (1.0 - beta2) * g * g;
+        let update = *m / bias1 / ((*v / bias2).sqrt() + adamw.eps);
+        *w = (1.0 - adamw.lr * adamw.weight_decay) * *w - adamw.lr * update;
+    });
+}
+
+/// The Frobenius norm.
+pub fn norm<D: Dimension>(x: ndarray::ArrayView<f64, D>) -> f64 {
+    x.iter().map(|x| x * x).sum::<f64>().sqrt()
+}

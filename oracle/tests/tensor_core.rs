@@ -1,0 +1,115 @@
+//! The model against an H100's recorded results, and its fast form against its plain one.
+
+use std::path::{Path, PathBuf};
+
+use half::{bf16, f16};
+use ndarray::{Array2, ArrayD, Ix2, s};
+use orthostep_oracle::tensor_core::{Part, Simd, block, dot, product_with};
+use orthostep_oracle::{Format, compare};
+use proptest::prelude::*;
+use rstest::rstest;
+use safetensors::{Dtype, SafeTensors};
+
+fn widen(format: Format, bits: u16) -> f32 {
+    if format == Format::F16 { f16::from_bits(bits).into() } else { bf16::from_bits(bits).into() }
+}
+
+fn read(file: &SafeTensors, name: &str, format: Format) -> ArrayD<f32> {
+    let tensor = file.tensor(name).unwrap();
+    let values = if tensor.dtype() == Dtype::F32 {
+        tensor.data().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+    } else {
+        tensor.data().as_chunks().0.iter().map(|&b| widen(format, u16::from_le_bytes(b))).collect()
+    };
+    ArrayD::from_shape_vec(tensor.shape(), values).unwrap()
+}
+
+fn assert_fast_gives(expected: &Array2<f32>, a: &Array2<f32>, b: &Array2<f32>, format: Format) {
+    for simd in [Simd::PORTABLE, Simd::detect()] {
+        let found = product_with(simd, a.view(), b.t(), format, Part::Whole);
+        assert_eq!(compare(expected.view(), found.view()), None, "{}", simd.name());
+    }
+}
+
+fn plain_product(a: &Array2<f32>, b: &Array2<f32>, format: Format) -> Array2<f32> {
+    Array2::from_shape_fn((a.nrows(), b.nrows()), |(i, j)| dot(a.row(i), b.row(j), format))
+}
+
+/// Returns how many recorded values were compared.
+fn check_recording(folder: &Path, name: &str, format: Format) -> usize {
+    let bytes = std::fs::read(folder.join(format!("h100-{name}.safetensors"))).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| read(&file, name, format));
+    let modelled = ArrayD::from_shape_fn(d.raw_dim(), |at| {
+        let a = std::array::from_fn(|k| a[[at[0], at[1], at[2], k]]);
+        let b = std::array::from_fn(|k| b[[at[0], at[1], at[3], k]]);
+        block(&a, &b, c[at], format)
+    });
+    assert_eq!(compare(d.view(), modelled.view()), None);
+
+    // The fast form always starts from zero, so it meets these operands through the plain one.
+    for (kind, trial) in ndarray::indices((a.shape()[0], a.shape()[1])) {
+        let [a, b] = [&a, &b].map(|x| x.slice(s![kind, trial, .., ..]).to_owned());
+        assert_fast_gives(&plain_product(&a, &b, format), &a, &b, format);
+    }
+
+    let [a, b, chain] = ["chain_a", "chain_b", "chain_d"]
+        .map(|name| read(&file, name, format).into_dimensionality::<Ix2>().unwrap());
+    assert_eq!(compare(chain.view(), plain_product(&a, &b, format).view()), None);
+    assert_fast_gives(&chain, &a, &b, format);
+    d.len() + chain.len()
+}
+
+#[rstest]
+#[case("f16", Format::F16)]
+#[case("bf16", Format::Bf16)]
+fn matches_the_kept_recordings(#[case] name: &str, #[case] format: Format) {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data");
+    assert_eq!(check_recording(&folder, name, format), 2057);
+}
+
+#[rstest]
+#[case("f16", Format::F16)]
+#[case("bf16", Format::Bf16)]
+#[ignore = "needs ORTHOSTEP_DATA"]
+fn reference_data_matches_in_full(#[case] name: &str, #[case] format: Format) {
+    let folder = PathBuf::from(std::env::var_os("ORTHOSTEP_DATA").expect("ORTHOSTEP_DATA is set"));
+    assert_eq!(check_recording(&folder.join("tensor-core"), name, format), 82_944);
+}
+
+#[rstest]
+fn seventeen_large_terms_do_not_overflow(#[values(1.0, -1.0)] sign: f32) {
+    // The first block leaves c just under 2 and the second adds 16 products just under 4.
+    let large = Format::F16.round(1.999);
+    let mut a = Array2::from_elem((1, 32), sign * large);
+    a.slice_mut(s![0, ..15]).fill(0.0);
+    let mut b = Array2::from_elem((1, 32), large);
+    b[[0, 15]] = 1.0;
+    let expected = plain_product(&a, &b, Format::F16);
+    assert!(expected[[0, 0]].abs() > 64.0);
+    assert_fast_gives(&expected, &a, &b, Format::F16);
+}
+
+/// Bit patterns whose exponents stay within a random window, with some zeros.
+fn operands(rows: usize, depth: usize) -> impl Strategy<Value = Array2<u16>> {
+    (0..0x8000u16, 6..16u32).prop_flat_map(move |(lowest, window_bits)| {
+        let sized = any::<u16>().prop_map(move |bits| {
+            (bits & 0x8000) | ((lowest + (bits & ((1 << window_bits) - 1))) & 0x7fff)
+        });
+        prop::collection::vec(prop_oneof![5 => sized, 1 => Just(0)], rows * depth)
+            .prop_map(move |bits| Array2::from_shape_vec((rows, depth), bits).unwrap())
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 600, failure_persistence: None, ..<_>::default() })]
+    #[test]
+    fn fast_equals_plain(
+        format in prop_oneof![Just(Format::F16), Just(Format::Bf16)],
+        (a, b) in (1..20usize, 1..20usize, 0..70usize)
+            .prop_flat_map(|(m, n, k)| (operands(m, k), operands(n, k))),
+    ) {
+        let [a, b] = [a, b].map(|bits| bits.mapv(|bits| widen(format, bits)));
+        assert_fast_gives(&plain_product(&a, &b, format), &a, &b, format);
+    }
+}
