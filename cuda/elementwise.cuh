@@ -1,0 +1,240 @@
+// How an elementwise kernel finds its elements. src/backend/cuda/elementwise.rs writes these structs.
+//
+// A launch takes a list of items, each a run of elements. An item is cut into blocks of 4096, and
+// each thread block takes one. Items name slots; the bindings turn slots into addresses, anew at
+// each step.
+#pragma once
+#include "common.cuh"
+
+constexpr u32 THREADS = 256;
+constexpr u32 QUADS = 4;  // Runs of four elements that a thread takes, THREADS runs apart.
+constexpr u32 PER_THREAD = 4 * QUADS;
+constexpr u32 BLOCK = THREADS * PER_THREAD;
+constexpr u32 MAX_AXES = 8;
+constexpr u64 NOWHERE = ~0ull;
+
+// Bindings
+
+enum Role : u32 { WEIGHT, GRADIENT, MASTER, MOMENTUM, VARIANCE, ROLES };
+constexpr u32 WORKSPACE_SLOTS = 3;  // The workspace seen as each type, ahead of the tensors' slots.
+
+struct View {
+  char* address;  // Null if the slot is empty.
+  Type type;
+  u32 strides;  // 0 if contiguous, else one more than an index into `Bindings::strides`.
+};
+
+struct Strides {  // Innermost axis first. Unused axes have size 1.
+  u64 sizes[MAX_AXES], steps[MAX_AXES];
+};
+
+struct Rates {
+  double lr;  // For AdamW, already divided by the first bias correction.
+  float decay, guard_limit;
+  float mu, gain;  // m = mu·m + gain·g
+  u32 nesterov;
+  float beta2, gain2, correction, eps;  // AdamW only.
+  u32 unused;
+};
+
+struct Bindings {
+  const View* views;
+  const Rates* rates;  // One for each tensor.
+  const float* clip_factors;
+  const Strides* strides;
+
+  template <class T>
+  DEVICE T* workspace(u64 offset_bytes) const {
+    return reinterpret_cast<T*>(views[0].address + offset_bytes);
+  }
+};
+
+// Items
+
+struct Extent {  // The first member of every item.
+  u32 first_block, count;
+};
+
+struct Span {  // The same elements of a tensor's weight, gradient and state.
+  u64 start, tensor;
+
+  DEVICE u64 slot(Role role) const { return WORKSPACE_SLOTS + tensor * ROLES + role; }
+};
+
+struct Place {  // Rows of `columns` elements, `stride` apart. Equal values mean no gaps.
+  u64 start, slot;
+  u32 columns, stride;
+};
+
+template <class Item>
+struct Launch {
+  Bindings bindings;
+  const Item* items;
+  u64 item_count;
+
+  DEVICE u32 item_index() const {
+    u32 low = 0, high = item_count;
+    while (high - low > 1) {
+      const u32 middle = (low + high) / 2;
+      (items[middle].extent.first_block <= blockIdx.x ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+// Loads and stores
+
+using Values = float[PER_THREAD];
+
+#define EACH_VALUE(i) _Pragma("unroll") for (u32 i = 0; i < PER_THREAD; i++)
+#define EACH_QUAD(q) _Pragma("unroll") for (u32 q = 0; q < QUADS; q++)
+
+DEVICE u64 strided_offset(const Strides* strides, u64 index) {
+  u64 offset = 0;
+#pragma unroll 1
+  for (u32 axis = 0; axis < MAX_AXES && index != 0; axis++) {
+    offset += index % strides->sizes[axis] * strides->steps[axis];
+    index /= strides->sizes[axis];
+  }
+  return offset;
+}
+
+// This thread's share of one place. Elements past the item's end load as zero and are not stored.
+class Elements {
+ public:
+  DEVICE Elements(const Bindings& bindings, Extent extent, Place place)
+      : view(bindings.views[place.slot]),
+        strides(view.strides ? bindings.strides + (view.strides - 1) : nullptr),
+        place(place),
+        first((blockIdx.x - extent.first_block) * BLOCK + 4 * threadIdx.x),
+        count(extent.count) {}
+
+  DEVICE Elements(const Bindings& bindings, Extent extent, Span span, Role role)
+      : Elements(bindings, extent, Place{span.start, span.slot(role), 1, 1}) {}
+
+  DEVICE void load(Values& values) const {
+    view.type == F32 ? read<float, float4>(values) : load_halves(values);
+  }
+
+  // For a place that is known to have a 16-bit type.
+  DEVICE void load_halves(Values& values) const {
+    alignas(8) u16 bits[PER_THREAD];
+    read<u16, uint2>(bits);
+    EACH_VALUE(i) values[i] = widen(view.type, bits[i]);
+  }
+
+  // Rounds to the place's type.
+  DEVICE void store(const Values& values) const {
+    if (view.type == F32) {
+      write<float, float4>(values);
+    } else {
+      alignas(8) u16 bits[PER_THREAD];
+      EACH_VALUE(i) bits[i] = narrow(view.type, values[i]);
+      write<u16, uint2>(bits);
+    }
+  }
+
+ private:
+  const View view;
+  const Strides* const strides;
+  const Place place;
+  const u32 first, count;
+
+  // Of a quad's first element, in the item.
+  DEVICE u32 index(u32 quad) const { return first + quad * 4 * THREADS; }
+
+  // From the start of the slot, were it contiguous. Matrices are limited so that 32 bits suffice.
+  DEVICE u64 offset(u32 index) const {
+    const u32 gap = place.stride - place.columns;
+    return place.start + (index + (gap ? index / place.columns * gap : 0));
+  }
+
+  // Saying that the address is global saves every access a test for shared memory.
+  template <class T>
+  DEVICE T* start() const {
+    return static_cast<T*>(__cvta_global_to_generic(u64(view.address)));
+  }
+
+  template <class T>
+  DEVICE T& element(u32 index) const {
+    return start<T>()[strides ? strided_offset(strides, offset(index)) : offset(index)];
+  }
+
+  // Whether each quad is whole, adjacent in memory and aligned.
+  template <class T>
+  DEVICE bool in_quads() const {
+    const u32 rows = place.columns == place.stride ? 0 : place.columns | place.stride;
+    return !strides && ((u64(view.address) / sizeof(T) + place.start) | count | rows) % 4 == 0;
+  }
+
+  // The loops over single elements would take too many registers if they were unrolled, and a
+  // run-time index would put the values in local memory. So they move the values along instead.
+  template <class T>
+  DEVICE static void shift_in(T (&values)[PER_THREAD], T last) {
+    EACH_VALUE(i) values[i] = i + 1 < PER_THREAD ? values[(i + 1) % PER_THREAD] : last;
+  }
+
+  template <class T, class Quad>
+  DEVICE void read(T (&values)[PER_THREAD]) const {
+    if (in_quads<T>()) {
+      EACH_QUAD(q) {
+        Quad quad = {};
+        if (index(q) < count) quad = *reinterpret_cast<const Quad*>(start<T>() + offset(index(q)));
+        memcpy(values + 4 * q, &quad, sizeof quad);
+      }
+      return;
+    }
+    EACH_VALUE(i) values[i] = 0;
+#pragma unroll 1
+    for (u32 q = 0; q < QUADS; q++) {
+#pragma unroll
+      for (u32 i = 0; i < 4; i++) shift_in(values, index(q) + i < count ? element<T>(index(q) + i) : T(0));
+    }
+  }
+
+  template <class T, class Quad>
+  DEVICE void write(const T (&values)[PER_THREAD]) const {
+    if (in_quads<T>()) {
+      EACH_QUAD(q) {
+        Quad quad;
+        memcpy(&quad, values + 4 * q, sizeof quad);
+        if (index(q) < count) *reinterpret_cast<Quad*>(start<T>() + offset(index(q))) = quad;
+      }
+      return;
+    }
+    T left[PER_THREAD];
+    EACH_VALUE(i) left[i] = values[i];
+#pragma unroll 1
+    for (u32 q = 0; q < QUADS; q++) {
+#pragma unroll
+      for (u32 i = 0; i < 4; i++, shift_in(left, T(0))) {
+        if (index(q) + i < count) element<T>(index(q) + i) = left[0];
+      }
+    }
+  }
+};
+
+// A weight, read from its master copy if it has one, and written to both.
+class Weights {
+ public:
+  DEVICE Weights(const Bindings& bindings, Extent extent, Span span)
+      : bindings(bindings),
+        extent(extent),
+        span(span),
+        has_master(bindings.views[span.slot(MASTER)].address != nullptr),
+        precise(bindings, extent, span, has_master ? MASTER : WEIGHT) {}
+
+  DEVICE void load(Values& values) const { precise.load(values); }
+
+  DEVICE void store(const Values& values) const {
+    precise.store(values);
+    if (has_master) Elements(bindings, extent, span, WEIGHT).store(values);
+  }
+
+ private:
+  const Bindings& bindings;
+  const Extent extent;
+  const Span span;
+  const bool has_master;
+  const Elements precise;
+};

@@ -1,0 +1,18 @@
+// The block sums of d², for a matrix that the momentum kernel did not see whole.
+#include "tree_sum.cuh"
+
+struct Item {
+  Extent extent;
+  Place source;
+  u64 sums;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4) sum_squares(const Launch<Item> launch) {
+  const Item item = launch.items[launch.item_index()];
+  const Elements source(launch.bindings, item.extent, item.source);
+  follow_previous_kernel();
+
+  Values d;
+  source.load(d);
+  write_block_sum(d, launch.bindings.workspace<double>(item.sums), item.extent);
+}
