@@ -1,0 +1,177 @@
+//! Compiles a kernel to a CUBIN with NVRTC. This needs no GPU.
+//!
+//! The types are cudarc's, but the library is opened here. cudarc takes the first `libnvrtc.so` that
+//! the system offers, which may be too new for the driver, and cannot be given a wheel's path.
+
+use std::ffi::{CString, c_char, c_int};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use cudarc::nvrtc::sys::nvrtcProgram as Program;
+
+use crate::device::{Library, Wanted, c_functions, driver};
+use crate::kernel::{HEADERS, Variant};
+use crate::{Error, Result};
+
+type Text = *const c_char;
+
+c_functions! {
+    struct Functions {
+        nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
+        nvrtcCreateProgram(*mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int;
+        nvrtcCompileProgram(Program, c_int, *const Text) -> c_int;
+        nvrtcGetProgramLogSize(Program, *mut usize) -> c_int;
+        nvrtcGetProgramLog(Program, *mut c_char) -> c_int;
+        nvrtcGetCUBINSize(Program, *mut usize) -> c_int;
+        nvrtcGetCUBIN(Program, *mut c_char) -> c_int;
+        nvrtcDestroyProgram(*mut Program) -> c_int;
+    }
+}
+
+pub(crate) struct Nvrtc {
+    functions: Functions,
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only `doctor` shows it"))]
+    pub path: PathBuf,
+    pub version: (u32, u32),
+}
+
+pub(crate) struct Compiled {
+    pub cubin: Vec<u8>,
+    /// Warnings, and the assembler's report of registers and spills.
+    #[cfg_attr(not(test), expect(dead_code, reason = "only the tests judge a kernel's resources"))]
+    pub log: String,
+}
+
+/// The compiler's options for a variant on a GPU of this compute capability.
+pub(crate) fn options(variant: Variant, (major, minor): (u32, u32)) -> Vec<String> {
+    // wgmma exists only on the target that is tied to Hopper.
+    let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
+    let fixed = [
+        "--std=c++17",
+        "--fmad=false",
+        "--ftz=false",
+        "--prec-div=true",
+        "--prec-sqrt=true",
+        "--ptxas-options=-v",
+    ];
+    let target = format!("--gpu-architecture=sm_{major}{minor}{suffix}");
+    [target].into_iter().chain(fixed.map(String::from)).chain(variant.definitions()).collect()
+}
+
+impl Nvrtc {
+    /// The newest NVRTC whose output the driver can load.
+    pub fn get() -> Result<&'static Self> {
+        static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
+        NVRTC.get_or_init(Self::open).as_ref().map_err(Clone::clone)
+    }
+
+    fn open() -> Result<Self> {
+        let newest = driver::version().map_or(13, |(major, _)| major);
+        let (files, remedy): (&[&str], _) = if newest >= 13 {
+            (&["libnvrtc.so.13", "libnvrtc.so.12"], "run `pip install nvidia-cuda-nvrtc`")
+        } else {
+            (&["libnvrtc.so.12"], "run `pip install nvidia-cuda-nvrtc-cu12`")
+        };
+        let companion = Some("libnvrtc-builtins.so.");
+        let library = Library::find(&Wanted {
+            component: "NVRTC",
+            variable: "ORTHOSTEP_NVRTC",
+            files,
+            companion,
+            remedy,
+        })?;
+        let functions = Functions::bind(&library)?;
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { (functions.nvrtcVersion)(&mut major, &mut minor) };
+        if !(12..=newest).contains(&(major as u32)) {
+            let found = format!("{} is {major}.{minor}; {remedy}", library.path.display());
+            return Err(Error::missing("an NVRTC that suits the driver", found));
+        }
+        Ok(Self { functions, path: library.path, version: (major as u32, minor as u32) })
+    }
+
+    pub fn compile(&self, variant: Variant, options: &[String]) -> Result<Compiled> {
+        let failed = |log: String| Error::Compile { kernel: variant.to_string(), log };
+        let texts = |texts: &mut dyn Iterator<Item = &str>| {
+            texts
+                .map(CString::new)
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(|error| failed(error.to_string()))
+        };
+        let (name, source) = variant.source();
+        let main = texts(&mut [source, &format!("{name}.cu")].into_iter())?;
+        let header_names = texts(&mut HEADERS.iter().map(|header| header.0))?;
+        let headers = texts(&mut HEADERS.iter().map(|header| header.1))?;
+        let options = texts(&mut options.iter().map(String::as_str))?;
+        let [main, header_names, headers, options] = [&main, &header_names, &headers, &options]
+            .map(|texts| texts.iter().map(|text| text.as_ptr()).collect::<Vec<Text>>());
+
+        let nvrtc = &self.functions;
+        let (mut program, count) = (std::ptr::null_mut(), headers.len() as c_int);
+        // SAFETY: the texts outlive the program, each output is fetched into a buffer of the size
+        // that NVRTC gave for it, and the program is not used after it is destroyed.
+        let (status, log, cubin) = unsafe {
+            let status = (nvrtc.nvrtcCreateProgram)(
+                &mut program,
+                main[0],
+                main[1],
+                count,
+                headers.as_ptr(),
+                header_names.as_ptr(),
+            );
+            if status != 0 {
+                return Err(Error::driver("nvrtcCreateProgram", format!("status {status}")));
+            }
+            let status =
+                (nvrtc.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+            let outputs = [
+                (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
+                (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            ];
+            let [log, cubin] = outputs.map(|(size_of, fetch)| {
+                let mut size = 0;
+                size_of(program, &mut size);
+                let mut bytes = vec![0u8; size];
+                if size > 0 {
+                    fetch(program, bytes.as_mut_ptr().cast());
+                }
+                bytes
+            });
+            (nvrtc.nvrtcDestroyProgram)(&mut program);
+            (status, log, cubin)
+        };
+        let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+        if status != 0 || cubin.is_empty() { Err(failed(log)) } else { Ok(Compiled { cubin, log }) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rayon::prelude::*;
+    use rstest::rstest;
+
+    use super::*;
+
+    #[rstest]
+    #[case::sm_80((8, 0))]
+    #[case::sm_90a((9, 0))]
+    #[case::sm_100((10, 0))]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_every_variant_cleanly(#[case] capability: (u32, u32)) {
+        let nvrtc = Nvrtc::get().unwrap();
+        println!("NVRTC {:?} at {}", nvrtc.version, nvrtc.path.display());
+        let complaint = |variant: Variant| {
+            let log = nvrtc
+                .compile(variant, &options(variant, capability))
+                .map_or_else(|error| error.to_string(), |compiled| compiled.log);
+            let no_spills = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
+            let clean = log.matches("spill stores").count() == 1 && log.contains(no_spills);
+            (!clean || log.contains("warning") || log.contains("Performance Loss"))
+                .then(|| format!("{variant}: {log}"))
+        };
+        let complaints: Vec<String> =
+            Variant::all(capability == (9, 0)).into_par_iter().filter_map(complaint).collect();
+        assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+    }
+}

@@ -1,0 +1,69 @@
+//! Chooses where a command runs, and says so.
+
+use serde_json::{Value, json};
+
+use crate::backend::Arithmetic;
+use crate::backend::cuda::nvrtc::Nvrtc;
+use crate::device::driver;
+use crate::options::named;
+use crate::{Device, Result};
+
+named! {
+    /// Where a command runs.
+    "backend", enum Backend {
+        /// The GPU if it can be used, and else the CPU.
+        Auto = "auto",
+        /// The kernels, on a GPU.
+        Cuda = "cuda",
+        /// The same plans, on the CPU.
+        Cpu = "cpu",
+        /// The reference, on whole tensors.
+        Oracle = "oracle",
+    }
+}
+
+impl Backend {
+    /// Settles `Auto`, without opening a GPU. If it falls to the CPU, the text says why.
+    pub(super) fn resolve(self) -> Result<(Self, String)> {
+        let usable = || driver::gpu_count().and_then(|_| Nvrtc::get());
+        Ok(match self {
+            Self::Auto => usable().map_or_else(
+                |error| (Self::Cpu, format!(" ({error})")),
+                |_| (Self::Cuda, String::new()),
+            ),
+            Self::Cuda => usable().map(|_| (self, String::new()))?,
+            Self::Cpu | Self::Oracle => (self, String::new()),
+        })
+    }
+
+    /// For the rank with this number on its machine. Ranks take the GPUs in turn.
+    pub(super) fn open(self, local_rank: usize) -> Result<Device> {
+        if self == Self::Cuda {
+            Device::cuda(local_rank % driver::gpu_count()?)
+        } else {
+            Ok(Device::cpu())
+        }
+    }
+
+    pub(super) fn announce(self, device: &Device, reason: &str) -> Result<()> {
+        let place = if self == Self::Cuda { device.to_string() } else { self.to_string() };
+        super::note(format!("backend: {place}{reason}"));
+        if self == Self::Cuda && !Arithmetic::matches_model(device)? {
+            super::note(
+                "this card's tensor cores do not round as Hopper's do, so its bits differ from the CPU's",
+            );
+        }
+        Ok(())
+    }
+}
+
+/// What a record needs in order to be understood elsewhere.
+pub(super) fn environment(device: &Device) -> Value {
+    let version = |(major, minor): (u32, u32)| format!("{major}.{minor}");
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "device": device.gpu().map_or("cpu", |gpu| &gpu.name),
+        "driver_cuda": device.gpu().and_then(|_| driver::version().ok()).map(version),
+        "nvrtc": device.gpu().and_then(|_| Nvrtc::get().ok()).map(|nvrtc| version(nvrtc.version)),
+    })
+}

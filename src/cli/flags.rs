@@ -1,0 +1,204 @@
+//! The flags that several commands share.
+
+use std::str::FromStr;
+
+use clap::Args;
+
+use crate::options::require;
+use crate::{
+    Coefficients, DType, Error, Method, Mode, MomentumForm, Options, Preset, ProductKernel, Result,
+    Route, Routing, Scale, Settings,
+};
+
+/// Parses a value for clap, whose message already names the flag.
+pub(super) fn parse<T: FromStr<Err = Error>>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|error| match error {
+        Error::Option { reason, .. } | Error::Layout(reason) => reason,
+        other => other.to_string(),
+    })
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Iteration")]
+pub(super) struct IterationFlags {
+    /// The rule and its defaults: default, torch, keller, moonlight or nemo
+    #[arg(long, default_value = "default", value_parser = parse::<Preset>)]
+    preset: Preset,
+    /// classic, quintic, polar-express, or rows as 'a,b,c;a,b,c'
+    #[arg(long, value_name = "TABLE", value_parser = parse::<Coefficients>, allow_hyphen_values = true)]
+    coefficients: Option<Coefficients>,
+    /// Newton-Schulz steps [default: 5, or the rows of a longer or shorter table of two or more]
+    #[arg(long, value_name = "N")]
+    ns_steps: Option<usize>,
+    /// The steps after which the gram method restarts; give no value for none
+    #[arg(long, value_name = "N,N", value_delimiter = ',', num_args = 0..=1)]
+    restarts: Option<Vec<usize>>,
+    /// auto, standard or gram
+    #[arg(long, default_value = "auto", value_parser = parse::<Method>)]
+    method: Method,
+    /// f16, or for the standard method bf16
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = parse::<DType>)]
+    operand: DType,
+    /// The least divisor of the normalisation
+    #[arg(long, allow_hyphen_values = true)]
+    eps: Option<f64>,
+}
+
+impl IterationFlags {
+    pub fn options(&self) -> Result<Options> {
+        let mut options = Options::preset(self.preset);
+        let iteration = &mut options.iteration;
+        if let Some(Coefficients::Custom(rows)) = &self.coefficients
+            && rows.len() > 1
+        {
+            iteration.steps = rows.len();
+        }
+        set(&mut iteration.coefficients, self.coefficients.clone());
+        set(&mut iteration.steps, self.ns_steps);
+        set(&mut iteration.eps, self.eps);
+        (iteration.restarts, iteration.method, iteration.operand) =
+            (self.restarts.clone(), self.method, self.operand);
+        iteration.validate().map(|()| options)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Optimizer (defaults come from the preset)")]
+pub(super) struct OptionFlags {
+    /// The learning rate
+    #[arg(long, allow_hyphen_values = true)]
+    lr: Option<f64>,
+    /// Decoupled weight decay
+    #[arg(long, value_name = "WD", allow_hyphen_values = true)]
+    weight_decay: Option<f64>,
+    /// The momentum factor
+    #[arg(long, value_name = "MU", allow_hyphen_values = true)]
+    momentum: Option<f64>,
+    /// sum or average
+    #[arg(long, value_name = "FORM", value_parser = parse::<MomentumForm>)]
+    momentum_form: Option<MomentumForm>,
+    /// Whether the direction looks one step ahead
+    #[arg(long, value_name = "BOOL")]
+    nesterov: Option<bool>,
+    /// The size of an update: match-adamw, original, spectral or ratio
+    #[arg(long, value_parser = parse::<Scale>)]
+    scale: Option<Scale>,
+    /// f32 or bf16
+    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = parse::<DType>)]
+    momentum_type: DType,
+    /// Keep an f32 copy of each bf16 weight
+    #[arg(long)]
+    master_weights: bool,
+    /// AdamW's own learning rate
+    #[arg(long, value_name = "LR", allow_hyphen_values = true)]
+    adamw_lr: Option<f64>,
+    /// AdamW's own weight decay
+    #[arg(long, value_name = "WD", allow_hyphen_values = true)]
+    adamw_weight_decay: Option<f64>,
+    /// AdamW's betas [default: 0.9,0.95]
+    #[arg(long, value_name = "B1,B2", value_parser = betas)]
+    adamw_betas: Option<(f64, f64)>,
+    /// AdamW's eps [default: 1e-8]
+    #[arg(long, value_name = "EPS", allow_hyphen_values = true)]
+    adamw_eps: Option<f64>,
+    /// Route the tensors that match, as in 'qkv=matrix:64,16,16' or 'router=adamw'; may be repeated
+    #[arg(long, value_name = "PATTERN=ROUTE", value_parser = route)]
+    route: Vec<(String, Route)>,
+    /// The part of a name under which tensors are stacks of experts; may be repeated
+    #[arg(long, value_name = "KEY", default_value = "experts")]
+    expert_key: Vec<String>,
+    #[command(flatten)]
+    iteration: IterationFlags,
+}
+
+impl OptionFlags {
+    pub fn options(&self) -> Result<Options> {
+        let mut options = self.iteration.options()?;
+        set(&mut options.lr, self.lr);
+        set(&mut options.weight_decay, self.weight_decay);
+        set(&mut options.momentum, self.momentum);
+        set(&mut options.momentum_form, self.momentum_form);
+        set(&mut options.nesterov, self.nesterov);
+        set(&mut options.scale, self.scale);
+        set(&mut options.adamw.betas, self.adamw_betas);
+        set(&mut options.adamw.eps, self.adamw_eps);
+        (options.adamw.lr, options.adamw.weight_decay) = (self.adamw_lr, self.adamw_weight_decay);
+        (options.momentum_type, options.master_weights) = (self.momentum_type, self.master_weights);
+        options.validate().map(|()| options)
+    }
+
+    pub fn routing(&self) -> Routing {
+        Routing { expert_keys: self.expert_key.clone(), overrides: self.route.clone() }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Execution (no effect on the bits)")]
+pub(super) struct KernelFlags {
+    /// Scratch memory on each rank
+    #[arg(long, value_name = "MIB", default_value_t = 1024)]
+    workspace_mib: u32,
+    /// The GPU's product kernel: auto, simple, 64x64, 64x128, 128x128, 128x192 or 128x256
+    #[arg(long, value_name = "KERNEL", default_value = "auto", value_parser = parse::<ProductKernel>)]
+    product: ProductKernel,
+}
+
+impl KernelFlags {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            workspace_bytes: (self.workspace_mib as usize) << 20,
+            product: self.product,
+            ..Settings::default()
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Execution (no effect on the bits)")]
+pub(super) struct PipelineFlags {
+    #[command(flatten)]
+    kernel: KernelFlags,
+    /// Who iterates a matrix: pipeline (one rank), per-replica, or all-gather (every rank)
+    #[arg(long, default_value = "pipeline", value_parser = parse::<Mode>)]
+    mode: Mode,
+    /// Matrices in one exchange; -1 takes as many as the workspace holds
+    #[arg(long, value_name = "N", default_value_t = -1, allow_hyphen_values = true)]
+    chunk_size: i64,
+    /// Chunks gathered ahead of the one being iterated; -1 is 1, or 0 if the workspace is too small
+    #[arg(long, value_name = "N", default_value_t = -1, allow_hyphen_values = true)]
+    warmup_step: i64,
+}
+
+impl PipelineFlags {
+    pub fn settings(&self) -> Result<Settings> {
+        require(
+            "chunk size",
+            self.chunk_size,
+            self.chunk_size == -1 || self.chunk_size > 0,
+            "at least 1, or -1",
+        )?;
+        require("warm-up", self.warmup_step, self.warmup_step >= -1, "at least 0, or -1")?;
+        let [chunk_size, warmup_step] =
+            [self.chunk_size, self.warmup_step].map(|number| usize::try_from(number).ok());
+        Ok(Settings { mode: self.mode, chunk_size, warmup_step, ..self.kernel.settings() })
+    }
+}
+
+fn set<T>(option: &mut T, given: Option<T>) {
+    if let Some(given) = given {
+        *option = given;
+    }
+}
+
+fn betas(text: &str) -> Result<(f64, f64), &'static str> {
+    let pair = text
+        .split_once(',')
+        .and_then(|(first, second)| first.trim().parse().ok().zip(second.trim().parse().ok()));
+    pair.ok_or("give two numbers, as in 0.9,0.95")
+}
+
+fn route(text: &str) -> Result<(String, Route), String> {
+    let (pattern, route) =
+        text.rsplit_once('=').ok_or("give a pattern and a route, as in router=adamw")?;
+    Ok((pattern.into(), parse(route)?))
+}

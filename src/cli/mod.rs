@@ -1,0 +1,72 @@
+//! The command line. Results go to standard output, and progress and messages to standard error.
+
+mod backend;
+mod bench;
+mod doctor;
+mod flags;
+mod orthogonalize;
+mod output;
+mod parity;
+mod plan;
+mod ranks;
+mod step;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use output::{Output, note};
+
+/// Exit statuses.
+const SUCCESS: u8 = 0;
+const FAILED_CHECK: u8 = 1;
+const BAD_INPUT: u8 = 2;
+
+/// A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout.
+#[derive(Parser)]
+#[command(
+    name = "orthostep",
+    version,
+    after_help = "Exit status: 0 for success, 1 for a failed check or a skipped step, 2 for bad input or a missing component."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Take one step for each gradient file, and write the new weights
+    Step(step::Step),
+    /// Run Newton-Schulz on each tensor of a file
+    Orthogonalize(orthogonalize::Orthogonalize),
+    /// Check that every layout ends with the oracle's bits
+    Parity(parity::Parity),
+    /// Show where each tensor goes, and each rank's load, traffic and memory
+    Plan(plan::Plan),
+    /// Time the kernels or the oracle
+    #[command(subcommand)]
+    Bench(bench::Bench),
+    /// Show what was found, what is missing and how to get it
+    Doctor,
+}
+
+/// Runs the command that this process was given.
+pub fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let output = Output { json };
+    let status = match command {
+        Command::Step(step) => step.run(output),
+        Command::Orthogonalize(orthogonalize) => orthogonalize.run(output),
+        Command::Parity(parity) => parity.run(output),
+        Command::Plan(plan) => plan.run(output),
+        Command::Bench(bench) => bench.run(output),
+        Command::Doctor => Ok(doctor::run(output)),
+    };
+    ExitCode::from(status.unwrap_or_else(|error| {
+        note(format!("error: {error}"));
+        BAD_INPUT
+    }))
+}

@@ -1,0 +1,169 @@
+//! A thin layer over the CUDA driver. Handles cross it as integers, so that they may cross threads.
+
+mod launch;
+mod stream;
+
+use std::collections::BTreeMap;
+use std::ffi::CStr;
+use std::sync::Mutex;
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+pub(crate) use launch::{Function, Grid, TensorMap};
+pub(crate) use stream::{Event, Stream};
+
+use crate::{Error, Result, lock};
+
+/// Calls the driver, and names the function in the error.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::device::driver::checked(stringify!($function), cudarc::driver::sys::$function($($argument),*))
+    };
+}
+use call;
+
+fn checked(function: &str, status: CUresult) -> Result<()> {
+    status.result().map_err(|error| {
+        let text = error.error_string().map(CStr::to_string_lossy).unwrap_or_default();
+        Error::driver(function, format!("{text} ({status:?})"))
+    })
+}
+
+/// The newest CUDA version that the driver supports, as (major, minor).
+pub(crate) fn version() -> Result<(u32, u32)> {
+    // SAFETY: this only tries to open the driver's library. Without it, cudarc's calls would panic.
+    if !unsafe { sys::is_culib_present() } {
+        let remedy = "found no libcuda.so; install NVIDIA's driver, or use the CPU backend";
+        return Err(Error::missing("the CUDA driver", remedy));
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { call!(cuDriverGetVersion(&mut version)) }?;
+    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+}
+
+/// How many GPUs this process can see. None at all is an error that says why.
+pub(crate) fn gpu_count() -> Result<usize> {
+    let (major, minor) = version()?;
+    if major < 12 {
+        let remedy = format!("this one supports CUDA {major}.{minor}; update it");
+        return Err(Error::missing("a driver for CUDA 12", remedy));
+    }
+    let mut count = 0;
+    // SAFETY: the driver is present, and the pointer is to a live integer.
+    let status = unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) };
+    status.map_err(|error| Error::missing("a GPU", error))?;
+    if count == 0 {
+        return Err(Error::missing("a GPU", "the driver reports none"));
+    }
+    Ok(count as usize)
+}
+
+/// A GPU with its primary context, which is the one that PyTorch and NCCL use too.
+#[derive(Debug)]
+pub(crate) struct Gpu {
+    pub ordinal: usize,
+    pub name: String,
+    pub capability: (u32, u32),
+    pub multiprocessors: usize,
+    context: usize,
+}
+
+impl Gpu {
+    /// A GPU stays open until the process ends, so handles into its context never dangle.
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &Gpu>> = Mutex::new(BTreeMap::new());
+        let mut open = lock(&OPEN);
+        if let Some(gpu) = open.get(&ordinal) {
+            return Ok(gpu);
+        }
+        let count = gpu_count()?;
+        if ordinal >= count {
+            return Err(Error::missing(&format!("GPU {ordinal}"), format!("there are {count}")));
+        }
+        let (mut device, mut name, mut context) = (0, [0u8; 256], std::ptr::null_mut());
+        // SAFETY: the driver is initialised, and the pointers are to live values of these sizes.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal as i32))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+        }
+        let name =
+            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the device exists, and the pointer is to a live integer.
+            unsafe { call!(cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+        };
+        let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let multiprocessors =
+            attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        if major < 8 {
+            let remedy = format!("{name} has {major}.{minor}; use the CPU backend");
+            return Err(Error::missing("a GPU of compute capability 8.0", remedy));
+        }
+        // SAFETY: the device exists, and the pointer is to a live handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
+        let gpu = Self {
+            ordinal,
+            name,
+            capability: (major, minor),
+            multiprocessors,
+            context: context as usize,
+        };
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    /// Runs `work` with this GPU current, and leaves the caller's own context as it was.
+    pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // SAFETY: the context is retained for good.
+        unsafe { call!(cuCtxPushCurrent_v2(self.context as sys::CUcontext)) }?;
+        let result = work();
+        // SAFETY: this pops the context pushed above, into a live handle.
+        let popped = unsafe { call!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut())) };
+        result.and_then(|value| popped.map(|()| value))
+    }
+
+    /// Tells this GPU from every other, on any machine.
+    #[cfg(feature = "cli")]
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: a device's handle is its ordinal, and the pointer is to a live value.
+        unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, self.ordinal as i32)) }?;
+        Ok(bytemuck::cast(uuid.bytes))
+    }
+
+    /// Free and total bytes, by the driver's count.
+    pub fn memory_bytes(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
+        Ok((free, total))
+    }
+
+    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a live integer.
+        match self.enter(|| Ok(unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }))? {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                let detail = format!(", {} MiB free", self.memory_bytes()?.0 >> 20);
+                Err(Error::OutOfMemory { place: format!("GPU {}", self.ordinal), bytes, detail })
+            }
+            status => checked("cuMemAlloc", status).map(|()| Allocation { gpu: self, address }),
+        }
+    }
+}
+
+/// Device memory, freed on drop once the GPU has finished its queued work.
+pub(crate) struct Allocation {
+    gpu: &'static Gpu,
+    pub address: u64,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the address came from cuMemAlloc, and this is its only owner.
+        let free = || unsafe { call!(cuCtxSynchronize()).and(call!(cuMemFree_v2(self.address))) };
+        // An error here means that the context is lost, and its memory with it.
+        self.gpu.enter(free).ok();
+    }
+}

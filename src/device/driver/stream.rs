@@ -1,0 +1,159 @@
+//! Streams, events and copies.
+
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags};
+
+use super::{Gpu, call, checked};
+use crate::Result;
+
+/// A queue of work on one GPU.
+#[derive(Clone, Debug)]
+pub(crate) struct Stream(Arc<Handle>);
+
+#[derive(Debug)]
+struct Handle {
+    gpu: &'static Gpu,
+    raw: usize,
+    owned: bool,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: this is the last use of a stream made here. Its queued work still runs.
+            self.gpu.enter(|| unsafe { call!(cuStreamDestroy_v2(self.raw as sys::CUstream)) }).ok();
+        }
+    }
+}
+
+impl Stream {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        let (mut raw, flags) = (std::ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: the pointer is to a live handle.
+        gpu.enter(|| unsafe { call!(cuStreamCreate(&mut raw, flags as u32)) })?;
+        Ok(Self(Arc::new(Handle { gpu, raw: raw as usize, owned: true })))
+    }
+
+    /// # Safety
+    /// `raw` must be a stream of this GPU's primary context that outlives the result.
+    pub unsafe fn borrowed(gpu: &'static Gpu, raw: usize) -> Self {
+        Self(Arc::new(Handle { gpu, raw, owned: false }))
+    }
+
+    pub fn gpu(&self) -> &'static Gpu {
+        self.0.gpu
+    }
+
+    pub fn raw(&self) -> sys::CUstream {
+        self.0.raw as sys::CUstream
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.gpu().enter(|| unsafe { call!(cuStreamSynchronize(self.raw())) })
+    }
+
+    /// An event that completes with the work queued so far.
+    pub fn mark(&self) -> Result<Event> {
+        self.record(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    /// As [`Self::mark`], for [`Event::milliseconds_since`].
+    #[cfg(feature = "cli")]
+    pub fn timestamp(&self) -> Result<Event> {
+        self.record(CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    fn record(&self, flags: CUevent_flags) -> Result<Event> {
+        self.gpu().enter(|| {
+            let mut raw = std::ptr::null_mut();
+            // SAFETY: the pointer is to a live handle.
+            unsafe { call!(cuEventCreate(&mut raw, flags as u32)) }?;
+            let event = Event { gpu: self.gpu(), raw: raw as usize };
+            // SAFETY: the event and the stream are alive.
+            unsafe { call!(cuEventRecord(raw, self.raw())) }.map(|()| event)
+        })
+    }
+
+    /// Later work on this stream waits for the event. The host does not.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: the event and the stream are alive.
+        self.gpu().enter(|| unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) })
+    }
+
+    /// # Safety
+    /// The device range must be allocated.
+    pub unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let (source, len) = (bytes.as_ptr().cast(), bytes.len());
+        // SAFETY: the driver has staged pageable memory by the time that this returns.
+        self.gpu()
+            .enter(|| unsafe { call!(cuMemcpyHtoDAsync_v2(address, source, len, self.raw())) })
+    }
+
+    /// # Safety
+    /// The device range must be allocated.
+    pub unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let (target, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: the wait below ends the copy while `bytes` is still borrowed.
+        let copy = || unsafe { call!(cuMemcpyDtoHAsync_v2(target, address, len, self.raw())) };
+        self.gpu().enter(copy)?;
+        self.synchronize()
+    }
+
+    /// # Safety
+    /// Both device ranges must be allocated.
+    pub unsafe fn copy(&self, target: u64, source: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        self.gpu().enter(|| unsafe { call!(cuMemcpyDtoDAsync_v2(target, source, len, self.raw())) })
+    }
+
+    /// # Safety
+    /// The device range must be allocated.
+    pub unsafe fn fill(&self, address: u64, len: usize, byte: u8) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        self.gpu().enter(|| unsafe { call!(cuMemsetD8Async(address, byte, len, self.raw())) })
+    }
+}
+
+/// A point in a stream.
+#[derive(Debug)]
+pub(crate) struct Event {
+    gpu: &'static Gpu,
+    raw: usize,
+}
+
+impl Event {
+    fn raw(&self) -> sys::CUevent {
+        self.raw as sys::CUevent
+    }
+
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is alive.
+        match self.gpu.enter(|| Ok(unsafe { sys::cuEventQuery(self.raw()) }))? {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => checked("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    /// Both events must be finished timestamps.
+    #[cfg(feature = "cli")]
+    pub fn milliseconds_since(&self, earlier: &Self) -> Result<f32> {
+        // cudarc panics on a missing symbol, and this one came with CUDA 12.8.
+        if super::version()? < (12, 8) {
+            return Err(crate::Error::missing("a driver for CUDA 12.8", "timing needs it"));
+        }
+        let mut elapsed = 0.0;
+        // SAFETY: the events are alive, and the pointer is to a live number.
+        let measure =
+            || unsafe { call!(cuEventElapsedTime_v2(&mut elapsed, earlier.raw(), self.raw())) };
+        self.gpu.enter(measure).map(|()| elapsed)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: this is the event's last use. Streams that already wait for it still do.
+        self.gpu.enter(|| unsafe { call!(cuEventDestroy_v2(self.raw())) }).ok();
+    }
+}

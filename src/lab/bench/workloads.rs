@@ -1,0 +1,53 @@
+//! The workloads of `bench/workloads.json`, which `bench/peers.py` reads too.
+
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::Shape;
+use crate::{Error, Result, Route};
+
+/// Each map keeps the file's order.
+#[derive(Default, Deserialize)]
+pub struct Workloads {
+    pub orthogonalize: Map<String, Value>,
+    pub step: Map<String, Value>,
+}
+
+impl Workloads {
+    pub fn get() -> &'static Self {
+        // The tests of the built-in models fail if the file does not parse.
+        static ALL: LazyLock<Workloads> = LazyLock::new(|| {
+            serde_json::from_str(include_str!("../../../bench/workloads.json")).unwrap_or_default()
+        });
+        &ALL
+    }
+
+    /// A workload's name, or a shape such as `16x1024x4096` or `1024x4096`.
+    pub fn batch(&self, name: &str) -> Result<Shape> {
+        let listed = self.orthogonalize.get(name).and_then(|value| Vec::deserialize(value).ok());
+        let sizes: Option<Vec<usize>> = listed.or_else(|| {
+            name.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect()
+        });
+        let shape = match sizes.as_deref() {
+            Some(&[rows, columns]) => [1, rows, columns],
+            Some(&[count, rows, columns]) => [count, rows, columns],
+            _ => {
+                let names: Vec<&str> = self.orthogonalize.keys().map(String::as_str).collect();
+                let reason = format!(
+                    "'{name}' is neither a shape such as 16x1024x4096 nor one of {}",
+                    names.join(", ")
+                );
+                return Err(Error::option("workload", reason));
+            }
+        };
+        Route::Stack.matrices(name, &shape).map(|_| shape)
+    }
+
+    /// The number of layers, and each one's shapes.
+    pub fn step_shapes(&self, name: &str) -> Option<(usize, Vec<Vec<usize>>)> {
+        let model = self.step.get(name)?;
+        Some((usize::deserialize(&model["layers"]).ok()?, Vec::deserialize(&model["shapes"]).ok()?))
+    }
+}

@@ -1,0 +1,135 @@
+//! Reads a model's names and shapes from a manifest, a safetensors file or a folder of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+use super::{Entry, Model};
+use crate::lab::files::TensorFile;
+use crate::model::checked_len;
+use crate::{DType, Error, Result};
+
+const INDEX: &str = "model.safetensors.index.json";
+
+impl Model {
+    /// A built-in name, or else a path.
+    pub fn load(given: &str) -> Result<Self> {
+        if let Some(model) = Self::built_in(given) {
+            return Ok(model);
+        }
+        let path = Path::new(given);
+        let tensors = if path.is_dir() {
+            shards(path)?.iter().map(|shard| headers(shard)).collect::<Result<Vec<_>>>()?.concat()
+        } else if !path.exists() {
+            let reason = format!(
+                "'{given}' is neither a file, a folder nor one of {}",
+                Self::BUILT_IN.join(", ")
+            );
+            return Err(Error::option("model", reason));
+        } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+            read_json::<Manifest>(path)?.0
+        } else {
+            headers(path)?
+        };
+
+        let mut names = BTreeSet::new();
+        for Entry { name, shape, .. } in &tensors {
+            checked_len(name, shape).map_err(|error| Error::file(path, error))?;
+            if !names.insert(name) {
+                return Err(Error::file(path, format!("tensor {name} is there twice")));
+            }
+        }
+        if tensors.is_empty() {
+            return Err(Error::file(path, "it has no floating-point tensors"));
+        }
+        Ok(Self { tensors })
+    }
+}
+
+/// The files that the folder's index names, or without one, all its safetensors files.
+fn shards(folder: &Path) -> Result<BTreeSet<PathBuf>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    if folder.join(INDEX).exists() {
+        return Ok(read_json::<Index>(&folder.join(INDEX))?
+            .weight_map
+            .values()
+            .map(|file| folder.join(file))
+            .collect());
+    }
+    let files = folder
+        .read_dir()
+        .map_err(|error| Error::file(folder, error))?
+        .flatten()
+        .map(|entry| entry.path());
+    Ok(files
+        .filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"))
+        .collect())
+}
+
+/// Integer tensors are buffers, not parameters. Floats narrower than f32 are trained as bf16.
+fn headers(path: &Path) -> Result<Vec<Entry>> {
+    let file = TensorFile::open(path)?;
+    let entries = file.tensors().into_iter().filter_map(|(name, info)| {
+        let dtype = match info.dtype {
+            Dtype::F32 | Dtype::F64 => DType::F32,
+            Dtype::BF16 | Dtype::F16 | Dtype::F8_E4M3 | Dtype::F8_E5M2 => DType::Bf16,
+            _ => return None,
+        };
+        Some(Entry { dtype, ..Entry::new(name, &info.shape) })
+    });
+    Ok(entries.collect())
+}
+
+/// Reads UTF-8 with or without a byte-order mark, and the UTF-16 that Windows tools write.
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes.clone()).ok(),
+    };
+    let text = text.ok_or_else(|| {
+        Error::file(path, "it is neither UTF-8 nor UTF-16 with a byte-order mark")
+    })?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Error::file(path, error))
+}
+
+/// An object from names to shapes. It is read by hand to keep its order, and any name given twice.
+struct Manifest(Vec<Entry>);
+
+impl<'de> Deserialize<'de> for Manifest {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Manifest {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(r#"an object of names and shapes, such as {"mlp.up.weight": [3072, 768]}"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
+            let shape: Vec<usize> = Vec::deserialize(&value).map_err(|_| {
+                de::Error::custom(format!(
+                    "tensor {name} needs a shape such as [3072, 768], not {value}"
+                ))
+            })?;
+            self.0.push(Entry::new(name, &shape));
+        }
+        Ok(self)
+    }
+}

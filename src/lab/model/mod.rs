@@ -1,0 +1,107 @@
+//! A model as names and shapes, with no values.
+
+mod built_in;
+mod load;
+
+use crate::model::{MAX_TENSORS, matches};
+use crate::{DType, Error, Layout, Result, Route, Routing, Sharding};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub dtype: DType,
+    pub route: Route,
+    /// Why it has that route.
+    pub reason: &'static str,
+    /// Its group of options.
+    pub group: usize,
+    /// In place of the layout's.
+    pub sharding: Option<Sharding>,
+}
+
+impl Entry {
+    /// An f32 tensor with the built-in route.
+    pub fn new(name: impl Into<String>, shape: &[usize]) -> Self {
+        let name = name.into();
+        let (route, reason) = Routing::default().route(&name, shape);
+        Self {
+            name,
+            shape: shape.into(),
+            dtype: DType::F32,
+            route,
+            reason,
+            group: 0,
+            sharding: None,
+        }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The name with `*` for each number, so that a tensor has the same one in every layer.
+    pub fn pattern(&self) -> String {
+        let parts =
+            self.name.split('.').map(|part| if part.parse::<u64>().is_ok() { "*" } else { part });
+        parts.collect::<Vec<_>>().join(".")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Model {
+    pub tensors: Vec<Entry>,
+}
+
+/// Where a layout puts one tensor.
+#[derive(Clone, Debug)]
+pub struct Placed {
+    pub stage: usize,
+    pub sharding: Sharding,
+}
+
+impl Model {
+    pub fn of(shapes: &[(&str, &[usize])]) -> Self {
+        Self { tensors: shapes.iter().map(|&(name, shape)| Entry::new(name, shape)).collect() }
+    }
+
+    pub fn parameters(&self) -> usize {
+        self.tensors.iter().map(Entry::elements).sum()
+    }
+
+    /// Routes every tensor anew, and checks it. An override that matches nothing is taken for a slip.
+    pub fn routed(mut self, routing: &Routing) -> Result<Self> {
+        let count = self.tensors.len();
+        crate::options::require("model", count, count <= MAX_TENSORS, "of at most 2^20 tensors")?;
+        for (pattern, _) in &routing.overrides {
+            if !self.tensors.iter().any(|entry| matches(pattern, &entry.name)) {
+                return Err(Error::option("route", format!("'{pattern}' matches no tensor")));
+            }
+        }
+        for entry in &mut self.tensors {
+            (entry.route, entry.reason) = routing.route(&entry.name, &entry.shape);
+            entry.route.matrices(&entry.name, &entry.shape)?;
+        }
+        Ok(self)
+    }
+
+    /// Without any sharding given in place of a layout's.
+    pub fn unsharded(&self) -> Self {
+        Self {
+            tensors: self
+                .tensors
+                .iter()
+                .map(|entry| Entry { sharding: None, ..entry.clone() })
+                .collect(),
+        }
+    }
+
+    pub fn place(&self, layout: &Layout) -> Result<Vec<Placed>> {
+        let names: Vec<&str> = self.tensors.iter().map(|entry| entry.name.as_str()).collect();
+        let place = |(entry, stage): (&Entry, usize)| {
+            let by_layout = || layout.sharding(&entry.name, &entry.shape, &entry.route);
+            Ok(Placed { stage, sharding: entry.sharding.clone().map_or_else(by_layout, Ok)? })
+        };
+        self.tensors.iter().zip(layout.assign_stages(&names)).map(place).collect()
+    }
+}

@@ -1,0 +1,228 @@
+//! The sweep's table.
+
+use crate::lab::{Entry, Model, Problem};
+use crate::model::parts;
+use crate::random::mix;
+use crate::{Attention, DType, Heads, Layout, Mode, Options, QkClip, Result, Settings, Sharding};
+
+/// A way of making a problem from the sweep's model. Each has one right answer for all layouts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Variation {
+    Plain,
+    /// Fewer experts than ranks, so that stacks are split on dimension 1 as well.
+    TwoExperts,
+    /// A model of its own, whose last shards are short or empty, beside a replicated stack.
+    Uneven,
+    ClipGrouped,
+    ClipLatent,
+    Bf16,
+    Bf16WithMasters,
+}
+
+/// A name, a variation, a mode, a chunk size and warm-up, and the layouts.
+type Row = (&'static str, Variation, Mode, Option<(usize, usize)>, &'static [&'static str]);
+
+const TABLE: [Row; 11] = {
+    use Mode::{AllGather, PerReplica, Pipeline};
+    use Variation::*;
+    [
+        (
+            "experts",
+            Plain,
+            Pipeline,
+            Some((2, 5)),
+            &["dp8", "fsdp8", "hsdp2x4", "fsdp8_ep8", "fsdp8_ep2", "fsdp8_ep4", "hsdp_ep2"],
+        ),
+        ("2-experts", TwoExperts, Pipeline, None, &["fsdp8_ep2", "hsdp_ep2"]),
+        ("uneven", Uneven, Pipeline, Some((1, 0)), &["fsdp8"]),
+        ("stages", Plain, Pipeline, None, &["pp2_hsdp2x2"]),
+        (
+            "more",
+            Plain,
+            Pipeline,
+            None,
+            &["single", "fsdp3", "fsdp7", "fsdp4_tp2", "hsdp2x2_tp2", "zero3", "zero8"],
+        ),
+        ("per-replica", Plain, PerReplica, None, &["hsdp2x4"]),
+        ("all-gather", Plain, AllGather, None, &["fsdp8_ep2"]),
+        ("qk-clip", ClipGrouped, Pipeline, None, &["fsdp3", "fsdp4_tp2"]),
+        ("qk-clip-latent", ClipLatent, Pipeline, None, &["zero7"]),
+        ("bf16", Bf16, Pipeline, None, &["fsdp8"]),
+        ("bf16-masters", Bf16WithMasters, Pipeline, None, &["hsdp2x4"]),
+    ]
+};
+
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// `row/layout`.
+    pub name: String,
+    pub variation: Variation,
+    pub layout: Layout,
+    pub settings: Settings,
+}
+
+#[derive(Clone)]
+pub struct Sweep {
+    pub model: Model,
+    pub options: Options,
+    pub settings: Settings,
+    pub steps: usize,
+    pub seed: u64,
+}
+
+impl Sweep {
+    /// The cases that apply to the model, and a note for each row that does not. A chunk size, a
+    /// warm-up or a mode in the sweep's settings overrides a row's.
+    pub fn table(&self) -> Result<(Vec<Case>, Vec<String>)> {
+        let (mut cases, mut notes) = (Vec::new(), Vec::new());
+        for (row, variation, mode, pipeline, layouts) in TABLE {
+            let lacks = match variation {
+                Variation::TwoExperts
+                    if !self.model.tensors.iter().any(|entry| entry.route.is_stack()) =>
+                {
+                    Some("stacks of experts")
+                }
+                Variation::ClipGrouped | Variation::ClipLatent
+                    if self.attention(false).is_empty() =>
+                {
+                    Some("query and key weights")
+                }
+                _ => None,
+            };
+            if let Some(lacks) = lacks {
+                notes.push(format!("left out {row}: the model has no {lacks}"));
+                continue;
+            }
+            let given = &self.settings;
+            let settings = Settings {
+                mode: if mode == Mode::Pipeline { given.mode } else { mode },
+                chunk_size: given.chunk_size.or(pipeline.map(|(chunk_size, _)| chunk_size)),
+                warmup_step: given.warmup_step.or(pipeline.map(|(_, warmup)| warmup)),
+                ..given.clone()
+            };
+            for layout in layouts {
+                cases.push(Case {
+                    name: format!("{row}/{layout}"),
+                    variation,
+                    layout: layout.parse()?,
+                    settings: settings.clone(),
+                });
+            }
+        }
+        Ok((cases, notes))
+    }
+
+    /// The model as it is, under one layout.
+    pub fn case(&self, layout: &Layout) -> Case {
+        Case {
+            name: layout.to_string(),
+            variation: Variation::Plain,
+            layout: layout.clone(),
+            settings: self.settings.clone(),
+        }
+    }
+
+    pub fn problem(&self, variation: Variation) -> Result<Problem> {
+        let (mut model, mut options) = (self.model.clone(), self.options.clone());
+        match variation {
+            Variation::TwoExperts => model = with_two_experts(model),
+            Variation::Uneven => model = uneven()?,
+            Variation::Bf16 | Variation::Bf16WithMasters => {
+                model.tensors.iter_mut().for_each(|entry| entry.dtype = DType::Bf16);
+                (options.momentum_type, options.master_weights) =
+                    (DType::Bf16, variation == Variation::Bf16WithMasters);
+            }
+            Variation::Plain | Variation::ClipGrouped | Variation::ClipLatent => {}
+        }
+        let mut problem = Problem::random(model, &options, self.steps, self.seed);
+
+        if matches!(variation, Variation::ClipGrouped | Variation::ClipLatent) {
+            let layers = self.attention(variation == Variation::ClipLatent);
+            // From 0 to 250, so that some heads are over the threshold and some are not.
+            let mut logits = (self.seed..).map(|counter| (mix(counter) % 1000) as f32 / 4.0);
+            for step in &mut problem.steps {
+                step.logits = Some(
+                    layers
+                        .iter()
+                        .map(|layer| logits.by_ref().take(layer.heads.query_heads()).collect())
+                        .collect(),
+                );
+            }
+            problem.clip = Some(QkClip::new(layers));
+        }
+        Ok(problem)
+    }
+
+    /// Pairs query and key weights by name. Shapes do not give the real heads, so these are made up.
+    fn attention(&self, latent: bool) -> Vec<Attention> {
+        const PAIRS: [(&str, &str); 3] =
+            [("wq", "wk"), ("q_proj", "k_proj"), ("q_b_proj", "kv_b_proj")];
+        let weights = || {
+            self.model.tensors.iter().filter(|entry| entry.shape.len() == 2 && entry.shape[0] >= 4)
+        };
+        let layer = |query: &Entry| {
+            let (own, other) =
+                PAIRS.into_iter().find(|(own, _)| parts(&query.name).contains(own))?;
+            let key = weights().find(|key| key.name == query.name.replace(own, other))?;
+            let (query_rows, key_rows) = (query.shape[0], key.shape[0]);
+            let quarter = query_rows.min(key_rows) / 4;
+            let heads = if latent {
+                Heads::Latent {
+                    heads: 2,
+                    plain_rows: quarter,
+                    rotary_rows: query_rows / 2 - quarter,
+                    value_rows: key_rows / 2 - quarter,
+                }
+            } else {
+                Heads::Grouped {
+                    query_heads: 4,
+                    key_heads: 2,
+                    rows: (query_rows / 4).min(key_rows / 2),
+                }
+            };
+            Some(Attention {
+                query: query.name.as_str().into(),
+                key: key.name.as_str().into(),
+                heads,
+            })
+        };
+        weights().filter_map(layer).collect()
+    }
+}
+
+/// Cuts each stack, and each router that chooses among as many experts, to two.
+fn with_two_experts(mut model: Model) -> Model {
+    let is_stack = |entry: &Entry| entry.route.is_stack() && entry.shape.len() > 2;
+    let counts: Vec<usize> =
+        model.tensors.iter().filter(|entry| is_stack(entry)).map(|entry| entry.shape[0]).collect();
+    for entry in &mut model.tensors {
+        let is_router = parts(&entry.name).contains(&"gate") && entry.route.fused_rows().is_none();
+        if is_stack(entry)
+            || (is_router && entry.shape.first().is_some_and(|rows| counts.contains(rows)))
+        {
+            entry.shape[0] = 2;
+        }
+    }
+    model
+}
+
+/// Over 8 ranks, 33 rows are 5, 5, 5, 5, 5, 5, 3, 0, and 19 are 3, 3, 3, 3, 3, 3, 1, 0.
+fn uneven() -> Result<Model> {
+    let mut tensors = Vec::new();
+    for rows in [33, 19] {
+        tensors.extend(
+            ["wq", "wk"]
+                .map(|name| Entry::new(format!("layers.{rows}.{name}.weight"), &[rows, 64])),
+        );
+        let stack = Entry::new(format!("layers.{rows}.experts.w1"), &[4, rows, 64]);
+        tensors.push(Entry { sharding: Some(Sharding::replicated(8)?), ..stack });
+    }
+    Ok(Model { tensors })
+}
+
+#[test]
+fn the_two_expert_variation_is_the_built_in_form() {
+    let [eight, two] =
+        ["llama4-debug", "llama4-debug-2-experts"].map(|name| Model::built_in(name).unwrap());
+    assert_eq!(with_two_experts(eight), two);
+}

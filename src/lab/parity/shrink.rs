@@ -1,0 +1,122 @@
+//! Cuts a model down until a sweep is affordable, keeping every mesh and every distinct placement.
+
+use std::collections::HashSet;
+
+use super::{Case, Cost, Sweep};
+use crate::Result;
+use crate::lab::{Entry, Model};
+
+/// Every rank must arrive at the same model, so these are fixed and not measured. On two cores they
+/// come to a minute or two.
+const TARGET: Cost = Cost { flops: 1e12, elements: 4e9, host_bytes: 4 << 30 };
+/// No axis is cut below this.
+const SMALLEST_AXIS: usize = 16;
+
+/// Changes the sweep's model, and returns a note for each thing left out.
+pub fn shrink(sweep: &mut Sweep, cases: &[Case]) -> Result<Vec<String>> {
+    let fits = |sweep: &Sweep| {
+        let Cost { flops, elements, host_bytes } = sweep.cost(cases, true)?;
+        Result::<bool>::Ok(
+            flops <= TARGET.flops && elements <= TARGET.elements && host_bytes <= TARGET.host_bytes,
+        )
+    };
+    let mut notes = Vec::new();
+    // Even planning the largest models for every case takes a while, and they never fit.
+    if sweep.model.parameters() < 1 << 30 && fits(sweep)? {
+        return Ok(vec!["the model is small enough, and is kept whole".into()]);
+    }
+
+    let before = sweep.model.tensors.len();
+    let distinct = without_repeats(&sweep.model, cases)?;
+    notes.push(format!(
+        "left out {} of {before} tensors, which repeat others in all but their numbers",
+        before - distinct.tensors.len()
+    ));
+
+    let ranks = cases.iter().map(|case| case.layout.stage_size()).max().unwrap_or(1);
+    let longest =
+        distinct.tensors.iter().flat_map(|entry| entry.shape.iter().copied()).max().unwrap_or(0);
+    let mut divisor = 1;
+    sweep.model = distinct.clone();
+    while !fits(sweep)? && divisor * SMALLEST_AXIS < longest {
+        divisor *= 2;
+        sweep.model.tensors =
+            distinct.tensors.iter().map(|entry| divided(entry, divisor, ranks)).collect();
+    }
+    if divisor > 1 {
+        notes.push(format!("divided rows and columns by {divisor} (to no fewer than {SMALLEST_AXIS}), and kept at most {ranks} experts a stack"));
+    }
+    Ok(notes)
+}
+
+/// Keeps one tensor of each kind from each stage of each layout.
+fn without_repeats(model: &Model, cases: &[Case]) -> Result<Model> {
+    let mut kept = vec![false; model.tensors.len()];
+    for case in cases {
+        let mut seen = HashSet::new();
+        for (index, (entry, placed)) in
+            model.tensors.iter().zip(model.place(&case.layout)?).enumerate()
+        {
+            kept[index] |= seen.insert((
+                entry.pattern(),
+                &entry.shape,
+                &entry.route,
+                placed.stage,
+                placed.sharding,
+            ));
+        }
+    }
+    Ok(Model {
+        tensors: model
+            .tensors
+            .iter()
+            .zip(kept)
+            .filter(|&(_, kept)| kept)
+            .map(|(entry, _)| entry.clone())
+            .collect(),
+    })
+}
+
+/// A stack's placement depends on whether it has fewer experts than there are shards, so a stack
+/// with at least `ranks` keeps that many, and a smaller one keeps all.
+fn divided(entry: &Entry, divisor: usize, ranks: usize) -> Entry {
+    let rows_axis = if entry.route.is_stack() { entry.shape.len() - 2 } else { 0 };
+    let size = |(axis, &size): (usize, &usize)| match axis {
+        _ if axis < rows_axis => size.min(ranks),
+        _ if axis == rows_axis && entry.route.fused_rows().is_some() => size,
+        _ => size.div_ceil(divisor).max(size.min(SMALLEST_AXIS)),
+    };
+    Entry { shape: entry.shape.iter().enumerate().map(size).collect(), ..entry.clone() }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+    use crate::{Options, Settings};
+
+    #[rstest]
+    #[case("deepseek-v3", "pp2_fsdp16_ep4_tp2")]
+    #[case("qwen3-30b-a3b", "fsdp256_ep8")]
+    fn every_distinct_placement_survives(#[case] name: &str, #[case] layout: &str) {
+        let (whole, layout) = (Model::built_in(name).unwrap(), layout.parse().unwrap());
+        let mut sweep = Sweep {
+            model: whole.clone(),
+            options: Options::default(),
+            settings: Settings::default(),
+            steps: 2,
+            seed: 0,
+        };
+        let cases = [sweep.case(&layout)];
+        let notes = shrink(&mut sweep, &cases).unwrap();
+        assert!(notes[0].starts_with("left out") && notes[1].starts_with("divided"), "{notes:?}");
+        assert!(sweep.model.parameters() < whole.parameters() / 200);
+
+        let placements = |model: &Model| -> HashSet<_> {
+            let placed = model.tensors.iter().zip(model.place(&layout).unwrap());
+            placed.map(|(entry, placed)| (entry.pattern(), placed.sharding)).collect()
+        };
+        assert_eq!(placements(&sweep.model), placements(&whole));
+    }
+}

@@ -1,0 +1,125 @@
+//! Runs one rank's share of a problem, through the public API.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Array, Entry, Problem, Snapshot, TensorState};
+use crate::transport::Transport;
+use crate::{
+    Block, Device, Error, Group, Layout, Optimizer, Outcome, Parameter, QkClip, Result, Settings,
+    Tensor,
+};
+
+/// Connects this rank to a range of ranks that includes it.
+pub(super) type Connect<'a> = &'a dyn Fn(Range<usize>) -> Result<Arc<dyn Transport>>;
+
+pub(super) struct Rank<'a> {
+    problem: &'a Problem,
+    device: Device,
+    pub optimizer: Optimizer,
+    /// Its stage's tensors, in the optimizer's order.
+    held: Vec<(&'a Entry, Block, Tensor)>,
+    /// Which of the problem's attention layers are in its stage.
+    layers: Vec<usize>,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(
+        problem: &'a Problem,
+        layout: &Layout,
+        settings: &Settings,
+        rank: usize,
+        device: Device,
+        connect: Connect,
+    ) -> Result<Self> {
+        let (size, placed) = (layout.stage_size(), problem.model.place(layout)?);
+        let (stage, mut held) = (rank / size, Vec::new());
+        let mut builder = Optimizer::builder(&device).settings(settings.clone());
+        for (group, options) in problem.options().iter().enumerate() {
+            let mut parameters = Vec::new();
+            for (entry, placed) in problem.model.tensors.iter().zip(&placed) {
+                if (entry.group, placed.stage) == (group, stage) {
+                    let block = placed.sharding.block(&entry.shape, rank % size)?;
+                    let weight = problem.weight(entry)?.block(&block).upload(&device)?;
+                    let parameter = Parameter::new(&entry.name, &weight).route(entry.route.clone());
+                    parameters.push(parameter.sharded(&entry.shape, placed.sharding.clone()));
+                    held.push((entry, block, weight));
+                }
+            }
+            builder = builder.group(Group::new(options.clone(), parameters));
+        }
+
+        let mut layers = Vec::new();
+        if let Some(clip) = &problem.clip {
+            layers.extend((0..clip.layers.len()).filter(|&layer| {
+                held.iter().any(|(entry, ..)| entry.name == clip.layers[layer].query.tensor)
+            }));
+            builder = builder.qk_clip(QkClip {
+                layers: layers.iter().map(|&layer| clip.layers[layer].clone()).collect(),
+                ..*clip
+            });
+        }
+        if size > 1 {
+            builder = builder.transport(connect(stage * size..(stage + 1) * size)?);
+        }
+        if layout.stages() > 1 {
+            builder = builder.guard_group(connect(0..layout.world_size())?);
+        }
+        Ok(Self { problem, optimizer: builder.build()?, device, held, layers })
+    }
+
+    pub fn run(mut self) -> Result<Snapshot> {
+        let skipped =
+            (0..self.problem.steps.len()).map(|step| self.step(step)).collect::<Result<_>>()?;
+        self.optimizer.synchronize()?;
+        let download = |(entry, _, weight): &(&Entry, Block, Tensor)| {
+            let state = self
+                .optimizer
+                .state(&entry.name)
+                .ok_or_else(|| Error::tensor(&entry.name, "it has no state"))?;
+            let [master, variance] = [&state.master, &state.variance]
+                .map(|tensor| tensor.as_ref().map(Array::download).transpose());
+            let (weight, momentum) = (Array::download(weight)?, Array::download(&state.momentum)?);
+            Ok((
+                entry.name.clone(),
+                TensorState {
+                    weight,
+                    master: master?,
+                    momentum,
+                    variance: variance?,
+                    steps: state.steps,
+                },
+            ))
+        };
+        let tensors = self.held.iter().map(download).collect::<Result<_>>()?;
+        Ok(Snapshot { tensors, skipped, product_kernels: self.optimizer.product_kernels() })
+    }
+
+    /// Returns the tensor that made the guard skip it, if one did.
+    fn step(&mut self, number: usize) -> Result<Option<String>> {
+        let step = &self.problem.steps[number];
+        for (group, options) in step.options.iter().enumerate() {
+            self.optimizer.set_options(group, options.clone())?;
+        }
+        let upload = |(entry, block, _): &(&Entry, Block, Tensor)| {
+            self.problem
+                .gradient(number, entry)?
+                .map(|whole| whole.block(block).upload(&self.device))
+                .transpose()
+        };
+        let gradients = self.held.iter().map(upload).collect::<Result<Vec<_>>>()?;
+        let gradients: Vec<Option<&Tensor>> = gradients.iter().map(Option::as_ref).collect();
+        let outcome = match &step.logits {
+            None => self.optimizer.step(&gradients)?,
+            Some(logits) => {
+                let own: Vec<&[f32]> =
+                    self.layers.iter().map(|&layer| logits[layer].as_slice()).collect();
+                self.optimizer.step_and_clip(&gradients, &own)?
+            }
+        };
+        Ok(match outcome {
+            Outcome::Stepped => None,
+            Outcome::Skipped { tensor } => Some(tensor),
+        })
+    }
+}

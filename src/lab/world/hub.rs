@@ -1,0 +1,163 @@
+//! The meeting point of a run's processes. It passes their frames on, and tells them all when one
+//! exits or falls silent. NCCL starts from it, and cannot itself say which rank was lost.
+
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::frame::{self, Frame};
+use crate::{Error, Result};
+
+const POLL_PERIOD: Duration = Duration::from_millis(5);
+/// A rank says hello as soon as it has connected.
+const HELLO_LIMIT: Duration = Duration::from_secs(5);
+
+pub(super) struct Hub {
+    pub port: u16,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    /// Each rank has a queue and a writing thread, so one that has stalled holds up no other.
+    outboxes: Vec<Sender<Frame>>,
+    failure: OnceLock<String>,
+    time_limit: Duration,
+}
+
+impl Hub {
+    pub fn start(host: &str, port: u16, world_size: usize, time_limit: Duration) -> Result<Self> {
+        let failed = |error| {
+            Error::Transport(format!(
+                "cannot listen on {host}:{port}: {error}; set ORTHOSTEP_PORT to a free port"
+            ))
+        };
+        let listener = TcpListener::bind((host, port)).map_err(failed)?;
+        listener.set_nonblocking(true).map_err(failed)?;
+        let port = listener.local_addr().map_err(failed)?.port();
+        let (outboxes, queues): (_, Vec<_>) = (0..world_size).map(|_| mpsc::channel()).unzip();
+        let shared = Arc::new(Shared { outboxes, failure: OnceLock::new(), time_limit });
+        let served = shared.clone();
+        let thread =
+            thread::Builder::new().spawn(move || served.serve(listener, queues)).map_err(failed)?;
+        Ok(Self { port, shared, thread: Some(thread) })
+    }
+
+    pub fn fail(&self, reason: &str) {
+        self.shared.fail(reason);
+    }
+}
+
+impl Drop for Hub {
+    /// Waits until every rank has left or been lost.
+    fn drop(&mut self) {
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn broadcast(&self, frame: &Frame) {
+        self.outboxes.iter().for_each(|outbox| _ = outbox.send(frame.clone()));
+    }
+
+    fn fail(&self, reason: &str) {
+        if self.failure.set(reason.into()).is_ok() {
+            self.broadcast(&Frame::Failure(reason.into()));
+        }
+    }
+
+    fn serve(&self, listener: TcpListener, queues: Vec<Receiver<Frame>>) {
+        let started = Instant::now();
+        let mut absent: Vec<Option<Receiver<Frame>>> = queues.into_iter().map(Some).collect();
+        thread::scope(|scope| {
+            while absent.iter().any(Option::is_some) && self.failure.get().is_none() {
+                if started.elapsed() > self.time_limit {
+                    let ranks: Vec<usize> =
+                        (0..absent.len()).filter(|&rank| absent[rank].is_some()).collect();
+                    self.fail(&format!(
+                        "ranks {ranks:?} did not join within {:?}",
+                        self.time_limit
+                    ));
+                }
+                let Ok((stream, _)) = listener.accept() else {
+                    thread::sleep(POLL_PERIOD);
+                    continue;
+                };
+                if let Some((rank, queue)) = self.greet(&stream, &mut absent) {
+                    let attend = thread::Builder::new()
+                        .spawn_scoped(scope, move || self.attend(rank, &stream, queue));
+                    attend.map(drop).unwrap_or_else(|error| {
+                        self.fail(&format!("the hub cannot start a thread: {error}"))
+                    });
+                }
+            }
+            drop(listener);
+        });
+    }
+
+    /// A connection that is not a rank's is ignored. A rank that does not fit fails the run.
+    fn greet(
+        &self,
+        stream: &TcpStream,
+        absent: &mut [Option<Receiver<Frame>>],
+    ) -> Option<(usize, Receiver<Frame>)> {
+        frame::limit(stream, HELLO_LIMIT.min(self.time_limit)).ok()?;
+        let Frame::Hello { version, rank, world_size } = Frame::read(stream).ok()? else {
+            return None;
+        };
+        let (own_version, own_size) = (env!("CARGO_PKG_VERSION"), absent.len());
+        let reason = match absent.get_mut(rank).and_then(Option::take) {
+            _ if version != own_version => {
+                format!("rank {rank} runs version {version}, not {own_version}")
+            }
+            _ if world_size != own_size => {
+                format!("rank {rank} counts {world_size} ranks, not {own_size}")
+            }
+            None => format!("two processes are rank {rank}"),
+            Some(queue) => return Some((rank, queue)),
+        };
+        Frame::Failure(reason.clone()).write(stream).ok();
+        self.fail(&reason);
+        None
+    }
+
+    fn attend(&self, rank: usize, stream: &TcpStream, queue: Receiver<Frame>) {
+        // Under the time limit, so that ranks learn who stalled before their own waits run out.
+        let silence = self.time_limit * 3 / 4;
+        frame::limit(stream, silence).ok();
+        thread::scope(|scope| {
+            let is_last =
+                move |frame: &Frame| matches!(frame, Frame::Goodbye(leaver) if *leaver == rank);
+            let write = move || {
+                queue
+                    .iter()
+                    .take_while(|frame| !is_last(frame))
+                    .try_for_each(|frame| frame.write(stream))
+            };
+            if let Err(error) = thread::Builder::new().spawn_scoped(scope, write) {
+                self.fail(&format!("the hub cannot start a thread: {error}"));
+            }
+            loop {
+                match Frame::read(stream) {
+                    Ok(Frame::Data { peer, channel, bytes }) => {
+                        self.outboxes
+                            .get(peer)
+                            .map(|outbox| outbox.send(Frame::Data { peer: rank, channel, bytes }));
+                    }
+                    Ok(Frame::Heartbeat | Frame::Hello { .. }) => {
+                        _ = self.outboxes[rank].send(Frame::Heartbeat)
+                    }
+                    Ok(Frame::Failure(reason)) => self.fail(&reason),
+                    Ok(Frame::Goodbye(_)) => break,
+                    Err(error) => {
+                        break self.fail(&format!("rank {rank} {}", frame::fate(&error, silence)));
+                    }
+                }
+            }
+            self.broadcast(&Frame::Goodbye(rank));
+        });
+        stream.shutdown(Shutdown::Both).ok();
+    }
+}

@@ -1,0 +1,183 @@
+//! One process's connection to the hub: letters to and from any rank, and news of failures.
+
+use std::net::{TcpStream, ToSocketAddrs};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Seat;
+use super::frame::{self, Frame};
+use crate::transport::{Exchange, Mailbox, Transport};
+use crate::{Error, Result, lock};
+
+const RETRY_PERIOD: Duration = Duration::from_millis(50);
+/// For the command's own letters. Each group of ranks that exchanges over the link has another.
+const CONTROL: u32 = 0;
+
+pub(super) struct Link {
+    pub rank: usize,
+    writer: Mutex<TcpStream>,
+    mailbox: Mailbox<Vec<u8>>,
+    /// Transports to abort when the run fails.
+    dependants: Mutex<Vec<Weak<dyn Transport>>>,
+    time_limit: Duration,
+}
+
+impl Link {
+    pub fn connect(seat: &Seat, time_limit: Duration) -> Result<Arc<Self>> {
+        let Seat { rank, world_size, ref host, port, .. } = *seat;
+        let failed = |error| {
+            Error::Transport(format!(
+                "cannot reach rank 0 at {host}:{port} within {time_limit:?}: {error}"
+            ))
+        };
+        let started = Instant::now();
+        let stream = loop {
+            let attempts = (host.as_str(), port)
+                .to_socket_addrs()
+                .map_err(failed)?
+                .map(|address| TcpStream::connect_timeout(&address, time_limit));
+            let mut error = std::io::ErrorKind::AddrNotAvailable.into();
+            match attempts.filter_map(|attempt| attempt.map_err(|cause| error = cause).ok()).next()
+            {
+                Some(stream) => break stream,
+                None if started.elapsed() > time_limit => return Err(failed(error)),
+                None => thread::sleep(RETRY_PERIOD),
+            }
+        };
+        frame::limit(&stream, time_limit).map_err(failed)?;
+        Frame::Hello { version: env!("CARGO_PKG_VERSION").into(), rank, world_size }
+            .write(&stream)
+            .map_err(failed)?;
+
+        let writer = Mutex::new(stream.try_clone().map_err(failed)?);
+        let link = Arc::new(Self {
+            rank,
+            writer,
+            mailbox: Mailbox::new(),
+            dependants: Mutex::default(),
+            time_limit,
+        });
+        let (listening, beating) = (link.clone(), link.clone());
+        thread::Builder::new().spawn(move || listening.listen(&stream)).map_err(failed)?;
+        let beat = move || {
+            while beating.write(&Frame::Heartbeat).is_ok() {
+                thread::sleep(time_limit / 8);
+            }
+        };
+        thread::Builder::new().spawn(beat).map_err(failed)?;
+        Ok(link)
+    }
+
+    fn listen(&self, stream: &TcpStream) {
+        loop {
+            match Frame::read(stream) {
+                Ok(Frame::Data { peer, channel, bytes }) => {
+                    self.mailbox.post((peer, self.rank, channel), bytes)
+                }
+                Ok(Frame::Goodbye(rank)) => self.mailbox.leave(rank),
+                Ok(Frame::Failure(reason)) => self.fail_here(&reason),
+                Ok(Frame::Heartbeat | Frame::Hello { .. }) => {}
+                Err(error) => {
+                    return self.fail_here(&format!(
+                        "rank 0 or the launcher {}",
+                        frame::fate(&error, self.time_limit)
+                    ));
+                }
+            }
+        }
+    }
+
+    fn write(&self, frame: &Frame) -> Result<()> {
+        let written = frame.write(&lock(&self.writer));
+        written.or_else(|error| {
+            self.check().and(Err(Error::Transport(format!(
+                "the connection to the other ranks is lost: {error}"
+            ))))
+        })
+    }
+
+    fn fail_here(&self, reason: &str) {
+        self.mailbox.fail(reason);
+        lock(&self.dependants)
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|transport| transport.abort(reason));
+    }
+
+    /// Ends the run on every rank.
+    pub fn fail(&self, reason: &str) {
+        self.write(&Frame::Failure(reason.into())).ok();
+        self.fail_here(reason);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.mailbox.check()
+    }
+
+    pub fn abort_on_failure(&self, transport: &Arc<dyn Transport>) -> Result<()> {
+        lock(&self.dependants).push(Arc::downgrade(transport));
+        self.check()
+    }
+
+    /// Says goodbye, and gives the hub time to hear it: closing a socket with frames unread would
+    /// reset it, and lose what is still on its way.
+    pub fn close(&self) {
+        if self.write(&Frame::Goodbye(self.rank)).is_ok() {
+            self.mailbox.take((self.rank, self.rank, u32::MAX), self.time_limit).ok();
+        }
+    }
+
+    pub fn send(&self, peer: usize, bytes: Vec<u8>) -> Result<()> {
+        self.write(&Frame::Data { peer, channel: CONTROL, bytes })
+    }
+
+    /// The sender may be working for any time, as the oracle does, so the limit here is on its
+    /// silence, which the hub watches.
+    pub fn receive(&self, peer: usize) -> Result<Vec<u8>> {
+        self.mailbox.take((peer, self.rank, CONTROL), Duration::MAX)
+    }
+
+    /// Replaces the members' bytes with those of the first.
+    pub fn broadcast(&self, members: Range<usize>, bytes: Vec<u8>) -> Result<Vec<u8>> {
+        if self.rank != members.start {
+            return self.receive(members.start);
+        }
+        members.skip(1).try_for_each(|peer| self.send(peer, bytes.clone())).map(|()| bytes)
+    }
+}
+
+/// The `tcp` transport.
+pub(super) struct OverLink {
+    pub link: Arc<Link>,
+    pub members: Range<usize>,
+}
+
+impl Transport for OverLink {
+    fn rank(&self) -> usize {
+        self.link.rank - self.members.start
+    }
+
+    fn world_size(&self) -> usize {
+        self.members.len()
+    }
+
+    fn all_to_all(&self, exchange: &Exchange) -> Result<()> {
+        // A rank is in at most one group of each size.
+        let (link, first, channel) = (&self.link, self.members.start, self.members.len() as u32);
+        for send in exchange.sends {
+            link.write(&Frame::Data {
+                peer: first + send.peer,
+                channel,
+                bytes: exchange.read(send)?,
+            })?;
+        }
+        exchange.receives.iter().try_for_each(|receive| {
+            exchange.write(
+                receive,
+                &link.mailbox.take((first + receive.peer, link.rank, channel), link.time_limit)?,
+            )
+        })
+    }
+}

@@ -1,0 +1,155 @@
+//! A process's place among the ranks, as `torchrun`, Slurm or our own launcher describes it.
+
+use crate::layout::MAX_RANKS;
+use crate::{Error, Result};
+
+/// Set by our launcher, which runs the hub itself.
+pub(super) const HOSTED: &str = "ORTHOSTEP_LAUNCHED";
+pub(super) const PORT: &str = "ORTHOSTEP_PORT";
+pub(super) const LOOPBACK: &str = "127.0.0.1";
+const DEFAULT_MASTER_PORT: usize = 29_500;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Seat {
+    pub rank: usize,
+    pub world_size: usize,
+    /// Its number among the ranks on its machine.
+    pub local_rank: usize,
+    pub(super) host: String,
+    pub(super) port: u16,
+    /// Our own launcher started it, and runs the hub. Otherwise rank 0 does.
+    pub hosted: bool,
+}
+
+impl Seat {
+    /// `None` if no launcher started this process.
+    pub fn from_environment() -> Result<Option<Self>> {
+        Self::from_variables(|name| std::env::var(name).ok())
+    }
+
+    fn from_variables(text: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let number = |name: &str| {
+            let parse = |value: String| {
+                value
+                    .parse()
+                    .map_err(|_| Error::option(name, format!("'{value}' is not a whole number")))
+            };
+            text(name).map(parse).transpose()
+        };
+        // A batch script has SLURM_PROCID too, but only the tasks of `srun` have a step.
+        let names = match (text("RANK").and(text("WORLD_SIZE")), text("SLURM_STEP_NUM_TASKS")) {
+            (Some(_), _) => ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
+            (None, Some(_)) => ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
+            (None, None) => return Ok(None),
+        };
+        let (rank, world_size): (usize, usize) =
+            (number(names[0])?.unwrap_or(0), number(names[1])?.unwrap_or(1));
+        let wanted = format!("above {} {rank} and at most {MAX_RANKS}", names[0]);
+        crate::options::require(
+            names[1],
+            world_size,
+            rank < world_size && world_size <= MAX_RANKS,
+            &wanted,
+        )?;
+
+        let one_machine = world_size == 1
+            || number("LOCAL_WORLD_SIZE")? == Some(world_size)
+            || number("SLURM_STEP_NUM_NODES")? == Some(1);
+        let host = one_machine.then(|| LOOPBACK.into()).or_else(|| text("MASTER_ADDR"));
+        let host = host.or_else(|| text("SLURM_STEP_NODELIST").map(|list| first_host(&list)));
+        let host = host.ok_or_else(|| {
+            Error::option("MASTER_ADDR", "set it to the name of rank 0's machine")
+        })?;
+        // torchrun keeps MASTER_PORT for its own store.
+        let port = number(PORT)?
+            .unwrap_or(number("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT).saturating_add(1));
+        let port = u16::try_from(port)
+            .map_err(|_| Error::option(PORT, format!("{port} is not a port")))?;
+        let (local_rank, hosted) = (number(names[2])?.unwrap_or(rank), text(HOSTED).is_some());
+        Ok(Some(Self { rank, world_size, local_rank, host, port, hosted }))
+    }
+
+    pub(super) fn is_on_one_machine(&self) -> bool {
+        [LOOPBACK, "localhost", "::1"].contains(&self.host.as_str())
+    }
+}
+
+/// Of a Slurm list such as `gpu[03-05,9],login`.
+fn first_host(list: &str) -> String {
+    let mut host = String::new();
+    let mut rest = list;
+    while let Some((before, after)) =
+        rest.split_once('[').filter(|(before, _)| !before.contains(','))
+    {
+        let (choices, after) = after.split_once(']').unwrap_or((after, ""));
+        host.extend([before, choices.split([',', '-']).next().unwrap_or(choices)]);
+        rest = after;
+    }
+    host + rest.split(',').next().unwrap_or(rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+
+    fn seat(variables: &str) -> Result<Option<Seat>> {
+        Seat::from_variables(|name| {
+            variables
+                .split(' ')
+                .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
+                .map(String::from)
+        })
+    }
+
+    #[rstest]
+    #[case(
+        "RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=70",
+        9,
+        1,
+        "a",
+        71
+    )]
+    #[case(
+        "RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a ORTHOSTEP_PORT=5",
+        0,
+        0,
+        LOOPBACK,
+        5
+    )]
+    #[case(
+        "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_NODELIST=gpu-[03-05,9]b,c[1]",
+        3,
+        1,
+        "gpu-03b",
+        29_501
+    )]
+    #[case(
+        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST=a,b[1-2]",
+        1,
+        0,
+        "a",
+        29_501
+    )]
+    fn launchers_are_understood(
+        #[case] variables: &str,
+        #[case] rank: usize,
+        #[case] local_rank: usize,
+        #[case] host: &str,
+        #[case] port: u16,
+    ) {
+        let seat = seat(variables).unwrap().unwrap();
+        assert_eq!(
+            (seat.rank, seat.local_rank, seat.host.as_str(), seat.port),
+            (rank, local_rank, host, port)
+        );
+    }
+
+    #[test]
+    fn a_batch_script_is_not_a_rank_and_nonsense_is_named() {
+        assert_eq!(seat("SLURM_PROCID=0 SLURM_NTASKS=8"), Ok(None));
+        assert!(seat("RANK=8 WORLD_SIZE=8").unwrap_err().to_string().contains("WORLD_SIZE"));
+        assert!(seat("RANK=0 WORLD_SIZE=8").unwrap_err().to_string().contains("MASTER_ADDR"));
+    }
+}

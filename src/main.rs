@@ -1,0 +1,5 @@
+//! The `orthostep` command.
+
+fn main() -> std::process::ExitCode {
+    orthostep::cli::main()
+}

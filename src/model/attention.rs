@@ -1,0 +1,183 @@
+//! QK-clip: which rows belong to which head, and the factor that a head's logit gives them.
+
+use std::ops::Range;
+
+use crate::options::require;
+use crate::{Error, Result};
+
+/// After each update, shrinks the query and key rows of heads whose logits are too large.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct QkClip {
+    /// The largest logit that is left alone.
+    pub threshold: f64,
+    /// The layers, in the order in which their logits are given.
+    pub layers: Vec<Attention>,
+}
+
+/// One attention layer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attention {
+    /// The query heads' rows.
+    pub query: Rows,
+    /// The key heads' rows; for latent attention, those of the key and value up-projection.
+    pub key: Rows,
+    /// How those rows belong to heads.
+    pub heads: Heads,
+}
+
+/// Where a projection's rows start. `"name".into()` starts at row 0.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rows {
+    /// The tensor's name.
+    pub tensor: String,
+    /// The first row in the whole tensor, which is above 0 only in a fused weight.
+    pub first_row: usize,
+}
+
+impl From<&str> for Rows {
+    fn from(tensor: &str) -> Self {
+        Self { tensor: tensor.into(), first_row: 0 }
+    }
+}
+
+/// How rows belong to heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Heads {
+    /// Multi-head or grouped-query attention: consecutive query heads share a key head.
+    Grouped {
+        /// The number of query heads.
+        query_heads: usize,
+        /// The number of key heads, which divides it.
+        key_heads: usize,
+        /// Rows of each head.
+        rows: usize,
+    },
+    /// Latent attention. A head's query rows are plain then rotary; its key rows plain then value.
+    Latent {
+        /// The number of heads.
+        heads: usize,
+        /// Non-rotary rows of a head, in both weights.
+        plain_rows: usize,
+        /// Rotary rows of a head, in the query weight.
+        rotary_rows: usize,
+        /// Value rows of a head, in the key weight.
+        value_rows: usize,
+    },
+}
+
+impl Heads {
+    /// How many logits the layer has.
+    pub(crate) fn query_heads(self) -> usize {
+        match self {
+            Self::Grouped { query_heads: heads, .. } | Self::Latent { heads, .. } => heads,
+        }
+    }
+
+    /// The rows that the heads take in the query weight and in the key weight.
+    fn extent(self) -> [usize; 2] {
+        match self {
+            Self::Grouped { query_heads, key_heads, rows } => {
+                [query_heads, key_heads].map(|heads| heads.saturating_mul(rows))
+            }
+            Self::Latent { heads, plain_rows, rotary_rows, value_rows } => {
+                [rotary_rows, value_rows]
+                    .map(|other_rows| heads.saturating_mul(plain_rows.saturating_add(other_rows)))
+            }
+        }
+    }
+}
+
+/// Rows of one tensor that share a clip factor.
+#[derive(Clone, Debug)]
+pub(crate) struct HeadRows {
+    pub tensor: usize,
+    pub rows: Range<usize>,
+    layer: usize,
+    /// The query heads whose largest logit gives the factor.
+    heads: Range<usize>,
+    /// The rows take all of the factor, not its square root.
+    rotary: bool,
+}
+
+impl HeadRows {
+    pub fn factor(&self, logits: &[&[f32]], threshold: f64) -> f32 {
+        let logits = logits[self.layer][self.heads.clone()].iter();
+        let gamma = threshold / logits.fold(threshold, |largest, &logit| largest.max(logit.into()));
+        (if self.rotary { gamma } else { gamma.sqrt() }) as f32
+    }
+}
+
+impl QkClip {
+    /// Clips these layers at a threshold of 100.
+    pub fn new(layers: Vec<Attention>) -> Self {
+        Self { threshold: 100.0, layers }
+    }
+
+    /// Every run of rows with a factor of its own. `find` gives a tensor's index and whole shape.
+    pub(crate) fn head_rows<'a>(
+        &self,
+        find: impl Fn(&str) -> Option<(usize, &'a [usize])>,
+    ) -> Result<Vec<HeadRows>> {
+        let threshold = self.threshold;
+        require("clip threshold", threshold, threshold > 0.0 && threshold.is_finite(), "above 0")?;
+        let mut all = Vec::new();
+        let mut claimed = Vec::new();
+        for (layer, Attention { query, key, heads }) in self.layers.iter().enumerate() {
+            let mut locate = |rows: &Rows, count: usize| {
+                let refuse =
+                    |reason: String| Error::tensor(&rows.tensor, format!("QK-clip {reason}"));
+                let (tensor, shape) = find(&rows.tensor)
+                    .ok_or_else(|| refuse("names it, but the optimizer does not have it".into()))?;
+                let (start, end) = (rows.first_row, rows.first_row.saturating_add(count));
+                if count == 0 || shape.first().is_none_or(|&present| present < end) {
+                    return Err(refuse(format!("needs rows {start} to {end} of shape {shape:?}")));
+                }
+                if claimed
+                    .iter()
+                    .any(|&(other, from, to)| other == tensor && from < end && start < to)
+                {
+                    return Err(refuse(format!("is given some of rows {start} to {end} twice")));
+                }
+                claimed.push((tensor, start, end));
+                Ok((tensor, start))
+            };
+            let [query_rows, key_rows] = heads.extent();
+            let (query, key) = (locate(query, query_rows)?, locate(key, key_rows)?);
+            let mut add =
+                |(tensor, first): (usize, usize), start: usize, count: usize, heads, rotary| {
+                    let rows = first + start..first + start + count;
+                    all.push(HeadRows { tensor, rows, layer, heads, rotary });
+                };
+            match *heads {
+                Heads::Grouped { query_heads, key_heads, rows } => {
+                    let wanted = format!("a divisor of the {query_heads} query heads");
+                    require("key heads", key_heads, query_heads % key_heads == 0, &wanted)?;
+                    let sharing = query_heads / key_heads;
+                    for head in 0..query_heads {
+                        add(query, head * rows, rows, head..head + 1, false);
+                    }
+                    for head in 0..key_heads {
+                        add(key, head * rows, rows, head * sharing..(head + 1) * sharing, false);
+                    }
+                }
+                Heads::Latent { heads, plain_rows, rotary_rows, value_rows } => {
+                    for head in 0..heads {
+                        let start = head * (plain_rows + rotary_rows);
+                        add(query, start, plain_rows, head..head + 1, false);
+                        add(query, start + plain_rows, rotary_rows, head..head + 1, true);
+                        add(
+                            key,
+                            head * (plain_rows + value_rows),
+                            plain_rows,
+                            head..head + 1,
+                            false,
+                        );
+                    }
+                }
+            }
+        }
+        Ok(all)
+    }
+}

@@ -1,0 +1,63 @@
+//! The iteration alone, for those who write their own optimizer.
+
+use super::programs::Programs;
+use crate::backend::{Bindings, Engine};
+use crate::plan::plan_orthogonalize;
+use crate::{Device, Error, Iteration, Result, Route, Settings, Tensor};
+
+/// Orthogonalises batches of matrices exactly as a step does, and keeps its plans and workspace.
+pub struct Orthogonalizer {
+    iteration: Iteration,
+    settings: Settings,
+    /// By the batch's size and shape, and whether products can write the output as it is.
+    programs: Programs<([usize; 3], bool)>,
+}
+
+impl Orthogonalizer {
+    /// Of the settings, only the workspace and the product kernel matter here.
+    pub fn new(device: &Device, iteration: Iteration, settings: Settings) -> Result<Self> {
+        iteration.validate()?;
+        let programs = Programs::new(Engine::new(device, settings.product, 1, 0)?);
+        Ok(Self { iteration, settings, programs })
+    }
+
+    /// Rounds `input` to bf16, normalises and iterates each matrix, and rounds the result to the
+    /// type of `output`. The last two axes are the matrix. There is no guard: a NaN gives NaNs.
+    pub fn run(&mut self, input: &Tensor, output: &Tensor) -> Result<()> {
+        let device = self.programs.device();
+        if let Some(elsewhere) =
+            [input, output].into_iter().find(|tensor| !device.reaches(tensor.memory()))
+        {
+            return Err(Error::tensor(
+                "to orthogonalize",
+                format!("{elsewhere:?} is not on {device}"),
+            ));
+        }
+        if input.shape() != output.shape() || input.overlaps(output) || output.overlaps_itself() {
+            let reason =
+                format!("{output:?} must have the shape of {input:?}, and elements of its own");
+            return Err(Error::tensor("output", reason));
+        }
+        let matrices = Route::Stack.matrices("to orthogonalize", input.shape())?;
+        let Some(first) = matrices.first() else { return Ok(()) };
+        let size = [matrices.len(), first.rows, first.columns];
+        let aligned = first.columns.is_multiple_of(8) && output.address().is_multiple_of(16);
+        let direct =
+            aligned && output.strides().is_none() && output.dtype() == self.iteration.operand;
+
+        self.programs.select(&(size, direct), || {
+            Ok(plan_orthogonalize(size, &self.iteration, &self.settings, direct))
+        })?;
+        self.programs.bind(&Bindings::input_and_output(input, output))?.execute(None)
+    }
+
+    /// The product kernels of the last run.
+    pub fn product_kernels(&self) -> Vec<String> {
+        self.programs.product_kernels()
+    }
+
+    /// The memory held: scratch and tables.
+    pub fn workspace_bytes(&self) -> usize {
+        self.programs.workspace_bytes()
+    }
+}

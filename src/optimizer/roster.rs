@@ -1,0 +1,203 @@
+//! Checks the caller's parameters and gradients, and numbers the distinct tensors among them.
+
+use std::collections::HashMap;
+
+use super::{Group, Parameter};
+use crate::model::MAX_TENSORS;
+use crate::plan::TensorSpec;
+use crate::{DType, Device, Error, Options, Result, Sharding, Tensor};
+
+pub(super) struct Roster {
+    /// For each group.
+    pub options: Vec<Options>,
+    /// For each tensor. A weight with several names is one tensor, under the first.
+    pub specs: Vec<TensorSpec>,
+    pub weights: Vec<Tensor>,
+    pub groups: Vec<usize>,
+    /// Each parameter's name and tensor.
+    parameters: Vec<(String, usize)>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Roster {
+    pub fn new(
+        groups: Vec<Group>,
+        device: &Device,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Self> {
+        let count: usize = groups.iter().map(|group| group.parameters.len()).sum();
+        crate::options::require(
+            "parameters",
+            count,
+            count <= MAX_TENSORS,
+            "at most 2^20 in number",
+        )?;
+        let mut roster = Self {
+            options: Vec::new(),
+            specs: Vec::new(),
+            weights: Vec::new(),
+            groups: Vec::new(),
+            parameters: Vec::new(),
+            by_name: HashMap::new(),
+        };
+        let mut by_address: HashMap<u64, Vec<usize>> = HashMap::new();
+
+        for (group, Group { options, routing, parameters }) in groups.into_iter().enumerate() {
+            options.validate()?;
+            for Parameter { name, weight, shape, sharding, route } in parameters {
+                let route = route.unwrap_or_else(|| routing.route(&name, &shape).0);
+                let sharding = sharding.map_or_else(|| Sharding::replicated(world_size), Ok)?;
+                let spec = TensorSpec {
+                    name: name.clone(),
+                    shape,
+                    route,
+                    sharding,
+                    scale: options.scale,
+                    iteration: options.iteration.clone(),
+                };
+                check_weight(&spec, &weight, device, rank, world_size)?;
+
+                // Unrelated empty tensors may share a null address, or one offset of a flat buffer.
+                let identifiable =
+                    weight.len() > 0 || (weight.address() != 0 && weight.memory().is_empty());
+                let same_place = by_address.entry(weight.address()).or_default();
+                let alias = same_place
+                    .iter()
+                    .copied()
+                    .find(|&other| identifiable && roster.weights[other].is_same_view(&weight));
+                let tensor = alias.unwrap_or(roster.specs.len());
+                if alias.is_some() {
+                    roster.check_alias(tensor, &spec, group)?;
+                } else {
+                    same_place.push(tensor);
+                    roster.specs.push(spec);
+                    roster.weights.push(weight);
+                    roster.groups.push(group);
+                }
+                if roster.by_name.insert(name.clone(), tensor).is_some() {
+                    return Err(Error::tensor(&name, "two parameters have this name"));
+                }
+                roster.parameters.push((name, tensor));
+            }
+            roster.options.push(options);
+        }
+        roster.check_overlaps().map(|()| roster)
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    pub fn options_of(&self, tensor: usize) -> &Options {
+        &self.options[self.groups[tensor]]
+    }
+
+    fn check_alias(&self, tensor: usize, spec: &TensorSpec, group: usize) -> Result<()> {
+        let first = &self.specs[tensor];
+        let conflict = if first.route != spec.route {
+            format!(
+                "goes to {} while that goes to {}; give both one route",
+                spec.route, first.route
+            )
+        } else if self.groups[tensor] != group {
+            "is in another group".into()
+        } else if (&first.shape, &first.sharding) != (&spec.shape, &spec.sharding) {
+            "is sharded differently".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::tensor(
+            &spec.name,
+            format!("is the same buffer as {}, but {conflict}", first.name),
+        ))
+    }
+
+    fn check_overlaps(&self) -> Result<()> {
+        let mut order: Vec<usize> =
+            (0..self.weights.len()).filter(|&t| self.weights[t].len() > 0).collect();
+        order.sort_by_key(|&tensor| self.weights[tensor].address());
+        match order.windows(2).find(|pair| self.weights[pair[0]].overlaps(&self.weights[pair[1]])) {
+            Some(&[a, b]) => Err(Error::tensor(
+                &self.specs[b].name,
+                format!("its memory overlaps that of {}", self.specs[a].name),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// From one gradient a parameter to one a tensor.
+    pub fn gradients<'a>(
+        &self,
+        given: &[Option<&'a Tensor>],
+        device: &Device,
+    ) -> Result<Vec<Option<&'a Tensor>>> {
+        if given.len() != self.parameters.len() {
+            let reason =
+                format!("{} were given for {} parameters", given.len(), self.parameters.len());
+            return Err(Error::option("gradients", reason));
+        }
+        let mut gradients: Vec<Option<&Tensor>> = vec![None; self.specs.len()];
+        for ((name, tensor), gradient) in self.parameters.iter().zip(given) {
+            let (Some(gradient), weight) = (*gradient, &self.weights[*tensor]) else { continue };
+            let fault = if gradient.shape() != weight.shape() || !device.reaches(gradient.memory())
+            {
+                format!("its gradient is {gradient:?}, but it is {weight:?}")
+            } else if gradient.overlaps(weight) {
+                "its gradient overlaps it in memory".into()
+            } else if gradients[*tensor]
+                .replace(gradient)
+                .is_some_and(|other| !other.is_same_view(gradient))
+            {
+                format!(
+                    "is the same buffer as {}, but has another gradient",
+                    self.specs[*tensor].name
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::tensor(name, fault));
+        }
+        Ok(gradients)
+    }
+}
+
+fn check_weight(
+    spec: &TensorSpec,
+    weight: &Tensor,
+    device: &Device,
+    rank: usize,
+    world_size: usize,
+) -> Result<()> {
+    let refuse = |reason: String| Err(Error::tensor(&spec.name, reason));
+    if weight.dtype() == DType::F16 {
+        return refuse("weights must be f32 or bf16, not f16".into());
+    }
+    if !device.reaches(weight.memory()) {
+        return refuse(format!(
+            "it is on {}, but the optimizer is on {device}",
+            weight.memory().device()
+        ));
+    }
+    if weight.overlaps_itself() {
+        return refuse(format!("the elements of {weight:?} overlap, so they cannot be updated"));
+    }
+    if spec.sharding.world_size() != world_size {
+        return refuse(format!(
+            "its mesh has {} ranks, but the optimizer has {world_size}",
+            spec.sharding.world_size()
+        ));
+    }
+    crate::model::checked_len(&spec.name, &spec.shape)?;
+    let block =
+        spec.sharding.block(&spec.shape, rank).map_err(|error| Error::tensor(&spec.name, error))?;
+    // PyTorch gives an empty shard whichever empty shape comes to hand.
+    let both_empty = weight.len() == 0 && block.len() == 0;
+    if weight.shape() != block.shape() && !both_empty {
+        let (whole, own, given) = (&spec.shape, block.shape(), weight.shape());
+        return refuse(format!(
+            "rank {rank}'s block of {whole:?} has shape {own:?}, not {given:?}"
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,150 @@
+//! One step: check, guard, agree, and issue the plan.
+
+use super::claims::AtStep;
+use super::team::{Claim, Team};
+use super::{Optimizer, Outcome, ProgramKey, Rank, rates};
+use crate::backend::{Bindings, NO_BAD_TENSOR};
+use crate::plan::{Request, Schedule};
+use crate::{Error, Result, Route, Tensor};
+
+/// Each clipped layer's largest logit for each query head.
+type Logits<'a> = Option<&'a [&'a [f32]]>;
+
+impl Optimizer {
+    pub(super) fn take_step(
+        &mut self,
+        gradients: &[Option<&Tensor>],
+        logits: Logits,
+    ) -> Result<Outcome> {
+        self.broken.clone().map_or(Ok(()), Err)?;
+        let Self { rank, team, guard_group, broken } = self;
+        let checked = rank.prepare(gradients, logits, team);
+        let Rank { roster, states, settings, clip, head_rows, programs } = &mut *rank;
+
+        let mut bindings = Bindings::default();
+        let mut verdict = NO_BAD_TENSOR;
+        for (tensor, gradient) in checked.iter().flatten().enumerate() {
+            let (state, options) = (&states[tensor], roster.options_of(tensor));
+            let weight = Some(&roster.weights[tensor]);
+            bindings.tensors.push([
+                weight,
+                *gradient,
+                state.master.as_ref(),
+                Some(&state.momentum),
+                state.variance.as_ref(),
+            ]);
+            bindings.rates.push(match roster.specs[tensor].route {
+                Route::AdamW => rates::adamw(options, state.steps + 1),
+                _ => rates::muon(options),
+            });
+        }
+        if let (Ok(_), Some(clip), Some(logits)) = (&checked, &clip, logits) {
+            bindings.clip_factors =
+                head_rows.iter().map(|rows| rows.factor(logits, clip.threshold)).collect();
+            // Such a logit would wipe its head out. It comes with an overflow, so it counts as one.
+            let overflowed = |layer: &usize| {
+                logits[*layer].iter().any(|logit| logit.is_nan() || *logit == f32::INFINITY)
+            };
+            let query = (0..logits.len())
+                .find(overflowed)
+                .and_then(|layer| roster.find(&clip.layers[layer].query.tensor));
+            verdict = query.map_or(verdict, |tensor| tensor as u32);
+        }
+        let present: Vec<bool> = checked.iter().flatten().map(Option::is_some).collect();
+        let run = checked.and_then(|_| programs.bind(&bindings));
+
+        // With nobody to ask and nothing to look at, the host need not wait at all.
+        let agreed = if settings.guard || team.size() > 1 {
+            let claim = AtStep { roster, present: &present, logits };
+            let guard = |word: &_| {
+                run.iter().filter(|_| settings.guard).try_for_each(|run| run.guard(word))
+            };
+            team.agree(run.as_ref().map(|_| &claim as &dyn Claim), verdict, guard)
+        } else {
+            run.as_ref().map(|_| verdict).map_err(Clone::clone)
+        };
+        let bad =
+            agreed.map(|verdict| roster.specs.get(verdict as usize).map(|spec| spec.name.clone()));
+        if let Some(tensor) =
+            guard_group.as_ref().map_or(bad.clone(), |group| share_verdict(group, bad))?
+        {
+            return Ok(Outcome::Skipped { tensor });
+        }
+
+        if let Err(error) = run?.execute(team.transport()) {
+            let reason = format!("rank {} failed: {error}", team.rank());
+            [Some(&*team), guard_group.as_ref()]
+                .into_iter()
+                .flatten()
+                .filter_map(Team::transport)
+                .for_each(|transport| transport.abort(&reason));
+            *broken = Some(Error::Transport(format!(
+                "an earlier step stopped part-way, so weights and state cannot be trusted: {error}"
+            )));
+            return Err(error);
+        }
+        states
+            .iter_mut()
+            .zip(present)
+            .for_each(|(state, present)| state.steps += u64::from(present));
+        Ok(Outcome::Stepped)
+    }
+}
+
+/// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
+/// optimizers, so a bad one travels by name.
+fn share_verdict(group: &Team, bad: Result<Option<String>>) -> Result<Option<String>> {
+    let (nothing, own): (&dyn Claim, _) =
+        (&Vec::new(), bad.as_ref().ok().and_then(Option::as_deref));
+    let verdict = if own.is_some() { group.rank() as u32 } else { NO_BAD_TENSOR };
+    match group.agree(bad.as_ref().map(|_| nothing), verdict, |_| Ok(()))? {
+        NO_BAD_TENSOR => Ok(None),
+        first => Ok(group.share(own.unwrap_or_default())?.into_iter().nth(first as usize)),
+    }
+}
+
+impl Rank {
+    /// Checks the step's arguments and selects its program. Returns each tensor's gradient.
+    fn prepare<'a>(
+        &mut self,
+        gradients: &[Option<&'a Tensor>],
+        logits: Logits,
+        team: &Team,
+    ) -> Result<Vec<Option<&'a Tensor>>> {
+        let gradients = self.roster.gradients(gradients, self.programs.device())?;
+        if let Some(logits) = logits {
+            let clip = self.clip.as_ref().ok_or_else(|| {
+                Error::option("logits", "the optimizer was built without QK-clip")
+            })?;
+            let heads: Vec<usize> =
+                clip.layers.iter().map(|layer| layer.heads.query_heads()).collect();
+            let given: Vec<usize> = logits.iter().map(|layer| layer.len()).collect();
+            if given != heads {
+                return Err(Error::option(
+                    "logits",
+                    format!(
+                        "the layers have {heads:?} query heads, but {given:?} logits were given"
+                    ),
+                ));
+            }
+        }
+        self.select_program(
+            &(gradients.iter().map(Option::is_some).collect(), logits.is_some()),
+            team,
+        )?;
+        Ok(gradients)
+    }
+
+    pub(super) fn select_program(&mut self, key: &ProgramKey, team: &Team) -> Result<()> {
+        let (present, clipped) = key;
+        let clip = if *clipped { self.head_rows.as_slice() } else { &[] };
+        let request = Request {
+            tensors: &self.roster.specs,
+            present,
+            clip,
+            settings: &self.settings,
+            world_size: team.size(),
+        };
+        self.programs.select(key, || Ok(Schedule::new(request)?.plan(team.rank())))
+    }
+}

@@ -1,0 +1,80 @@
+//! How a step is run. Nothing here changes the bits of a step that is taken.
+
+use super::{named, require};
+use crate::Result;
+
+named! {
+    /// The kernel that multiplies matrices on a GPU.
+    "product", enum ProductKernel {
+        /// On Hopper, a tile chosen from each product's shape. Elsewhere, the simple kernel.
+        Auto = "auto",
+        /// The `mma.sync` kernel.
+        Simple = "simple",
+        /// The Hopper kernel with tiles of 64 by 64.
+        Tile64x64 = "64x64",
+        /// The Hopper kernel with tiles of 64 by 128.
+        Tile64x128 = "64x128",
+        /// The Hopper kernel with tiles of 128 by 128.
+        Tile128x128 = "128x128",
+        /// The Hopper kernel with tiles of 128 by 192.
+        Tile128x192 = "128x192",
+        /// The Hopper kernel with tiles of 128 by 256.
+        Tile128x256 = "128x256",
+    }
+}
+
+named! {
+    /// Which ranks iterate a matrix.
+    "mode", enum Mode {
+        /// One owner, so replicas share the work.
+        Pipeline = "pipeline",
+        /// One owner in each replica, so nothing travels between replicas.
+        PerReplica = "per-replica",
+        /// Every rank gathers and iterates every matrix. This is the baseline.
+        AllGather = "all-gather",
+    }
+}
+
+/// The settings of a whole optimizer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Scratch memory on each rank. It is exceeded only where a single matrix needs more, or where
+    /// `chunk_size` is given and its chunks do.
+    pub workspace_bytes: usize,
+    /// Whether to skip a step whose gradients hold a NaN, an infinity or a huge value.
+    pub guard: bool,
+    /// The kernel that multiplies matrices on a GPU.
+    pub product: ProductKernel,
+    /// Which ranks iterate a matrix.
+    pub mode: Mode,
+    /// Matrices in one exchange. `None` takes as many as the workspace holds.
+    pub chunk_size: Option<usize>,
+    /// Chunks gathered ahead of the one being iterated. `None` is 1, or 0 if the workspace is
+    /// too small for that.
+    pub warmup_step: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            workspace_bytes: 1 << 30,
+            guard: true,
+            product: ProductKernel::Auto,
+            mode: Mode::Pipeline,
+            chunk_size: None,
+            warmup_step: None,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn validate(&self) -> Result<()> {
+        require("chunk size", 0, self.chunk_size != Some(0), "at least 1")
+    }
+
+    /// The part of the workspace that plans may use. The rest is left for launch tables.
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.workspace_bytes - self.workspace_bytes / 64
+    }
+}

@@ -1,0 +1,232 @@
+//! The iteration on a batch of equal matrices: its buffers, and its kernels from norm to U.
+
+use super::{
+    ALIGNMENT_BYTES, Builder, HALF_BYTES, Matrices, Move, Norms, Place, Product, SCALAR_BYTES,
+    Slot, Work,
+};
+use crate::kernel::{BLOCK, Form};
+use crate::{DType, Iteration};
+
+/// What matrices must share to be iterated in one launch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Kind<'a> {
+    pub rows: usize,
+    pub columns: usize,
+    pub iteration: &'a Iteration,
+}
+
+impl Kind<'_> {
+    fn short(&self) -> usize {
+        self.rows.min(self.columns)
+    }
+
+    fn is_gram(&self) -> bool {
+        self.iteration.uses_gram(self.rows, self.columns)
+    }
+
+    /// R and Z, and for the Gram method Q and T too.
+    fn squares(&self) -> usize {
+        if self.is_gram() { 4 } else { 2 }
+    }
+
+    fn x_len(&self) -> usize {
+        self.rows * padded(self.columns)
+    }
+
+    fn square_len(&self) -> usize {
+        self.short() * padded(self.short())
+    }
+
+    /// The next X's buffer is idle until the product that fills it, which reads one square only. So
+    /// the others live there, as many as fit, and these are the rest.
+    fn own_squares(&self) -> usize {
+        self.squares().saturating_sub(self.x_len() / self.square_len()).max(1)
+    }
+
+    /// What one matrix adds to a batch's buffers.
+    pub fn bytes(&self) -> usize {
+        let halves = 2 * self.x_len() + self.own_squares() * self.square_len();
+        halves * HALF_BYTES + (self.blocks() + 1) * SCALAR_BYTES
+    }
+
+    fn blocks(&self) -> usize {
+        (self.rows * self.columns).div_ceil(BLOCK)
+    }
+
+    /// Floating-point operations in one matrix's products, counting half of a symmetric one.
+    pub fn cost(&self) -> u128 {
+        let (short, long) = (self.short() as u128, self.rows.max(self.columns) as u128);
+        let steps = self.iteration.steps as u128;
+        let (oblong, square) = if self.is_gram() {
+            let segments = self.iteration.segments().len() as u128;
+            (3 * segments, 4 * steps - 3 * segments)
+        } else {
+            (3 * steps, steps)
+        };
+        short * short * (oblong * long + square * short)
+    }
+
+    /// Cuts `count` matrices into the fewest batches that fit, as equal as they can be.
+    pub fn batch_sizes(
+        &self,
+        count: usize,
+        budget_bytes: usize,
+    ) -> impl Iterator<Item = usize> + use<> {
+        let alignment_bytes = (self.squares() + 5) * ALIGNMENT_BYTES;
+        let batches =
+            count.div_ceil((budget_bytes.saturating_sub(alignment_bytes) / self.bytes()).max(1));
+        (0..batches).map(move |batch| (count + batches - 1 - batch) / batches)
+    }
+}
+
+/// A row's stride. The copy engine needs 16 bytes; long rows are worth aligning to its 128.
+fn padded(columns: usize) -> usize {
+    columns.next_multiple_of(if columns > 512 { 64 } else { 8 })
+}
+
+pub(super) struct Batch<'a> {
+    kind: Kind<'a>,
+    count: usize,
+    /// X, and the buffer that the next X goes to. Until the first product, that one holds d.
+    x: [Matrices; 2],
+    own_squares: Vec<Matrices>,
+    sums: usize,
+    factors: usize,
+}
+
+impl<'a> Batch<'a> {
+    /// Lays the batch's buffers out in the workspace from byte `cursor` on.
+    pub fn new(builder: &mut Builder, mut cursor: usize, kind: Kind<'a>, count: usize) -> Self {
+        let mut matrices = |rows: usize, columns: usize| {
+            let (slot, stride) = (Slot::Workspace(kind.iteration.operand), padded(columns));
+            let start =
+                builder.reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
+            Matrices { slot, start, rows, columns, stride }
+        };
+        let x = [(); 2].map(|()| matrices(kind.rows, kind.columns));
+        let own_squares =
+            (0..kind.own_squares()).map(|_| matrices(kind.short(), kind.short())).collect();
+        let sums = builder.reserve(&mut cursor, count * kind.blocks() * SCALAR_BYTES);
+        let factors = builder.reserve(&mut cursor, count * SCALAR_BYTES);
+        Self { kind, count, x, own_squares, sums, factors }
+    }
+
+    /// Where a matrix's d may be put: bf16, with no gaps between rows.
+    pub fn direction(&self, index: usize) -> Place {
+        let Place { start, columns, .. } = self.x[1].matrix(index);
+        Place { slot: Slot::Workspace(DType::Bf16), start, columns, stride: columns }
+    }
+
+    /// Where a matrix's block sums must be put.
+    pub fn sums(&self, index: usize) -> usize {
+        self.sums + index * self.kind.blocks() * SCALAR_BYTES
+    }
+
+    /// Normalises each matrix's d, read from `source`, and iterates. Returns where U is, which is
+    /// `output` if that is given.
+    pub fn iterate(
+        &self,
+        builder: &mut Builder,
+        source: impl Fn(usize) -> Place,
+        output: Option<Matrices>,
+    ) -> Matrices {
+        let Self { kind, count: matrices, sums, factors, .. } = *self;
+        let (blocks, eps, count) = (kind.blocks(), kind.iteration.eps, kind.rows * kind.columns);
+        builder.kernel(Work::Norms(Norms { matrices, blocks, sums, factors, eps }));
+        let moves =
+            (0..matrices).map(|i| Move { source: source(i), target: self.x[0].matrix(i), count });
+        builder.kernel(Work::Normalise { moves: moves.collect(), factors });
+
+        let steps: Vec<[f32; 3]> =
+            kind.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
+        let (mut products, mut u) =
+            if kind.is_gram() { self.gram(&steps) } else { self.standard(&steps) };
+        if let (Some(last), Some(output)) = (products.last_mut(), output) {
+            (last.d, u) = (output, output);
+        }
+        products.into_iter().for_each(|product| builder.kernel(Work::Product(Box::new(product))));
+        u
+    }
+
+    /// The square buffers for the products that lead to `next_x`. The first is never inside it.
+    fn squares<const N: usize>(&self, next_x: Matrices) -> [Matrices; N] {
+        std::array::from_fn(|index| match index.checked_sub(self.own_squares.len()) {
+            None => self.own_squares[index],
+            Some(guest) => {
+                let start = next_x.start + guest * self.count * self.kind.square_len();
+                Matrices { start, ..self.own_squares[0] }
+            }
+        })
+    }
+
+    fn standard(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
+        let [mut x, mut next_x] = self.x;
+        let mut products = Vec::new();
+        for &[a, b, c] in steps {
+            let [z, r] = self.squares(next_x);
+            products.push(self.gram_matrix(r, x));
+            products.push(Product {
+                alpha: c,
+                c: Some((b, r)),
+                ..self.product(Form::Symmetric, z, r, r)
+            });
+            products.push(Product { c: Some((a, x)), ..self.apply(next_x, z, x) });
+            (x, next_x) = (next_x, x);
+        }
+        (products, x)
+    }
+
+    fn gram(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
+        let [mut x, mut next_x] = self.x;
+        let square = |d, a, b| self.product(Form::Symmetric, d, a, b);
+        let mut products = Vec::new();
+        for segment in self.kind.iteration.segments() {
+            // Q and T trade places at each step after the first, and Q must end in the first square.
+            let [mut q, mut t, r, z] = self.squares(next_x);
+            if segment.len() % 2 == 0 {
+                (q, t) = (t, q);
+            }
+            products.push(self.gram_matrix(r, x));
+            for step in segment.clone() {
+                let [a, b, c] = steps[step];
+                let shifted = (step == segment.start).then_some((a, q));
+                products.push(Product { alpha: c, c: Some((b, r)), shifted, ..square(z, r, r) });
+                if step > segment.start {
+                    products.push(Product { c: Some((a, q)), ..square(t, q, z) });
+                    (q, t) = (t, q);
+                }
+                if step + 1 < segment.end {
+                    products.push(Product { c: Some((a, r)), ..square(t, r, z) });
+                    products.push(Product { c: Some((a, t)), ..square(r, z, t) });
+                }
+            }
+            products.push(self.apply(next_x, q, x));
+            (x, next_x) = (next_x, x);
+        }
+        (products, x)
+    }
+
+    /// R = X·Xᵀ. A tall X stays as it lies, and the kernel reads it as its transpose.
+    fn gram_matrix(&self, r: Matrices, x: Matrices) -> Product {
+        self.product(
+            if x.rows > x.columns { Form::SymmetricTall } else { Form::Symmetric },
+            r,
+            x,
+            x,
+        )
+    }
+
+    /// D = S·X, which for a tall X is X·S.
+    fn apply(&self, d: Matrices, s: Matrices, x: Matrices) -> Product {
+        if x.rows > x.columns {
+            self.product(Form::DenseTall, d, x, s)
+        } else {
+            self.product(Form::Dense, d, s, x)
+        }
+    }
+
+    fn product(&self, form: Form, d: Matrices, a: Matrices, b: Matrices) -> Product {
+        let operand = self.kind.iteration.operand;
+        Product { form, operand, batch: self.count, alpha: 1.0, a, b, c: None, d, shifted: None }
+    }
+}

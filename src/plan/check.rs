@@ -1,0 +1,124 @@
+//! The checker. It proves, without running them, that a set of plans is free of races and deadlock.
+
+use std::collections::BTreeMap;
+
+use super::access::{Access, Buffer};
+use super::{Exchange, Plan, Queue, Role, Work};
+use crate::{Error, Result};
+
+/// Checks the plans of all of one optimizer's ranks, in rank order.
+pub(crate) fn check(plans: &[Plan]) -> Result<()> {
+    for (rank, plan) in plans.iter().enumerate() {
+        check_accesses(plan).map_err(|fault| Error::Plan(format!("rank {rank}: {fault}")))?;
+    }
+    check_exchanges(plans).map_err(Error::Plan)
+}
+
+/// For each stream, the last operation on it that is known to have finished.
+type Clock = [Option<usize>; Queue::COUNT];
+
+/// Who last used a range.
+#[derive(Clone, Copy, Default)]
+struct Use {
+    writer: Option<usize>,
+    readers: Clock,
+}
+
+/// Every two conflicting accesses are ordered, scratch is written before it is read and stays
+/// within the workspace, and gradients are not written.
+fn check_accesses(plan: &Plan) -> Result<(), String> {
+    let name = |op: usize| format!("operation {op} ({})", plan.ops[op].work.name());
+    let mut finished_with: Vec<Clock> = Vec::new();
+    let mut queues = [Clock::default(); Queue::COUNT];
+    // Each entry holds from its position up to the next entry's.
+    let mut uses: BTreeMap<Buffer, BTreeMap<usize, Use>> = BTreeMap::new();
+
+    for (index, op) in plan.ops.iter().enumerate() {
+        let queue = op.queue() as usize;
+        let mut clock = queues[queue];
+        for &wait in &op.waits {
+            let other =
+                finished_with.get(wait).ok_or(format!("{} waits for a later one", name(index)))?;
+            clock = std::array::from_fn(|queue| clock[queue].max(other[queue]));
+        }
+        let finished = |other: &usize| Some(*other) <= clock[plan.ops[*other].queue() as usize];
+
+        for Access { buffer, range, writes } in op.work.accesses() {
+            let verb = if writes { "writes" } else { "reads" };
+            let fault =
+                |what: &str| format!("{} {verb} {range:?} of {buffer:?} {what}", name(index));
+            match buffer {
+                Buffer::Workspace if range.end > plan.workspace_bytes => {
+                    return Err(fault("past its end"));
+                }
+                Buffer::Tensor(_, Role::Gradient) if writes => {
+                    return Err(fault("which is the caller's"));
+                }
+                _ => {}
+            }
+            let uses = uses.entry(buffer).or_default();
+            for bound in [range.start, range.end] {
+                let before = uses.range(..=bound).next_back().map(|(_, used)| *used);
+                uses.insert(bound, before.unwrap_or_default());
+            }
+            for (_, used) in uses.range_mut(range.clone()) {
+                let readers = used.readers.into_iter().flatten().filter(|_| writes);
+                if let Some(other) =
+                    used.writer.into_iter().chain(readers).find(|other| !finished(other))
+                {
+                    return Err(fault(&format!("without waiting for {}", name(other))));
+                }
+                if writes {
+                    *used = Use { writer: Some(index), ..Use::default() };
+                } else if buffer == Buffer::Workspace && used.writer.is_none() {
+                    return Err(fault("before anything writes it"));
+                } else {
+                    used.readers[queue] = Some(index);
+                }
+            }
+        }
+        clock[queue] = Some(index);
+        queues[queue] = clock;
+        finished_with.push(clock);
+    }
+    Ok(())
+}
+
+/// All ranks have the same sequence of exchanges, and in each, every message has both its ends.
+fn check_exchanges(plans: &[Plan]) -> Result<(), String> {
+    fn exchanges(plan: &Plan) -> Vec<&Exchange> {
+        plan.ops
+            .iter()
+            .filter_map(
+                |op| if let Work::Exchange(exchange) = &op.work { Some(exchange) } else { None },
+            )
+            .collect()
+    }
+    let ranks: Vec<Vec<&Exchange>> = plans.iter().map(exchanges).collect();
+    let count = ranks.first().map_or(0, Vec::len);
+    if let Some(rank) = ranks.iter().position(|own| own.len() != count) {
+        return Err(format!(
+            "rank 0 has {count} exchanges, but rank {rank} has {}",
+            ranks[rank].len()
+        ));
+    }
+    for index in 0..count {
+        let mut sizes: BTreeMap<(usize, usize), [usize; 2]> = BTreeMap::new();
+        for (rank, own) in ranks.iter().enumerate() {
+            for send in &own[index].sends {
+                sizes.entry((rank, send.peer)).or_default()[0] += send.bytes.len();
+            }
+            for receive in &own[index].receives {
+                sizes.entry((receive.peer, rank)).or_default()[1] += receive.bytes.len();
+            }
+        }
+        if let Some(((from, to), [sent, expected])) =
+            sizes.iter().find(|(_, [sent, expected])| sent != expected)
+        {
+            return Err(format!(
+                "in exchange {index}, rank {from} sends {sent} bytes to rank {to}, which expects {expected}"
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,156 @@
+use rstest::rstest;
+
+use super::*;
+use crate::{DType, Iteration, Method, Placement, Route, Scale, Settings, Sharding};
+
+fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> {
+    let sharding = Sharding::new(&[world_size], &[Placement::Shard(1)]).unwrap();
+    let tensors = &[TensorSpec {
+        name: "w".into(),
+        shape: shape.into(),
+        route: Route::Stack,
+        sharding,
+        scale: Scale::Ratio,
+        iteration,
+    }];
+    let settings = &Settings { chunk_size: Some(2), ..Settings::default() };
+    let schedule =
+        Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size })
+            .unwrap();
+    (0..world_size).map(|rank| schedule.plan(rank)).collect()
+}
+
+fn two_ranks() -> Vec<Plan> {
+    plans(&[12, 16, 24], Iteration::default(), 2)
+}
+
+#[track_caller]
+fn assert_caught(plans: &[Plan], words: &str) {
+    let fault = check(plans).unwrap_err().to_string();
+    assert!(fault.contains(words), "{fault}");
+}
+
+#[test]
+fn offsets_reach_past_two_to_the_31() {
+    let plans = plans(&[32_769, 256, 256], Iteration::default(), 1);
+    check(&plans).unwrap();
+    assert!(plans[0].workspace_bytes <= 1 << 30);
+    let updates = plans[0]
+        .ops
+        .iter()
+        .flat_map(|op| if let Work::Update(items) = &op.work { &items[..] } else { &[] });
+    for spans in [updates.map(|item| item.span.clone()).collect(), plans[0].guard.clone()] {
+        let end = spans.iter().try_fold(0, |end, span| {
+            (span.elements.start == end && span.elements.len() < 1 << 31)
+                .then_some(span.elements.end)
+        });
+        assert_eq!(end, Some(32_769 << 16));
+    }
+}
+
+#[rstest]
+#[case(Method::Standard, 15 * 3 + 5)]
+#[case(Method::Gram, 6 * 3 + 14)]
+fn five_steps_cost_what_the_formula_says(#[case] method: Method, #[case] cubes: usize) {
+    let iteration = Iteration { method, ..Iteration::default() };
+    assert_eq!(
+        batch::Kind { rows: 30, columns: 10, iteration: &iteration }.cost(),
+        cubes as u128 * 1000
+    );
+    let products = plans(&[1, 30, 10], iteration, 1).remove(0).ops.into_iter().filter_map(|op| {
+        match op.work {
+            Work::Product(product) => Some(product.shape()),
+            _ => None,
+        }
+    });
+    assert_eq!(
+        products
+            .map(|p| p.rows * p.columns * p.depth * if p.symmetric { 1 } else { 2 })
+            .sum::<usize>(),
+        cubes * 1000
+    );
+}
+
+#[test]
+fn exchanges_overlap_the_iteration() {
+    let plan = two_ranks().remove(0);
+    let awaited_at = |exchange| {
+        plan.ops.iter().position(|op| {
+            op.queue() == Queue::Compute && op.waits.iter().any(|&wait| wait >= exchange)
+        })
+    };
+    let exchanges: Vec<usize> =
+        (0..plan.ops.len()).filter(|&op| plan.ops[op].queue() == Queue::Exchange).collect();
+    let hidden = |&&exchange: &&usize| {
+        plan.ops[exchange..awaited_at(exchange).unwrap()]
+            .iter()
+            .any(|op| op.work.name() == "product")
+    };
+    // All but the first gather and the last scatter.
+    assert_eq!((exchanges.len(), exchanges.iter().filter(hidden).count()), (12, 10));
+}
+
+#[test]
+fn the_checker_misses_no_dropped_wait() {
+    let good = two_ranks();
+    check(&good).unwrap();
+    let waiting: Vec<usize> =
+        (0..good[1].ops.len()).filter(|&op| !good[1].ops[op].waits.is_empty()).collect();
+    assert!(waiting.len() >= 20);
+    for op in waiting {
+        let mut plans = good.clone();
+        plans[1].ops[op].waits.clear();
+        assert_caught(&plans, "without waiting for");
+    }
+}
+
+#[test]
+fn the_checker_finds_other_faults() {
+    let planted = |plant: fn(&mut Plan)| {
+        let mut plans = two_ranks();
+        plant(&mut plans[1]);
+        plans
+    };
+    fn last_exchange(plan: &mut Plan) -> &mut Work {
+        &mut plan.ops.iter_mut().rfind(|op| op.queue() == Queue::Exchange).unwrap().work
+    }
+    assert_caught(&planted(|plan| plan.workspace_bytes -= 256), "past its end");
+    assert_caught(
+        &planted(|plan| plan.ops[0].work = Work::Copy(Vec::new())),
+        "before anything writes it",
+    );
+    assert_caught(&planted(|plan| plan.ops[0].waits.push(5)), "waits for a later one");
+    assert_caught(
+        &planted(|plan| *last_exchange(plan) = Work::Copy(Vec::new())),
+        "rank 0 has 12 exchanges, but rank 1 has 11",
+    );
+    assert_caught(
+        &planted(|plan| {
+            if let Work::Exchange(exchange) = last_exchange(plan) {
+                exchange.sends[0].bytes.end -= 2
+            }
+        }),
+        "in exchange 11, rank 1 sends 382 bytes to rank 0, which expects 384",
+    );
+    assert_caught(
+        &planted(|plan| {
+            plan.ops.iter_mut().for_each(|op| {
+                if let Work::Product(product) = &mut op.work {
+                    product.b = product.d
+                }
+            })
+        }),
+        "rank 1: operation",
+    );
+    assert_caught(
+        &planted(|plan| {
+            let [source, target] = [Slot::Workspace(DType::Bf16), Slot::Tensor(0, Role::Gradient)]
+                .map(|slot| Place::consecutive(slot, 0));
+            plan.ops.push(Op {
+                work: Work::Copy(vec![Move { source, target, count: 1 }]),
+                waits: Vec::new(),
+            });
+        }),
+        "which is the caller's",
+    );
+}

@@ -1,0 +1,71 @@
+//! How ranks exchange bytes. There is one data operation, an uneven all-to-all.
+
+mod local;
+mod mailbox;
+mod nccl;
+
+pub use local::Local;
+#[cfg(feature = "cli")]
+pub(crate) use mailbox::Mailbox;
+pub use nccl::Nccl;
+
+pub use crate::plan::Message;
+use crate::{Device, Error, Memory, Result};
+
+/// One rank's connection to the others. No call may wait without a time limit.
+pub trait Transport: Send + Sync {
+    /// This rank.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn world_size(&self) -> usize;
+
+    /// Sends and receives. Every rank makes the same calls in the same order, even one that has no
+    /// messages. An implementation either queues its work on the exchange's stream, or blocks and
+    /// uses [`Exchange::read`] and [`Exchange::write`].
+    fn all_to_all(&self, exchange: &Exchange) -> Result<()>;
+
+    /// Reports a failure of work that was queued earlier.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up, so that the other ranks need not wait for their time limit.
+    fn abort(&self, _reason: &str) {}
+}
+
+/// One uneven all-to-all, as one rank sees it. There is at most one message each way for a peer.
+#[non_exhaustive]
+pub struct Exchange<'a> {
+    /// The stream on which the bytes to send are ready, and on which those received are awaited.
+    pub device: &'a Device,
+    /// Holds every message.
+    pub memory: &'a Memory,
+    /// What to send. Several messages may be the same bytes.
+    pub sends: &'a [Message],
+    /// What to receive.
+    pub receives: &'a [Message],
+}
+
+impl Exchange<'_> {
+    /// Waits for a message to send, and copies it to the host.
+    pub fn read(&self, send: &Message) -> Result<Vec<u8>> {
+        self.device.read(self.memory, send.bytes.clone())
+    }
+
+    /// Delivers a received message from the host.
+    pub fn write(&self, receive: &Message, bytes: &[u8]) -> Result<()> {
+        expect_len(receive, bytes.len())?;
+        self.device.write(self.memory, receive.bytes.start, bytes)
+    }
+}
+
+fn expect_len(receive: &Message, len: usize) -> Result<()> {
+    let (peer, expected) = (receive.peer, receive.bytes.len());
+    if len != expected {
+        return Err(Error::Transport(format!(
+            "rank {peer} sent {len} bytes, not the {expected} expected"
+        )));
+    }
+    Ok(())
+}
