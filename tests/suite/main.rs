@@ -1,0 +1,18 @@
+//! The end-to-end tests, in one program so that it is quick to link and easy to carry to a GPU host.
+//!
+//! Tests that need something are ignored by default, and say what. Those with `cuda` in their path
+//! need a GPU, and those with `reference_data` need the folder that `ORTHOSTEP_DATA` names.
+
+#[macro_use]
+mod support;
+
+mod api;
+mod command;
+mod digests;
+mod distributed;
+mod dtensor;
+mod large;
+mod one_rank;
+mod processes;
+mod reference_data;
+mod sweep;
