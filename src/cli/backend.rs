@@ -25,7 +25,7 @@ named! {
 impl Backend {
     /// Settles `Auto`, without opening a GPU. If it falls to the CPU, the text says why.
     pub(super) fn resolve(self) -> Result<(Self, String)> {
-        let usable = || driver::gpu_count().and_then(|_| Nvrtc::get());
+        let usable = || driver::Gpu::check_usable(0).and_then(|()| Nvrtc::get());
         Ok(match self {
             Self::Auto => usable().map_or_else(
                 |error| (Self::Cpu, format!(" ({error})")),

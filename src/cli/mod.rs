@@ -65,6 +65,7 @@ pub fn main() -> ExitCode {
         Command::Bench(bench) => bench.run(output),
         Command::Doctor => Ok(doctor::run(output)),
     };
+    let status = status.and_then(|status| output::check_printed().map(|()| status));
     ExitCode::from(status.unwrap_or_else(|error| {
         note(format!("error: {error}"));
         BAD_INPUT

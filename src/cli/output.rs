@@ -1,12 +1,29 @@
 //! Printing. A closed pipe is not an error, and whole lines keep ranks' messages apart.
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
+use std::sync::OnceLock;
 
 use serde::Serialize;
 
+use crate::{Error, Result};
+
 pub(super) fn note(message: impl Display) {
     std::io::stderr().write_all(format!("{message}\n").as_bytes()).ok();
+}
+
+/// The first failure to print a result. The command finishes its work, and then reports it.
+static FAILURE: OnceLock<String> = OnceLock::new();
+
+fn print(line: impl Display) {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => _ = FAILURE.set(error.to_string()),
+        _ => {}
+    }
+}
+
+pub(super) fn check_printed() -> Result<()> {
+    FAILURE.get().map_or(Ok(()), |reason| Err(Error::driver("writing to standard output", reason)))
 }
 
 #[derive(Clone, Copy)]
@@ -18,14 +35,14 @@ impl Output {
     /// Printed with `--json` only.
     pub fn record(self, record: &impl Serialize) {
         if let Some(line) = self.json.then(|| serde_json::to_string(record).ok()).flatten() {
-            writeln!(std::io::stdout(), "{line}").ok();
+            print(line);
         }
     }
 
     /// Printed without `--json` only.
     pub fn text(self, line: impl Display) {
         if !self.json {
-            writeln!(std::io::stdout(), "{line}").ok();
+            print(line);
         }
     }
 

@@ -198,8 +198,6 @@ impl Parity {
             progress.inc(1);
         }
         progress.finish_and_clear();
-        // Ranks that sat out the last case stay until it is over, so that they hear if it fails.
-        world.process().map(|process| process.broadcast(())).transpose()?;
         if !world.leads() {
             return Ok(SUCCESS);
         }

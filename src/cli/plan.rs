@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::SUCCESS;
 use super::flags::{OptionFlags, PipelineFlags, parse};
-use super::output::{Output, count, mib};
+use super::output::{Output, count, mib, note};
 use crate::lab::forecast::{Setup, Totals};
 use crate::lab::{Entry, Model};
 use crate::options::require;
@@ -60,6 +60,19 @@ impl Plan {
         output.text(format!("{} under {layout}: {}\n", self.model, sizes.join(", ")));
         self.print_tensors(&model, output)?;
         print_totals(&totals, output);
+        if let Some(most) = totals
+            .iter()
+            .map(|rank| rank.workspace_bytes)
+            .max()
+            .filter(|&most| most > settings.workspace_bytes)
+        {
+            let cause =
+                "a single matrix needs it, or the chunk size and warm-up that were given do";
+            note(format!(
+                "the workspace reaches {} MiB, which is over its budget: {cause}",
+                mib(most)
+            ));
+        }
         Ok(SUCCESS)
     }
 

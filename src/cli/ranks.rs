@@ -26,9 +26,9 @@ pub(super) struct RankFlags {
     /// local (threads), nccl (a process a rank) or tcp (the same, with no GPU) [default: local; under torchrun or srun, nccl or tcp]
     #[arg(long, value_parser = parse::<TransportKind>)]
     transport: Option<TransportKind>,
-    /// Seconds that a rank waits for another before all fail
-    #[arg(long, value_name = "SECONDS", default_value_t = 120, value_parser = clap::value_parser!(u32).range(1..))]
-    time_limit: u32,
+    /// Seconds that a rank waits for another before all fail [default: 120 on GPUs, 3600 on CPUs]
+    #[arg(long, value_name = "SECONDS",  value_parser = clap::value_parser!(u32).range(1..))]
+    time_limit: Option<u32>,
 }
 
 /// The flags, settled.
@@ -47,7 +47,12 @@ impl RankFlags {
             if nccl && self.backend == Backend::Auto { Backend::Cuda } else { self.backend }
                 .resolve()?;
         // A lone task of a launcher, such as a shell under srun, is not one rank of many.
-        let seat = Seat::from_environment()?.filter(|seat| seat.world_size > 1 || seat.hosted);
+        let seat = if self.transport == Some(TransportKind::Local) {
+            None
+        } else {
+            Seat::from_environment()?
+        };
+        let seat = seat.filter(|seat| seat.world_size > 1 || seat.hosted);
         let transport = self.transport.unwrap_or(match (&seat, backend) {
             (None, _) => TransportKind::Local,
             (Some(_), Backend::Cuda) => TransportKind::Nccl,
@@ -62,13 +67,14 @@ impl RankFlags {
             )?;
             Nccl::library()?;
         }
-        let seat = seat.filter(|_| transport != TransportKind::Local);
+        // A CPU can be busy with one matrix for many minutes.
+        let seconds = self.time_limit.unwrap_or(if backend == Backend::Cuda { 120 } else { 3600 });
         Ok(Ranks {
             backend,
             reason,
             transport,
             seat,
-            time_limit: Duration::from_secs(self.time_limit.into()),
+            time_limit: Duration::from_secs(seconds.into()),
         })
     }
 }
@@ -112,7 +118,10 @@ impl Ranks {
                 self.transport,
                 seat,
             )?);
-            let result = self.announce(&world).and_then(|()| work(&world));
+            // All end together, and with rank 0's status, since it alone sees the results.
+            let share =
+                |status| world.process().map_or(Ok(status), |process| process.broadcast(status));
+            let result = self.announce(&world).and_then(|()| work(&world)).and_then(share);
             // Said before the world is dropped, which may wait for the others.
             Ok(result.unwrap_or_else(|error| {
                 world.process().inspect(|process| process.fail(&error));

@@ -120,6 +120,9 @@ impl Step {
         backend: Backend,
         output: Output,
     ) -> Result<u8> {
+        if !self.no_guard {
+            result.check_finite(problem)?;
+        }
         if let Some(out) = &self.out {
             let weights: Vec<_> =
                 result.tensors.iter().map(|(name, state)| (name.as_str(), &state.weight)).collect();

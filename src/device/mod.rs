@@ -32,7 +32,7 @@ impl Device {
 
     /// A new stream on this GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self { stream: Some(Stream::new(Gpu::open(ordinal)?)?), ..Self::cpu() })
+        Ok(Self { stream: Some(Stream::new(Gpu::open(ordinal)?, false)?), ..Self::cpu() })
     }
 
     /// The caller's own `CUstream` on this GPU.
@@ -82,8 +82,11 @@ impl Device {
     }
 
     /// The same place, with a stream of its own.
-    pub(crate) fn fork(&self) -> Result<Self> {
-        Ok(Self { stream: self.gpu().map(Stream::new).transpose()?, ..self.clone() })
+    pub(crate) fn fork(&self, urgent: bool) -> Result<Self> {
+        Ok(Self {
+            stream: self.gpu().map(|gpu| Stream::new(gpu, urgent)).transpose()?,
+            ..self.clone()
+        })
     }
 
     /// Marks the work given so far. The CPU has already done it.

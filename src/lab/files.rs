@@ -134,26 +134,33 @@ pub fn write(path: &Path, arrays: &[(&str, &Array)], base: Option<&TensorFile>) 
         views.insert(name, view(info.dtype, &info.shape, bytes)?);
     }
 
-    let temporary = temporary_beside(path)?;
+    let (temporary, target) = temporary_beside(path)?;
     let metadata = base.and_then(|base| base.header.metadata().clone());
     let bytes =
         safetensors::serialize(views, metadata).map_err(|error| Error::file(path, error))?;
     let finish = || {
         std::io::Write::write_all(&mut temporary.as_file(), &bytes)?;
         temporary.as_file().sync_all()?;
-        temporary.persist(path).map(drop).map_err(std::io::Error::from)
+        if let Ok(old) = target.metadata() {
+            temporary.as_file().set_permissions(old.permissions())?;
+        }
+        temporary.persist(&target).map(drop).map_err(std::io::Error::from)
     };
     finish().map_err(|error| Error::file(path, format!("cannot be written: {error}")))
 }
 
-fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
+/// Also returns the file to replace, which for a link is the one that it points to.
+fn temporary_beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     // Renaming over a device such as /dev/null would replace it.
-    if path.exists() && !path.is_file() {
+    if (path.exists() && !path.is_file()) || path.to_string_lossy().ends_with('/') {
         return Err(Error::file(path, "cannot be written: it is not a regular file"));
     }
+    let target = path.canonicalize().unwrap_or_else(|_| path.into());
     let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let create = |path: &Path| File::create_new(path);
     let file = tempfile::Builder::new().prefix(".orthostep-").make_in(folder, create);
-    file.map_err(|error| Error::file(path, format!("cannot be written: {}", error.kind())))
+    let file =
+        file.map_err(|error| Error::file(path, format!("cannot be written: {}", error.kind())))?;
+    Ok((file, target))
 }

@@ -7,7 +7,7 @@ use ndarray::ArrayView1;
 use orthostep_oracle::{Difference, compare};
 use serde::{Deserialize, Serialize};
 
-use super::{Array, Model};
+use super::{Array, Model, Problem};
 use crate::{Block, Error, Layout, Result, digest};
 
 /// One rank's blocks after a run, or the whole tensors.
@@ -164,6 +164,19 @@ impl Snapshot {
             }
         }
         Ok(None)
+    }
+
+    /// Fails if a weight that started finite is no longer so.
+    pub fn check_finite(&self, problem: &Problem) -> Result<()> {
+        let finite = |array: &Array| array.values().iter().all(|value| value.is_finite());
+        for entry in &problem.model.tensors {
+            if !finite(&self.get(&entry.name)?.weight) && finite(&problem.weight(entry)?) {
+                let reason =
+                    "its weight diverged; use other coefficients, more restarts or a lower rate";
+                return Err(Error::tensor(&entry.name, reason));
+            }
+        }
+        Ok(())
     }
 
     /// Of every weight and all state.

@@ -94,7 +94,7 @@ impl Optimizer {
     /// Waits for the steps so far, and reports a rank that failed while they ran.
     pub fn synchronize(&self) -> Result<()> {
         self.rank.programs.device().synchronize()?;
-        self.team.transport().map_or(Ok(()), |transport| transport.check())
+        self.team.check().map_err(|error| step::stopped_part_way(&error))
     }
 
     /// Each group's options.

@@ -63,6 +63,10 @@ impl Optimizer {
         } else {
             run.as_ref().map(|_| verdict).map_err(Clone::clone)
         };
+        // Queued work goes on after an exchange is aborted, with whatever its buffers hold.
+        if let (Err(_), Err(error)) = (&agreed, team.check()) {
+            return Err(broken.insert(stopped_part_way(&error)).clone());
+        }
         let bad =
             agreed.map(|verdict| roster.specs.get(verdict as usize).map(|spec| spec.name.clone()));
         if let Some(tensor) =
@@ -78,10 +82,7 @@ impl Optimizer {
                 .flatten()
                 .filter_map(Team::transport)
                 .for_each(|transport| transport.abort(&reason));
-            *broken = Some(Error::Transport(format!(
-                "an earlier step stopped part-way, so weights and state cannot be trusted: {error}"
-            )));
-            return Err(error);
+            return Err(broken.insert(stopped_part_way(&error)).clone());
         }
         states
             .iter_mut()
@@ -89,6 +90,12 @@ impl Optimizer {
             .for_each(|(state, present)| state.steps += u64::from(present));
         Ok(Outcome::Stepped)
     }
+}
+
+pub(super) fn stopped_part_way(cause: &Error) -> Error {
+    Error::Transport(format!(
+        "{cause}; a step may have stopped part-way, so weights and state cannot be trusted"
+    ))
 }
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across

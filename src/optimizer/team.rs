@@ -64,6 +64,11 @@ impl Team {
         self.transport.as_deref()
     }
 
+    /// Reports a failure of exchanges that were queued earlier.
+    pub fn check(&self) -> Result<()> {
+        self.transport().map_or(Ok(()), Transport::check)
+    }
+
     pub fn bytes(&self) -> usize {
         self.records.len()
     }

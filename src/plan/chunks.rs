@@ -10,37 +10,41 @@ use super::schedule::{Job, Request};
 #[derive(Default)]
 pub(super) struct Chunk {
     pub jobs: Vec<usize>,
-    /// Whether any rank sends anything in that exchange. If none does, all leave it out.
+    /// Whether any rank sends anything in the gather. If none does, all leave it out.
     pub gathers: bool,
-    pub scatters: bool,
+    /// The rounds of the scatter. Replicas receive all of each other's results, which is many
+    /// times what one owner has, so they take it a bufferful at a time.
+    pub scatters: usize,
 }
 
-/// How far gathers run ahead, and how much a chunk may carry.
+/// How many chunks are in flight, and how much each may carry.
 #[derive(Clone, Copy)]
 pub(super) struct Ring {
+    /// Chunks gathered ahead of the one being iterated.
     pub warmup: usize,
+    /// 1 if a chunk's update waits until the next is iterated, so that its scatter is hidden.
+    pub lag: usize,
     /// Elements in each of a chunk's two buffers.
     share: usize,
 }
 
 impl Ring {
-    /// Exchanges get half of the workspace, or less if the largest matrix needs the rest. The
-    /// default warm-up is 1, unless the largest matrices would then not fit.
+    /// Exchanges get half of the workspace, or less if the largest matrix needs the rest. If the
+    /// largest matrices do not fit with everything overlapped, overlap gives way.
     pub fn new(request: &Request, jobs: &[Job], travelling: &[usize]) -> Self {
         let scratch_bytes = request.settings.scratch_bytes();
         let batch_bytes = jobs.iter().map(|job| request.kind(job).bytes()).max().unwrap_or(0);
         let free_bytes = scratch_bytes.saturating_sub(batch_bytes);
-        let largest = travelling.iter().map(|&job| jobs[job].matrix().len()).max().unwrap_or(0);
-        let in_each_buffer =
-            |bytes: usize, warmup| bytes / Self { warmup, share: 0 }.len() / 2 / HALF_BYTES;
-        let affordable = usize::from(largest <= in_each_buffer(free_bytes, 1));
-        let warmup = request.settings.warmup_step.unwrap_or(affordable);
-        Self { warmup, share: in_each_buffer(free_bytes.min(scratch_bytes / 2), warmup) }
+        let largest = travelling.iter().map(|&job| jobs[job].matrix().len()).max().unwrap_or(1);
+        let affordable = free_bytes / (2 * largest * HALF_BYTES);
+        let warmup = request.settings.warmup_step.unwrap_or(usize::from(affordable >= 3));
+        let ring = Self { warmup, lag: usize::from(affordable >= 2), share: 0 };
+        Self { share: free_bytes.min(scratch_bytes / 2) / ring.len() / 2 / HALF_BYTES, ..ring }
     }
 
-    /// Chunks that hold buffers at once: those gathered ahead, one iterated and one scattered.
+    /// Chunks that hold buffers at once.
     pub fn len(self) -> usize {
-        self.warmup.saturating_add(2)
+        self.warmup.saturating_add(1 + self.lag)
     }
 }
 
@@ -70,10 +74,22 @@ pub(super) fn cut(
     };
     let chunk = |list: Vec<usize>| Chunk {
         gathers: list.iter().any(|&job| jobs[job].is_gathered()),
-        scatters: list.iter().any(|&job| jobs[job].is_scattered()),
+        scatters: scatter_rounds(request, jobs, &list, ring.share),
         jobs: list,
     };
     lists.into_iter().map(chunk).collect()
+}
+
+/// The fewest in which no rank receives more than a buffer holds.
+fn scatter_rounds(request: &Request, jobs: &[Job], list: &[usize], share: usize) -> usize {
+    let (mut received, mut limit) = (vec![0; request.world_size], share.max(1));
+    for job in list.iter().map(|&job| &jobs[job]) {
+        limit = limit.max(job.matrix().len());
+        for part in job.parts().iter().filter(|part| !job.is_owner(part.rank)) {
+            received[part.rank] += part.elements.len();
+        }
+    }
+    received.into_iter().max().unwrap_or(0).div_ceil(limit)
 }
 
 /// Numbers the ways in which tensors pair ranks up as copies of each other. Within one pattern,
@@ -94,18 +110,18 @@ fn replica_patterns(jobs: &[Job]) -> Vec<usize> {
 }
 
 /// Takes jobs in order for as long as no rank has more than `share` elements as an owner, or as a
-/// holder of others' matrices. A larger matrix is its owner's only one in the chunk, and holders may
+/// sender in the gather. A larger matrix is its owner's only one in the chunk, and senders may
 /// then have as much, so that every rank can be given one.
 fn fill(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<Vec<usize>> {
     const OWNED: usize = 0;
-    const HELD: usize = 1;
+    const SENT: usize = 1;
     let mut lists: Vec<Vec<usize>> = Vec::new();
     let (mut elements, mut largest) = (vec![[0, 0]; request.world_size], 0);
     for &index in order {
         let (job, len) = (&jobs[index], jobs[index].matrix().len());
         let owned = job.owners.iter().map(|&owner| (owner, OWNED, len));
-        let travels = job.parts().iter().filter(|part| *job.owners != [part.rank]);
-        let needs = owned.chain(travels.map(|part| (part.rank, HELD, part.elements.len())));
+        let travels = job.parts().iter().filter(|part| job.gatherers(part.rank).next().is_some());
+        let needs = owned.chain(travels.map(|part| (part.rank, SENT, part.elements.len())));
         largest = len.max(largest);
         let limits = [share.max(len), share.max(largest)];
         let fits =

@@ -16,6 +16,7 @@ mod sections;
 mod step;
 #[cfg(test)]
 mod tests;
+mod traffic;
 
 #[cfg(any(test, feature = "cli"))]
 pub(crate) use check::check;

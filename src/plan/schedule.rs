@@ -9,7 +9,10 @@ use super::batch::Kind;
 use super::chunks::{self, Chunk, Ring};
 use super::holding::{Holding, Part};
 use crate::model::{HeadRows, Matrix};
-use crate::{Iteration, Mode, Result, Route, Scale, Settings, Sharding};
+use crate::{Error, Iteration, Mode, Result, Route, Scale, Settings, Sharding};
+
+/// Bounds the time and memory that planning takes.
+const MAX_PARTS: usize = 1 << 24;
 
 /// What the planner knows of a tensor.
 #[derive(Clone, Debug)]
@@ -127,6 +130,14 @@ impl<'a> Schedule<'a> {
                 Entry::Vacant(entry) => entry.insert(Arc::new(Holding::new(tensor)?)),
             };
             holdings.push(Arc::clone(holding));
+        }
+
+        let parts = |holding: &Arc<Holding>| {
+            holding.matrices.iter().map(|(_, parts)| parts.len()).sum::<usize>()
+        };
+        if holdings.iter().map(parts).sum::<usize>() > MAX_PARTS {
+            let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
+            return Err(Error::Layout(reason.into()));
         }
 
         let everyone: Arc<[usize]> = (0..request.world_size).collect();

@@ -17,12 +17,24 @@ pub(super) struct Parcel<'a> {
     pub part: &'a Part,
 }
 
+/// One of the all-to-alls that an exchange is cut into. Each carries the same share of every
+/// section, so that all links are busy in all of them.
+#[derive(Clone, Copy)]
+pub(super) struct Round {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Round {
+    pub const ONLY: Self = Self { index: 0, count: 1 };
+}
+
 /// All offsets are in 16-bit elements from the start of a buffer.
 pub(super) struct Sections<'a> {
     peers: Vec<(usize, Range<usize>)>,
     /// Each parcel that is stored, with its offset, in job order.
     parcels: Vec<(Parcel<'a>, usize)>,
-    pub len: usize,
+    len: usize,
 }
 
 impl<'a> Sections<'a> {
@@ -58,13 +70,56 @@ impl<'a> Sections<'a> {
         own.map(|&(parcel, offset)| (parcel.part, offset))
     }
 
-    /// The messages, once the buffer is at this element of the workspace.
-    pub fn messages(&self, buffer: usize) -> Vec<Message> {
-        let bytes = |offset: usize| (buffer + offset) * HALF_BYTES;
-        let message = |(peer, range): &(usize, Range<usize>)| Message {
-            peer: *peer,
-            bytes: bytes(range.start)..bytes(range.end),
-        };
-        self.peers.iter().map(message).collect()
+    /// Each peer, the slice of its section in this round, and where that is once the round's slices
+    /// are packed together. Received sections are never shared, so an only round moves none of them.
+    fn slices(&self, round: Round) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+        let mut packed_len: usize = 0;
+        self.peers.iter().map(move |(peer, section)| {
+            let step = section.len().div_ceil(round.count).next_multiple_of(SECTION_ALIGNMENT);
+            let [start, end] = [round.index, round.index + 1]
+                .map(|index| section.end.min(section.start + index * step));
+            let packed = packed_len.next_multiple_of(SECTION_ALIGNMENT);
+            packed_len = packed + end - start;
+            (*peer, start..end, packed)
+        })
     }
+
+    /// The room that the largest of this many rounds needs.
+    pub fn round_len(&self, count: usize) -> usize {
+        let ends =
+            self.slices(Round { index: 0, count }).map(|(_, slice, packed)| packed + slice.len());
+        ends.last().unwrap_or(0).min(self.len)
+    }
+
+    /// Slices of the sections, which lie from this element of the workspace on.
+    pub fn sends(&self, buffer: usize, round: Round) -> Vec<Message> {
+        self.slices(round)
+            .filter_map(|(peer, slice, _)| message(peer, buffer + slice.start, slice.len()))
+            .collect()
+    }
+
+    /// The same slices, packed from this element of the workspace on.
+    pub fn receives(&self, buffer: usize, round: Round) -> Vec<Message> {
+        self.slices(round)
+            .filter_map(|(peer, slice, packed)| message(peer, buffer + packed, slice.len()))
+            .collect()
+    }
+
+    /// What a round brings: a job, a run of this rank's block, and its offset in the buffer.
+    pub fn arrivals(&self, round: Round) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
+        let slices: Vec<_> = self.slices(round).collect();
+        self.parcels.iter().filter_map(move |&(Parcel { job, part }, offset)| {
+            let (_, slice, packed) =
+                &slices[self.peers.partition_point(|(_, section)| section.end <= offset)];
+            let (start, end) =
+                (slice.start.max(offset), slice.end.min(offset + part.elements.len()));
+            let in_block = |position: usize| part.elements.start + position - offset;
+            (start < end)
+                .then(|| (job, in_block(start)..in_block(end), packed + start - slice.start))
+        })
+    }
+}
+
+fn message(peer: usize, start: usize, len: usize) -> Option<Message> {
+    (len > 0).then_some(Message { peer, bytes: start * HALF_BYTES..(start + len) * HALF_BYTES })
 }

@@ -9,39 +9,11 @@ use std::ops::Range;
 use super::batch::{Batch, Kind};
 use super::holding::Part;
 use super::schedule::{Job, Schedule};
-use super::sections::{Parcel, Sections};
-use super::{
-    Builder, Exchange, HALF_BYTES, Momentum, Move, Place, Plan, QkClip, Slot, Span, SumSquares,
-    Update, Work, spans,
-};
+use super::sections::Round;
+use super::traffic::{RECEIVED, SENT, Traffic};
+use super::{Builder, Momentum, Move, Place, Plan, QkClip, Span, SumSquares, Update, Work, spans};
 use crate::layout::Rectangle;
 use crate::{DType, Route};
-
-/// One rank's share in one chunk.
-struct Traffic<'a> {
-    jobs: Vec<usize>,
-    gather: [Sections<'a>; 2],
-    scatter: [Sections<'a>; 2],
-    /// The elements of the workspace where its two buffers start. Both exchanges use them: the
-    /// first is over before U is written, and d has been read before the second starts.
-    buffers: [usize; 2],
-}
-
-/// Indices into the pairs of [`Traffic`].
-const SENT: usize = 0;
-const RECEIVED: usize = 1;
-
-impl Traffic<'_> {
-    fn exchange(&self, sections: &[Sections; 2]) -> Exchange {
-        let [sends, receives] =
-            [SENT, RECEIVED].map(|side| sections[side].messages(self.buffers[side]));
-        Exchange { sends, receives }
-    }
-
-    fn place(&self, side: usize, dtype: DType, offset: usize) -> Place {
-        Place::consecutive(Slot::Workspace(dtype), self.buffers[side] + offset)
-    }
-}
 
 struct Planner<'a> {
     schedule: &'a Schedule<'a>,
@@ -61,81 +33,36 @@ impl Schedule<'_> {
     }
 }
 
-impl<'a> Planner<'a> {
+impl Planner<'_> {
     fn pipeline(&mut self) {
         let Schedule { ring, chunks, local, .. } = self.schedule;
-        let traffic = self.lay_out_traffic();
+        let traffic =
+            Traffic::of_chunks(self.schedule, self.rank, &mut self.builder, &mut self.batch_start);
         let ahead = ring.warmup.min(chunks.len());
         let mut gathers: Vec<_> =
             (0..ahead).map(|chunk| self.gather(chunk, &traffic[chunk])).collect();
 
         // Work that needs no traffic hides the first gathers.
         let local: Vec<usize> = local[self.rank].iter().map(|&job| job as usize).collect();
-        self.iterate(&self.traffic(local));
+        self.iterate(&Traffic::new(self.schedule, self.rank, local));
         let adamw = self.whole_blocks(|route| *route == Route::AdamW);
         self.builder.kernel(Work::AdamW(adamw));
 
-        let mut previous = None;
+        let mut scatters = Vec::new();
         for (chunk, current) in traffic.iter().enumerate() {
             if let Some(next) = traffic.get(chunk + ahead) {
                 gathers.push(self.gather(chunk + ahead, next));
             }
             self.builder.await_exchange(gathers[chunk]);
             self.iterate(current);
-            let scatter = chunks[chunk]
-                .scatters
-                .then(|| self.builder.exchange(current.exchange(&current.scatter)));
-            // The update lags by a chunk, so that its scatter runs beside the next iteration.
-            if let Some((scatter, traffic)) = previous.replace((scatter, current)) {
-                self.update_shards(scatter, traffic);
+            scatters.push(self.scatter(current, Round { index: 0, count: chunks[chunk].scatters }));
+            if let Some(earlier) = chunk.checked_sub(ring.lag) {
+                self.update_shards(earlier, &traffic[earlier], scatters[earlier]);
             }
         }
-        if let Some((scatter, traffic)) = previous {
-            self.update_shards(scatter, traffic);
+        for last in chunks.len().saturating_sub(ring.lag)..chunks.len() {
+            self.update_shards(last, &traffic[last], scatters[last]);
         }
-    }
-
-    /// Works out every chunk's messages, and gives the chunks a ring of buffers.
-    fn lay_out_traffic(&mut self) -> Vec<Traffic<'a>> {
-        let Schedule { ring, chunks, shared, .. } = self.schedule;
-        let mut lists = vec![Vec::new(); chunks.len()];
-        shared[self.rank].iter().for_each(|&(chunk, job)| lists[chunk as usize].push(job as usize));
-        let mut traffic: Vec<Traffic> = lists.into_iter().map(|jobs| self.traffic(jobs)).collect();
-
-        let ring = ring.len();
-        for first in 0..ring.min(chunks.len()) {
-            for side in [SENT, RECEIVED] {
-                let sharing = traffic[first..].iter().step_by(ring);
-                let len =
-                    sharing.map(|t| t.gather[side].len.max(t.scatter[side].len)).max().unwrap_or(0);
-                let start =
-                    self.builder.reserve(&mut self.batch_start, len * HALF_BYTES) / HALF_BYTES;
-                traffic[first..].iter_mut().step_by(ring).for_each(|t| t.buffers[side] = start);
-            }
-        }
-        traffic
-    }
-
-    fn traffic(&self, jobs: Vec<usize>) -> Traffic<'a> {
-        let (all, rank) = (&self.schedule.jobs, self.rank);
-        let [mut gather, mut scatter] = [(); 2].map(|()| [Vec::new(), Vec::new()]);
-        for &index in &jobs {
-            let (job, parcel) = (&all[index], |part| Parcel { job: index, part });
-            if let Some(part) = job.part_of(rank) {
-                gather[SENT].extend(job.gatherers(rank).map(|owner| (owner, parcel(part))));
-                scatter[RECEIVED].extend(job.supplier(rank).map(|owner| (owner, parcel(part))));
-            }
-            if job.is_owner(rank) {
-                gather[RECEIVED]
-                    .extend(job.gathered_by(rank).map(|part| (part.rank, parcel(part))));
-                let supplied =
-                    job.parts().iter().filter(|part| job.supplier(part.rank) == Some(rank));
-                scatter[SENT].extend(supplied.map(|part| (part.rank, parcel(part))));
-            }
-        }
-        let [gather, scatter] =
-            [gather, scatter].map(|sides| sides.map(|list| Sections::new(all, list)));
-        Traffic { jobs, gather, scatter, buffers: [0, 0] }
     }
 
     /// Momentum on the parts that others iterate, and the exchange that takes d to them.
@@ -166,7 +93,7 @@ impl<'a> Planner<'a> {
         self.builder.kernel(Work::Copy(copies));
         self.schedule.chunks[chunk]
             .gathers
-            .then(|| self.builder.exchange(traffic.exchange(&traffic.gather)))
+            .then(|| self.builder.exchange(traffic.exchange(&traffic.gather, Round::ONLY)))
     }
 
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
@@ -256,17 +183,26 @@ impl<'a> Planner<'a> {
         self.builder.kernel(Work::Update(updates));
     }
 
-    fn update_shards(&mut self, scatter: Option<usize>, traffic: &Traffic) {
-        let mut updates = Vec::new();
-        for &index in &traffic.jobs {
-            let job = &self.schedule.jobs[index];
-            for (part, offset) in traffic.scatter[RECEIVED].of(index) {
-                let source = traffic.place(RECEIVED, self.operand(job), offset);
-                updates.push(self.update(job, part.elements.clone(), source));
-            }
+    /// `None` after the last round.
+    fn scatter(&mut self, traffic: &Traffic, round: Round) -> Option<usize> {
+        (round.index < round.count)
+            .then(|| self.builder.exchange(traffic.exchange(&traffic.scatter, round)))
+    }
+
+    /// Applies the round of the scatter that is under way, and then each of the others.
+    fn update_shards(&mut self, chunk: usize, traffic: &Traffic, mut scatter: Option<usize>) {
+        let count = self.schedule.chunks[chunk].scatters;
+        for index in 0..count {
+            let arrivals = traffic.scatter[RECEIVED].arrivals(Round { index, count });
+            let updates = arrivals.map(|(job, elements, offset)| {
+                let job = &self.schedule.jobs[job];
+                self.update(job, elements, traffic.place(RECEIVED, self.operand(job), offset))
+            });
+            let updates = Work::Update(updates.collect());
+            self.builder.await_exchange(scatter);
+            self.builder.kernel(updates);
+            scatter = self.scatter(traffic, Round { index: index + 1, count });
         }
-        self.builder.await_exchange(scatter);
-        self.builder.kernel(Work::Update(updates));
     }
 
     fn update(&self, job: &Job, elements: Range<usize>, source: Place) -> Update {

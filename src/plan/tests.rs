@@ -154,3 +154,31 @@ fn the_checker_finds_other_faults() {
         "which is the caller's",
     );
 }
+
+#[test]
+fn replicas_all_iterate_at_once_and_receive_in_rounds() {
+    let settings = &Settings::default();
+    let (sharding, iteration) = (Sharding::replicated(8).unwrap(), Iteration::default());
+    let tensors = &[TensorSpec {
+        name: "w".into(),
+        shape: vec![32, 14_336, 4096],
+        route: Route::Stack,
+        sharding,
+        scale: Scale::Ratio,
+        iteration,
+    }];
+    let schedule =
+        Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size: 8 })
+            .unwrap();
+    assert_eq!(
+        schedule
+            .chunks
+            .iter()
+            .map(|chunk| (chunk.jobs.len(), chunk.gathers, chunk.scatters))
+            .collect::<Vec<_>>(),
+        [(8, false, 7); 4]
+    );
+    let plans: Vec<Plan> = (0..8).map(|rank| schedule.plan(rank)).collect();
+    check(&plans).unwrap();
+    assert!(plans.iter().all(|plan| plan.workspace_bytes <= 1 << 30));
+}

@@ -78,7 +78,9 @@ impl<T> Mailbox<T> {
         let reason = if state.gone.contains(&cause) {
             format!("rank {cause} has exited")
         } else {
-            format!("rank {cause} has stalled: rank {to} waited {time_limit:?} for it")
+            format!(
+                "rank {cause} has stalled, or needs more than the time limit: rank {to} waited {time_limit:?} for it"
+            )
         };
         let reason = state.failure.get_or_insert(reason).clone();
         self.changed.notify_all();

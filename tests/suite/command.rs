@@ -105,6 +105,25 @@ fn tensors_without_a_gradient_pass_through_even_in_place() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn an_output_keeps_its_link_and_permissions_and_a_full_disk_is_an_error() {
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let folder = Folder::new();
+    let before = folder.read("w");
+    fs::set_permissions(folder.path("w"), fs::Permissions::from_mode(0o600)).unwrap();
+    symlink("w", folder.path("link")).unwrap();
+    folder.run("step --weights w --grads g --out link --json").records();
+    assert!(folder.path("link").is_symlink() && folder.read("w") != before);
+    assert_eq!(fs::metadata(folder.path("w")).unwrap().permissions().mode() & 0o777, 0o600);
+
+    let full = Finished::of(
+        orthostep("plan --model tiny-moe").stdout(fs::File::create("/dev/full").unwrap()),
+    );
+    assert_says(full.stderr, &["standard output"]);
+    assert_eq!(full.status, Some(2));
+}
+
+#[test]
 fn a_skipped_step_exits_with_1_and_the_others_are_kept() {
     let folder = Folder::new();
     let skipped = folder.run("step --weights w --grads g g-nan g --out skipped --layout fsdp2");
@@ -160,6 +179,10 @@ fn orthogonalize_writes_f32() {
 #[case("orthogonalize g-bias --out out", &["bias", "two or more axes"])]
 #[case("orthogonalize g-nan --out out", &["g-nan", "up has a NaN"])]
 #[case("orthogonalize g --out out --coefficients 99,99,99", &["up", "diverged"])]
+#[case("step --weights w --grads g --out out --coefficients 9,9,9", &["tensor up", "diverged"])]
+#[case("step --weights w --grads g --out new/", &["new/", "cannot be written"])]
+#[case("parity --cases uneven --coefficients 9,9,9", &["diverged"])]
+#[case("plan --model deepseek-v3 --layout dp1024", &["replicate less"])]
 #[case("parity --model llama-5", &["llama-5", "tiny-moe"])]
 #[case("parity --model deepseek-v3 --layouts fsdp8", &["not enough host memory", "--shrink"])]
 #[case("parity --cases nothing", &["'nothing'", "experts/dp8"])]

@@ -80,6 +80,7 @@ fn ranks_of_another_launcher_agree_or_say_how_they_do_not(device: &Device) {
             &["", "--route norm=adamw --route wq=adamw", ""],
             "rank 1 has tensor layers.0.attention.wq.weight",
         ),
+        (&["", "--mode all-gather", ""], "rank 1 has 'mode: AllGather'"),
         (&["--time-limit 3"; 2], "ranks [2] did not join"),
     ] {
         for finished in as_torchrun(device, arguments) {
@@ -132,6 +133,7 @@ fn signal_rank_1(device: &Device, signal: &str, fate: &str) {
     let ranks = running.ranks.clone();
     assert!(Command::new("kill").args([signal, &ranks[1]]).status().unwrap().success());
     let (status, said) = running.finish();
+    assert_says(&said, &[&format!("error: rank 1 has {fate}")]);
     assert_says(
         said,
         &[

@@ -167,7 +167,7 @@ fn random_meshes_hold_parity(device: &Device) {
         prop::option::of(1..6usize),
         prop::option::of(0..4usize),
         prop::sample::select(Mode::ALL),
-        prop::sample::select(&[0, 6000, 1 << 30][..]),
+        prop::sample::select(&[0, 3000, 6000, 20_000, 1 << 30][..]),
     );
     let cases = if backend_name(device) == "cuda" { 60 } else { 500 };
     let mut runner = TestRunner::new_with_rng(

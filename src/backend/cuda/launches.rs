@@ -25,6 +25,8 @@ pub(crate) struct Launches {
     /// For each operation. An exchange has none.
     pub(super) ops: Vec<Option<Launch>>,
     pub(super) functions: HashMap<Variant, Function>,
+    /// Not beside exchanges: blocks that start early would wait on the multiprocessors left for those.
+    pub(super) starts_early: bool,
     tables: Memory,
 }
 
@@ -90,7 +92,7 @@ impl Launches {
         let bytes: &[u8] = bytemuck::cast_slice(&tables.0);
         let tables = device.allocate(bytes.len())?;
         device.write(&tables, 0, bytes)?;
-        Ok(Self { guard, ops, functions, tables })
+        Ok(Self { guard, ops, functions, starts_early: !exchanges, tables })
     }
 
     pub(super) fn table_address(&self, launch: &Launch) -> u64 {

@@ -36,7 +36,7 @@ impl Runner {
         clip_factors: usize,
     ) -> Result<Self> {
         let table = BindingTable::new(device, tensors, clip_factors)?;
-        Ok(Self { queues: [device.clone(), device.fork()?], compute: stream.clone(), table })
+        Ok(Self { queues: [device.clone(), device.fork(true)?], compute: stream.clone(), table })
     }
 
     pub fn table_bytes(&self) -> usize {
@@ -150,6 +150,13 @@ impl Runner {
         // SAFETY: the arguments above follow the kernels' signatures. A plan stays within its
         // workspace and within the shapes that it was made for, and the bound tensors were checked
         // against those. Memory is freed only when the GPU is idle, or in stream order.
-        unsafe { self.compute.launch(launches.functions[&launch.variant], launch.grid, arguments) }
+        unsafe {
+            self.compute.launch(
+                launches.functions[&launch.variant],
+                launch.grid,
+                launches.starts_early,
+                arguments,
+            )
+        }
     }
 }

@@ -41,12 +41,18 @@ pub(crate) struct Grid {
 }
 
 impl Stream {
-    /// Launches a kernel. From Hopper on it may start before the previous one has ended.
+    /// Launches a kernel. From Hopper on, an `early` one may start before the previous has ended.
     ///
     /// # Safety
     /// `arguments` must be the bytes of the kernel's parameters, the memory that it reaches must be
     /// allocated, and it must call `follow_previous_kernel` before it does so.
-    pub unsafe fn launch(&self, function: Function, grid: Grid, arguments: &[&[u8]]) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        function: Function,
+        grid: Grid,
+        early: bool,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
         let blocks = i32::try_from(grid.blocks)
             .map_err(|_| Error::driver("cuLaunchKernelEx", "a launch has 2^31 blocks or more"))?;
         let mut early_start = sys::CUlaunchAttribute {
@@ -64,7 +70,7 @@ impl Stream {
             sharedMemBytes: function.shared_bytes as u32,
             hStream: self.raw(),
             attrs: &mut early_start,
-            numAttrs: u32::from(self.gpu().capability.0 >= 9),
+            numAttrs: u32::from(early && self.gpu().capability.0 >= 9),
         };
         let mut pointers: Vec<_> =
             arguments.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();

@@ -76,16 +76,29 @@ impl Gpu {
         if let Some(gpu) = open.get(&ordinal) {
             return Ok(gpu);
         }
+        let mut gpu = Self::describe(ordinal)?;
+        let mut context = std::ptr::null_mut();
+        // SAFETY: a device's handle is its ordinal, and the pointer is to a live handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, ordinal as i32)) }?;
+        gpu.context = context as usize;
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+    }
+
+    /// Whether the GPU is there and new enough. This takes none of its memory.
+    #[cfg(feature = "cli")]
+    pub fn check_usable(ordinal: usize) -> Result<()> {
+        Self::describe(ordinal).map(drop)
+    }
+
+    /// Everything but the context.
+    fn describe(ordinal: usize) -> Result<Self> {
         let count = gpu_count()?;
         if ordinal >= count {
             return Err(Error::missing(&format!("GPU {ordinal}"), format!("there are {count}")));
         }
-        let (mut device, mut name, mut context) = (0, [0u8; 256], std::ptr::null_mut());
-        // SAFETY: the driver is initialised, and the pointers are to live values of these sizes.
-        unsafe {
-            call!(cuDeviceGet(&mut device, ordinal as i32))?;
-            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
-        }
+        let (device, mut name) = (ordinal as i32, [0u8; 256]);
+        // SAFETY: the device exists, and the buffer is longer than the driver is told.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device)) }?;
         let name =
             CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         let attribute = |which| {
@@ -101,16 +114,7 @@ impl Gpu {
             let remedy = format!("{name} has {major}.{minor}; use the CPU backend");
             return Err(Error::missing("a GPU of compute capability 8.0", remedy));
         }
-        // SAFETY: the device exists, and the pointer is to a live handle.
-        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        let gpu = Self {
-            ordinal,
-            name,
-            capability: (major, minor),
-            multiprocessors,
-            context: context as usize,
-        };
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(gpu))))
+        Ok(Self { ordinal, name, capability: (major, minor), multiprocessors, context: 0 })
     }
 
     /// Runs `work` with this GPU current, and leaves the caller's own context as it was.

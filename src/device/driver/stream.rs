@@ -28,10 +28,15 @@ impl Drop for Handle {
 }
 
 impl Stream {
-    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+    /// An urgent stream's blocks take a free multiprocessor before others' do.
+    pub fn new(gpu: &'static Gpu, urgent: bool) -> Result<Self> {
+        // Lower is sooner, and the driver clamps it to its range.
+        let priority = if urgent { -100 } else { 0 };
         let (mut raw, flags) = (std::ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: the pointer is to a live handle.
-        gpu.enter(|| unsafe { call!(cuStreamCreate(&mut raw, flags as u32)) })?;
+        gpu.enter(|| unsafe {
+            call!(cuStreamCreateWithPriority(&mut raw, flags as u32, priority))
+        })?;
         Ok(Self(Arc::new(Handle { gpu, raw: raw as usize, owned: true })))
     }
 
@@ -95,6 +100,8 @@ impl Stream {
     /// The device range must be allocated.
     pub unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         let (target, len) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // A blocked copy can hold up other threads' calls, such as the one that would abort NCCL.
+        self.synchronize()?;
         // SAFETY: the wait below ends the copy while `bytes` is still borrowed.
         let copy = || unsafe { call!(cuMemcpyDtoHAsync_v2(target, address, len, self.raw())) };
         self.gpu().enter(copy)?;

@@ -78,6 +78,8 @@ impl<'a> Judge<'a> {
                 new.insert(single_rank(&self.world.device, &problem, case)?)
             }
         };
+        // NaNs would be equal under any layout, and prove nothing.
+        expected.check_finite(&problem)?;
         let mismatch =
             expected.first_mismatch(&ranks, model, layout)?.or_else(|| inaccuracy.clone());
         let whole = Snapshot::assemble(&ranks, model, layout)?;

@@ -48,6 +48,10 @@ impl Hub {
     pub fn fail(&self, reason: &str) {
         self.shared.fail(reason);
     }
+
+    pub fn failure(&self) -> Option<String> {
+        self.shared.failure.get().cloned()
+    }
 }
 
 impl Drop for Hub {

@@ -21,7 +21,7 @@ impl Drop for Ranks {
     }
 }
 
-/// Returns the worst of the ranks' exit statuses.
+/// Returns the worst of the ranks' exit statuses, or why the run failed.
 pub fn launch(world_size: usize, time_limit: Duration) -> Result<u8> {
     let failed = |error| Error::driver("starting the ranks", error);
     let program = std::env::current_exe().map_err(failed)?;
@@ -63,5 +63,9 @@ pub fn launch(world_size: usize, time_limit: Duration) -> Result<u8> {
             }
         }
     }
-    Ok(statuses.iter().map(|status| status.unwrap_or(2)).max().unwrap_or(0))
+    // Ranks that are deep in their work are killed before they can say why.
+    match hub.failure() {
+        Some(reason) => Err(Error::Transport(reason)),
+        None => Ok(statuses.into_iter().flatten().max().unwrap_or(0)),
+    }
 }

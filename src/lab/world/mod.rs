@@ -100,7 +100,7 @@ impl World {
 
 /// A rank's own stream, and its own order of execution if that is shuffled.
 fn device_of_rank(device: &Device, rank: usize) -> Result<Device> {
-    let mut own = device.fork()?;
+    let mut own = device.fork(false)?;
     own.order_seed = device.order_seed.map(|seed| seed.wrapping_add(rank as u64));
     Ok(own)
 }

@@ -11,7 +11,7 @@ use super::{Seat, TransportKind, device_of_rank};
 use crate::lab::rank::Rank;
 use crate::lab::{Problem, Snapshot};
 use crate::transport::{Nccl, Transport};
-use crate::{Device, Error, Layout, Result, Settings, lock};
+use crate::{Device, Error, Layout, Result, Settings, digest, lock};
 
 pub struct Process {
     link: Arc<Link>,
@@ -101,13 +101,30 @@ impl Process {
     ) -> Result<Vec<Snapshot>> {
         let needed = layout.world_size();
         // All start together, however long rank 0 took over the last result.
-        let leaders: String = self.broadcast(layout.to_string())?;
-        if leaders != layout.to_string() {
-            return Err(Error::Disagreement(format!(
-                "rank 0 has layout {leaders}, but rank {} has {layout}",
-                self.rank()
-            )));
-        }
+        let own = [
+            format!("layout {layout}"),
+            format!("{} steps", problem.steps.len()),
+            format!("{:?}", problem.options()),
+            format!("{settings:?}"),
+            format!(
+                "a model with digest {}",
+                &digest(&[format!("{:?}", problem.model).as_bytes()])[..16]
+            ),
+        ];
+        let leaders = self.broadcast(own.clone())?;
+        let agree = |facts: Range<usize>| match facts
+            .into_iter()
+            .find(|&fact| own[fact] != leaders[fact])
+        {
+            Some(fact) => Err(Error::Disagreement(format!(
+                "rank 0 has {}, but rank {} has {}",
+                leaders[fact],
+                self.rank(),
+                own[fact]
+            ))),
+            None => Ok(()),
+        };
+        agree(0..2)?;
         if needed > self.world_size {
             return Err(Error::Layout(format!(
                 "{layout} needs {needed} ranks, but {} were started",
@@ -120,7 +137,8 @@ impl Process {
         let device = device_of_rank(device, self.rank())?;
         let connect = |members| self.connect(&device, members);
         let snapshot = Rank::new(problem, layout, settings, self.rank(), device.clone(), &connect)
-            .and_then(Rank::run);
+            // The optimizer says more exactly how ranks differ, but it sees only its own stage.
+            .and_then(|rank| agree(2..own.len()).and_then(|()| rank.run()));
         let snapshot = snapshot.map_err(|error| self.explain(error))?;
         let snapshots = self.gather(postcard::to_stdvec(&snapshot).map_err(garbled)?, needed)?;
         snapshots.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()

@@ -36,6 +36,8 @@ struct Config {
     max_blocks: c_int,
     network: *const c_char,
     split_share: c_int,
+    /// Padding in that version. Some later ones read it as the traffic class.
+    traffic_class: c_int,
 }
 
 c_functions! {
@@ -133,12 +135,12 @@ impl Communicator {
             max_blocks: max_blocks as c_int,
             network: std::ptr::null(),
             split_share: UNDEFINED,
+            traffic_class: UNDEFINED,
         };
         let (mut handle, start) = (std::ptr::null_mut(), api.functions.ncclCommInitRankConfig);
+        let (rank, world_size) = (rank as c_int, world_size as c_int);
         // SAFETY: the pointers are to live values, which NCCL is done with when it returns.
-        let start = || {
-            Ok(unsafe { start(&mut handle, world_size as c_int, id, rank as c_int, &mut config) })
-        };
+        let start = || Ok(unsafe { start(&mut handle, world_size, id, rank, &mut config) });
         let status = gpu.enter(start)?;
         api.checked("ncclCommInitRankConfig", status).map(|()| Self {
             api,
