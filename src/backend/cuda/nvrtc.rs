@@ -166,7 +166,11 @@ mod tests {
                 .compile(variant, &options(variant, capability))
                 .map_or_else(|error| error.to_string(), |compiled| compiled.log);
             let no_spills = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
-            let clean = log.matches("spill stores").count() == 1 && log.contains(no_spills);
+            // A block that moves registers between its roles hangs unless it starts with all of them.
+            let moves_registers = matches!(variant, Variant::Product { tile: Some(tile), .. } if tile.threads() == 384);
+            let clean = log.matches("spill stores").count() == 1
+                && log.contains(no_spills)
+                && (!moves_registers || log.contains("Used 168 registers"));
             (!clean || log.contains("warning") || log.contains("Performance Loss"))
                 .then(|| format!("{variant}: {log}"))
         };

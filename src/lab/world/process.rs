@@ -144,12 +144,15 @@ impl Process {
         snapshots.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
     }
 
-    /// NCCL knows only that some rank was lost. The hub knows which.
+    /// NCCL knows only that some rank was lost. The hub knows which, but may say so a moment later.
     fn explain(&self, error: Error) -> Error {
-        match error {
-            Error::Transport(_) => self.link.check().err().unwrap_or(error),
-            other => other,
+        if !matches!(error, Error::Transport(_)) {
+            return error;
         }
+        if self.link.check().is_ok() {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        self.link.check().err().unwrap_or(error)
     }
 
     fn connect(&self, device: &Device, members: Range<usize>) -> Result<Arc<dyn Transport>> {
