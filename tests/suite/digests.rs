@@ -1,4 +1,4 @@
-//! Digests recorded on an H100, which tie the oracle and the CPU backend to the hardware.
+//! Recorded digests, which the oracle and every backend must give.
 
 use std::collections::BTreeMap;
 
