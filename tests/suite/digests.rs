@@ -1,4 +1,4 @@
-//! Recorded digests, which the oracle and every backend must give.
+//! Digests recorded on an H100, which tie the oracle and the CPU backend to the hardware.
 
 use std::collections::BTreeMap;
 
