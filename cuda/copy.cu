@@ -12,7 +12,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) copy(const Launch<Item>
 
   Values values;
   Elements(launch.bindings, item.extent, item.source).load(values);
-  // Every NaN that a kernel stores is the same one, whatever type it came from.
-  EACH_VALUE(i) values[i] = values[i] == values[i] ? values[i] : __uint_as_float(0x7fffffff);
+  EACH_VALUE(i) values[i] = canonical(values[i]);
   Elements(launch.bindings, item.extent, item.target).store(values);
 }

@@ -16,7 +16,7 @@ constexpr u64 NOWHERE = ~0ull;
 // Bindings
 
 enum Role : u32 { WEIGHT, GRADIENT, MASTER, MOMENTUM, VARIANCE, ROLES };
-constexpr u32 WORKSPACE_SLOTS = 3;  // The workspace seen as each type, ahead of the tensors' slots.
+constexpr u32 WORKSPACE_SLOTS = 9;  // Each arena seen as each type, ahead of the tensors' slots.
 
 struct View {
   char* address;  // Null if the slot is empty.
@@ -44,7 +44,7 @@ struct Bindings {
   const Strides* strides;
 
   template <class T>
-  DEVICE T* workspace(u64 offset_bytes) const {
+  DEVICE T* scratch(u64 offset_bytes) const {
     return reinterpret_cast<T*>(views[0].address + offset_bytes);
   }
 };
@@ -55,15 +55,21 @@ struct Extent {  // The first member of every item.
   u32 first_block, count;
 };
 
-struct Span {  // The same elements of a tensor's weight, gradient and state.
-  u64 start, tensor;
-
-  DEVICE u64 slot(Role role) const { return WORKSPACE_SLOTS + tensor * ROLES + role; }
-};
-
 struct Place {  // Rows of `columns` elements, `stride` apart. Equal values mean no gaps.
   u64 start, slot;
   u32 columns, stride;
+};
+
+struct Span {  // The same elements of a tensor's weight, gradient and state.
+  u64 start, tensor;
+  struct {
+    u64 start, slot;
+  } state[ROLES - MASTER];  // In the tensor's own slots, or if it is offloaded, in the staging arena.
+
+  DEVICE Place place(Role role) const {
+    if (role < MASTER) return {start, WORKSPACE_SLOTS + tensor * ROLES + role, 1, 1};
+    return {state[role - MASTER].start, state[role - MASTER].slot, 1, 1};
+  }
 };
 
 template <class Item>
@@ -110,7 +116,7 @@ class Elements {
         count(extent.count) {}
 
   DEVICE Elements(const Bindings& bindings, Extent extent, Span span, Role role)
-      : Elements(bindings, extent, Place{span.start, span.slot(role), 1, 1}) {}
+      : Elements(bindings, extent, span.place(role)) {}
 
   DEVICE void load(Values& values) const {
     view.type == F32 ? read<float, float4>(values) : load_halves(values);
@@ -214,6 +220,9 @@ class Elements {
   }
 };
 
+// Every NaN that a kernel stores is the same one, whatever type it came from.
+DEVICE float canonical(float value) { return value == value ? value : __uint_as_float(0x7fffffff); }
+
 // A weight, read from its master copy if it has one, and written to both.
 class Weights {
  public:
@@ -221,8 +230,8 @@ class Weights {
       : bindings(bindings),
         extent(extent),
         span(span),
-        has_master(bindings.views[span.slot(MASTER)].address != nullptr),
-        precise(bindings, extent, span, has_master ? MASTER : WEIGHT) {}
+        has_master(bindings.views[span.place(MASTER).slot].address != nullptr),
+        precise(bindings, extent, has_master ? span.place(MASTER) : span.place(WEIGHT)) {}
 
   DEVICE void load(Values& values) const { precise.load(values); }
 

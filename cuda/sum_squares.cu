@@ -14,5 +14,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) sum_squares(const Launc
 
   Values d;
   source.load(d);
-  write_block_sum(d, launch.bindings.workspace<double>(item.sums), item.extent);
+  write_block_sum(d, launch.bindings.scratch<double>(item.sums), item.extent);
 }

@@ -54,7 +54,6 @@ impl Error {
         Self::Tensor { name: name.into(), reason: reason.to_string() }
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn file(path: &std::path::Path, reason: impl ToString) -> Self {
         Self::File { path: path.into(), reason: reason.to_string() }
     }

@@ -37,9 +37,17 @@ mod plan;
 
 mod device;
 
+mod parameter;
+
 pub mod transport;
 
+mod memory;
+
 mod backend;
+
+pub mod gather;
+
+mod checkpoint;
 
 mod optimizer;
 
@@ -57,12 +65,14 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use device::{Allocator, Device, Memory, Tensor};
 pub use error::{Error, Result};
 pub use layout::{Block, Layout, Placement, Sharding};
+pub use memory::{Ledger, State};
 pub use model::{Attention, Heads, QkClip, Route, Routing, Rows};
-pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Parameter, State};
+pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Snapshot};
 pub use options::{
-    AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, Options, Preset,
+    AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, Offload, Options, Preset,
     ProductKernel, Scale, Settings,
 };
+pub use parameter::Parameter;
 use sha2::{Digest, Sha256};
 
 /// Nothing here panics while it holds a lock with its data half changed, so poison means nothing.

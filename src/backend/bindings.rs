@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::plan::Role;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Memory, Result, Tensor};
 
 /// One tensor's numbers for one step. The layout is that of `cuda/elementwise.cuh`.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -29,13 +29,15 @@ pub(crate) struct Bindings<'a> {
     pub tensors: Vec<[Option<&'a Tensor>; Role::COUNT]>,
     pub rates: Vec<Rates>,
     pub clip_factors: Vec<f32>,
+    /// The pool of offloaded state.
+    pub pinned: Option<&'a Memory>,
 }
 
 impl<'a> Bindings<'a> {
     /// For a plan that reads tensor 0's gradient slot and writes its weight slot.
     pub fn input_and_output(input: &'a Tensor, output: &'a Tensor) -> Self {
         let tensors = vec![[Some(output), Some(input), None, None, None]];
-        Self { tensors, rates: vec![Rates::default()], clip_factors: Vec::new() }
+        Self { tensors, rates: vec![Rates::default()], ..Self::default() }
     }
 
     pub fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {

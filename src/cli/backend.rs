@@ -1,7 +1,5 @@
 //! Chooses where a command runs, and says so.
 
-use serde_json::{Value, json};
-
 use crate::backend::Arithmetic;
 use crate::backend::cuda::nvrtc::Nvrtc;
 use crate::device::driver;
@@ -55,15 +53,4 @@ impl Backend {
         }
         Ok(())
     }
-}
-
-/// What a record needs in order to be understood elsewhere.
-pub(super) fn environment(device: &Device) -> Value {
-    let version = |(major, minor): (u32, u32)| format!("{major}.{minor}");
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "device": device.gpu().map_or("cpu", |gpu| &gpu.name),
-        "driver_cuda": device.gpu().and_then(|_| driver::version().ok()).map(version),
-        "nvrtc": device.gpu().and_then(|_| Nvrtc::get().ok()).map(|nvrtc| version(nvrtc.version)),
-    })
 }

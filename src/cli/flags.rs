@@ -6,8 +6,8 @@ use clap::Args;
 
 use crate::options::require;
 use crate::{
-    Coefficients, DType, Error, Method, Mode, MomentumForm, Options, Preset, ProductKernel, Result,
-    Route, Routing, Scale, Settings,
+    Coefficients, DType, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
+    ProductKernel, Result, Route, Routing, Scale, Settings,
 };
 
 /// Parses a value for clap, whose message already names the flag.
@@ -21,9 +21,9 @@ pub(super) fn parse<T: FromStr<Err = Error>>(text: &str) -> Result<T, String> {
 #[derive(Args)]
 #[command(next_help_heading = "Iteration")]
 pub(super) struct IterationFlags {
-    /// The rule and its defaults: default, torch, keller, moonlight or nemo
-    #[arg(long, default_value = "default", value_parser = parse::<Preset>)]
-    preset: Preset,
+    /// The rule and its defaults: default, torch, keller, moonlight or nemo [default: default]
+    #[arg(long, value_parser = parse::<Preset>)]
+    preset: Option<Preset>,
     /// classic, quintic, polar-express, or rows as 'a,b,c;a,b,c'
     #[arg(long, value_name = "TABLE", value_parser = parse::<Coefficients>, allow_hyphen_values = true)]
     coefficients: Option<Coefficients>,
@@ -33,12 +33,12 @@ pub(super) struct IterationFlags {
     /// The steps after which the gram method restarts; give no value for none
     #[arg(long, value_name = "N,N", value_delimiter = ',', num_args = 0..=1)]
     restarts: Option<Vec<usize>>,
-    /// auto, standard or gram
-    #[arg(long, default_value = "auto", value_parser = parse::<Method>)]
-    method: Method,
-    /// f16, or for the standard method bf16
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = parse::<DType>)]
-    operand: DType,
+    /// auto, standard or gram [default: auto]
+    #[arg(long, value_parser = parse::<Method>)]
+    method: Option<Method>,
+    /// f16, or for the standard method bf16 [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = parse::<DType>)]
+    operand: Option<DType>,
     /// The least divisor of the normalisation
     #[arg(long, allow_hyphen_values = true)]
     eps: Option<f64>,
@@ -46,7 +46,14 @@ pub(super) struct IterationFlags {
 
 impl IterationFlags {
     pub fn options(&self) -> Result<Options> {
-        let mut options = Options::preset(self.preset);
+        self.applied_to(Options::default())
+    }
+
+    /// A preset replaces all but the types of the state.
+    fn applied_to(&self, base: Options) -> Result<Options> {
+        let Options { momentum_type, master_weights, .. } = base;
+        let mut options =
+            Options { momentum_type, master_weights, ..self.preset.map_or(base, Options::preset) };
         let iteration = &mut options.iteration;
         if let Some(Coefficients::Custom(rows)) = &self.coefficients
             && rows.len() > 1
@@ -56,8 +63,9 @@ impl IterationFlags {
         set(&mut iteration.coefficients, self.coefficients.clone());
         set(&mut iteration.steps, self.ns_steps);
         set(&mut iteration.eps, self.eps);
-        (iteration.restarts, iteration.method, iteration.operand) =
-            (self.restarts.clone(), self.method, self.operand);
+        set(&mut iteration.restarts, self.restarts.clone().map(Some));
+        set(&mut iteration.method, self.method);
+        set(&mut iteration.operand, self.operand);
         iteration.validate().map(|()| options)
     }
 }
@@ -83,9 +91,9 @@ pub(super) struct OptionFlags {
     /// The size of an update: match-adamw, original, spectral or ratio
     #[arg(long, value_parser = parse::<Scale>)]
     scale: Option<Scale>,
-    /// f32 or bf16
-    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = parse::<DType>)]
-    momentum_type: DType,
+    /// f32 or bf16 [default: f32]
+    #[arg(long, value_name = "TYPE", value_parser = parse::<DType>)]
+    momentum_type: Option<DType>,
     /// Keep an f32 copy of each bf16 weight
     #[arg(long)]
     master_weights: bool,
@@ -113,7 +121,12 @@ pub(super) struct OptionFlags {
 
 impl OptionFlags {
     pub fn options(&self) -> Result<Options> {
-        let mut options = self.iteration.options()?;
+        self.applied_to(Options::default())
+    }
+
+    /// Changes only what a flag was given for.
+    pub fn applied_to(&self, base: Options) -> Result<Options> {
+        let mut options = self.iteration.applied_to(base)?;
         set(&mut options.lr, self.lr);
         set(&mut options.weight_decay, self.weight_decay);
         set(&mut options.momentum, self.momentum);
@@ -122,8 +135,10 @@ impl OptionFlags {
         set(&mut options.scale, self.scale);
         set(&mut options.adamw.betas, self.adamw_betas);
         set(&mut options.adamw.eps, self.adamw_eps);
-        (options.adamw.lr, options.adamw.weight_decay) = (self.adamw_lr, self.adamw_weight_decay);
-        (options.momentum_type, options.master_weights) = (self.momentum_type, self.master_weights);
+        set(&mut options.adamw.lr, self.adamw_lr.map(Some));
+        set(&mut options.adamw.weight_decay, self.adamw_weight_decay.map(Some));
+        set(&mut options.momentum_type, self.momentum_type);
+        options.master_weights |= self.master_weights;
         options.validate().map(|()| options)
     }
 
@@ -167,6 +182,11 @@ pub(super) struct PipelineFlags {
     /// Chunks gathered ahead of the one being iterated; -1 is 1, or 0 if the workspace is too small
     #[arg(long, value_name = "N", default_value_t = -1, allow_hyphen_values = true)]
     warmup_step: i64,
+    /// What to keep in pinned host memory: none, state, or all (master weights too)
+    #[arg(long, default_value = "none", value_parser = parse::<Offload>)]
+    offload: Offload,
+    #[command(flatten)]
+    staging: StagingFlag,
 }
 
 impl PipelineFlags {
@@ -180,7 +200,28 @@ impl PipelineFlags {
         require("warm-up", self.warmup_step, self.warmup_step >= -1, "at least 0, or -1")?;
         let [chunk_size, warmup_step] =
             [self.chunk_size, self.warmup_step].map(|number| usize::try_from(number).ok());
-        Ok(Settings { mode: self.mode, chunk_size, warmup_step, ..self.kernel.settings() })
+        let (offload, staging_bytes) = (self.offload, self.staging.bytes());
+        Ok(Settings {
+            mode: self.mode,
+            chunk_size,
+            warmup_step,
+            offload,
+            staging_bytes,
+            ..self.kernel.settings()
+        })
+    }
+}
+
+#[derive(Args)]
+pub(super) struct StagingFlag {
+    /// The device memory that offloaded state passes through [default: a sixteenth of it, at most 256]
+    #[arg(long, value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    staging_mib: Option<u32>,
+}
+
+impl StagingFlag {
+    pub fn bytes(&self) -> Option<usize> {
+        self.staging_mib.map(|mib| (mib as usize) << 20)
     }
 }
 

@@ -3,7 +3,9 @@
 mod backend;
 mod bench;
 mod doctor;
+mod environment;
 mod flags;
+mod inputs;
 mod orthogonalize;
 mod output;
 mod parity;
@@ -46,7 +48,7 @@ enum Command {
     Parity(parity::Parity),
     /// Show where each tensor goes, and each rank's load, traffic and memory
     Plan(plan::Plan),
-    /// Time the kernels or the oracle
+    /// Measure the kernels, offload, registration or the oracle
     #[command(subcommand)]
     Bench(bench::Bench),
     /// Show what was found, what is missing and how to get it

@@ -5,8 +5,13 @@ use std::io::{ErrorKind, Write};
 use std::sync::OnceLock;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use crate::{Error, Result};
+use super::environment::environment;
+use crate::{Device, Error, Result};
+
+/// Of the records that reports are drawn from.
+const RECORD_FORMAT: u32 = 1;
 
 pub(super) fn note(message: impl Display) {
     std::io::stderr().write_all(format!("{message}\n").as_bytes()).ok();
@@ -39,6 +44,11 @@ impl Output {
         }
     }
 
+    /// [`Self::record`], for one that reports can draw.
+    pub fn measured(self, job: &str, device: &Device, fields: &impl Serialize) {
+        self.record(&labelled(job, device, fields));
+    }
+
     /// Printed without `--json` only.
     pub fn text(self, line: impl Display) {
         if !self.json {
@@ -61,6 +71,16 @@ impl Output {
             self.text(cells.collect::<Vec<_>>().join("  ").trim_end());
         }
     }
+}
+
+/// A record: these fields, with what they are and where they were measured.
+pub(super) fn labelled(job: &str, device: &Device, fields: &impl Serialize) -> Value {
+    let mut record = json!({"format": RECORD_FORMAT, "job": job});
+    if let (Value::Object(record), Value::Object(fields)) = (&mut record, json!(fields)) {
+        record.extend(fields);
+    }
+    record["environment"] = environment(device);
+    record
 }
 
 pub(super) fn mib(bytes: usize) -> String {

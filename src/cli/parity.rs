@@ -1,13 +1,14 @@
 //! `orthostep parity`
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::backend::{Backend, environment};
+use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::output::{Output, count, mib, note};
 use super::ranks::{RankFlags, Ranks};
@@ -37,6 +38,9 @@ pub(super) struct Parity {
     /// The seed of the values, and on the CPU of the order of execution
     #[arg(long, default_value_t = 0)]
     seed: u32,
+    /// A folder that every rank sees, for the checkpoints of the resume cases [default: the temporary one]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
     #[command(flatten)]
     options: OptionFlags,
     #[command(flatten)]
@@ -84,7 +88,7 @@ impl Parity {
             ));
         }
 
-        let world_size = cases.iter().map(|case| case.layout.world_size()).max().unwrap_or(1);
+        let world_size = cases.iter().map(Case::world_size).max().unwrap_or(1);
         let work = |world: &World| {
             notes.iter().filter(|_| world.leads()).for_each(note);
             self.sweep(&sweep, &cases, world, &ranks, output)
@@ -112,12 +116,18 @@ impl Parity {
         });
 
         let started = ranks.seat.as_ref().map_or(usize::MAX, |seat| seat.world_size);
-        for case in cases.extract_if(.., |case| case.layout.world_size() > started) {
-            let reason = format!(
-                "{} needs {} ranks, but {started} were started",
-                case.name,
-                case.layout.world_size()
-            );
+        let unshared = self.scratch.is_none()
+            && ranks.seat.as_ref().is_some_and(|seat| !seat.is_on_one_machine());
+        let impossible = |case: &mut Case| {
+            case.world_size() > started || (unshared && case.resumed_from.is_some())
+        };
+        for case in cases.extract_if(.., impossible) {
+            let reason = match case.world_size() {
+                size if size > started => {
+                    format!("{} needs {size} ranks, but {started} were started", case.name)
+                }
+                _ => format!("{} needs --scratch, a folder that all the machines share", case.name),
+            };
             if !self.cases.is_empty() || !self.layouts.is_empty() {
                 return Err(Error::Layout(reason));
             }
@@ -149,6 +159,8 @@ impl Parity {
         progress.enable_steady_tick(Duration::from_millis(200));
 
         let mut judge = Judge::new(sweep, world, standard);
+        judge.scratch = self.scratch.clone().unwrap_or(judge.scratch);
+        let mut registration = None;
         let (mut rows, mut failures, mut kernels) = (Vec::new(), Vec::new(), BTreeSet::new());
         for case in cases {
             progress.set_message(case.name.clone());
@@ -165,11 +177,13 @@ impl Parity {
                 )
             });
             progress.suspend(|| {
-                output.record(&json!({
+                output.measured("parity", &world.device, &json!({
                     "case": case.name,
                     "model": self.model,
                     "layout": case.layout.to_string(),
+                    "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
                     "ranks": size,
+                    "registration": verdict.registration,
                     "backend": ranks.backend.name(),
                     "transport": ranks.transport.name(),
                     "simulated": size > 1 && world.process().is_none_or(|process| process.gpus < process.world_size),
@@ -180,7 +194,6 @@ impl Parity {
                     "digest": verdict.digest,
                     "mismatch": verdict.mismatch,
                     "replay": replay,
-                    "environment": environment(&world.device),
                 }))
             });
             let result = if verdict.mismatch.is_none() { "equal" } else { "DIFFERENT" };
@@ -195,6 +208,7 @@ impl Parity {
                 format!("{}: {mismatch}\n  replay: {replay}", case.name)
             }));
             kernels.extend(verdict.product_kernels);
+            registration = registration.max(verdict.registration);
             progress.inc(1);
         }
         progress.finish_and_clear();
@@ -203,6 +217,7 @@ impl Parity {
         }
 
         note(format!("products: {}", Vec::from_iter(kernels).join(", ")));
+        registration.inspect(|kind| note(format!("registration of exchange buffers: {kind}")));
         output.table(["case", ">ranks", "result", "digest", ">seconds"], &rows);
         failures.iter().for_each(|failure| output.text(failure));
         let equal = cases.len() - failures.len();

@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::SUCCESS;
 use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::output::{Output, count, mib, note};
-use crate::lab::forecast::{Setup, Totals};
+use crate::lab::forecast::{H100_MULTIPROCESSORS, Setup, Totals};
 use crate::lab::{Entry, Model};
 use crate::options::require;
-use crate::{Block, DType, Layout, Result, Sharding};
+use crate::{Block, DType, Layout, Offload, Result, Settings, Sharding};
 
 /// Blocks are shown for this many ranks of each stage, unless others are asked for.
 const RANKS_SHOWN: usize = 8;
@@ -30,6 +30,9 @@ pub(super) struct Plan {
     /// f32 or bf16, in place of the model's own types
     #[arg(long, value_name = "TYPE", value_parser = parse::<DType>)]
     weight_type: Option<DType>,
+    /// Those of the Hopper card to forecast for. They decide only the size of its launch tables
+    #[arg(long, value_name = "N", default_value_t = H100_MULTIPROCESSORS as u16, value_parser = clap::value_parser!(u16).range(1..))]
+    multiprocessors: u16,
     #[command(flatten)]
     options: OptionFlags,
     #[command(flatten)]
@@ -43,14 +46,20 @@ impl Plan {
         let mut model = Model::load(&self.model)?.routed(&self.options.routing())?;
         if let Some(dtype) = self.weight_type {
             require("weight type", dtype, dtype != DType::F16, "f32 or bf16")?;
-            model.tensors.iter_mut().for_each(|entry| entry.dtype = dtype);
+            model = model.with_type(dtype);
         }
         let wanted = format!("below {}", layout.world_size());
         self.ranks
             .iter()
             .try_for_each(|&rank| require("ranks", rank, rank < layout.world_size(), &wanted))?;
-        let totals =
-            Setup { model: &model, layout, options: &[options], settings: &settings }.totals()?;
+        let options = &[options];
+        let forecast = |&offload: &Offload| {
+            let settings = &Settings { offload, ..settings.clone() };
+            Setup { model: &model, layout, options, settings }
+                .totals_on_hopper(self.multiprocessors.into())
+        };
+        let modes = Offload::ALL.iter().map(forecast).collect::<Result<Vec<_>>>()?;
+        let totals = &modes[settings.offload as usize];
 
         let sizes = [
             count(model.tensors.len(), "tensor"),
@@ -59,10 +68,11 @@ impl Plan {
         ];
         output.text(format!("{} under {layout}: {}\n", self.model, sizes.join(", ")));
         self.print_tensors(&model, output)?;
-        print_totals(&totals, output);
+        print_totals(&modes, settings.offload, output);
+        print_modes(&modes, output);
         if let Some(most) = totals
             .iter()
-            .map(|rank| rank.workspace_bytes)
+            .map(|rank| rank.ledger.workspace_bytes())
             .max()
             .filter(|&most| most > settings.workspace_bytes)
         {
@@ -164,22 +174,33 @@ fn block_record((rank, block): &(usize, Block)) -> Value {
     }
 }
 
-fn print_totals(totals: &[Totals], output: Output) {
+/// `modes` has every rank under each offload mode.
+fn print_totals(modes: &[Vec<Totals>], offload: Offload, output: Output) {
+    let totals = &modes[offload as usize];
     let row = |rank: &Totals| {
-        output.record(rank);
+        let mut record = json!(rank);
+        record["offload"] = json!(offload);
+        for (mode, ranks) in Offload::ALL.iter().zip(modes) {
+            let ledger = ranks[rank.rank].ledger;
+            record["modes"][mode.name()] =
+                json!({"device_bytes": ledger.device_bytes(), "pinned_bytes": ledger.pinned_bytes});
+        }
+        output.record(&record);
         let [a, b, c, d] =
             [rank.rank, rank.stage, rank.matrices, rank.exchanges].map(|number| number.to_string());
-        let [e, f, g, h, i] = [
+        let [e, f, g, h, i, j, k] = [
             rank.sent_bytes,
             rank.received_bytes,
             rank.weight_bytes,
-            rank.state_bytes,
-            rank.workspace_bytes,
+            rank.ledger.state_bytes,
+            rank.ledger.workspace_bytes(),
+            rank.ledger.staging_bytes,
+            rank.ledger.pinned_bytes,
         ]
         .map(mib);
-        [a, b, c, format!("{:.3}", rank.flops / 1e9), d, e, f, g, h, i]
+        [a, b, c, format!("{:.3}", rank.flops / 1e9), d, e, f, g, h, i, j, k]
     };
-    output.text("\nForecast for one step, in MiB where not said:");
+    output.text(format!("\nForecast for one step with offload {offload}, in MiB where not said:"));
     let headings = [
         ">rank",
         ">stage",
@@ -191,6 +212,8 @@ fn print_totals(totals: &[Totals], output: Output) {
         ">weights",
         ">state",
         ">workspace",
+        ">staging",
+        ">pinned",
     ];
     output.table(headings, &totals.iter().map(row).collect::<Vec<_>>());
 
@@ -200,4 +223,21 @@ fn print_totals(totals: &[Totals], output: Output) {
     if totals.len() > 1 && mean > 0.0 {
         output.text(format!("The busiest rank has {:.3} times the mean cost.", busiest / mean));
     }
+}
+
+fn print_modes(modes: &[Vec<Totals>], output: Output) {
+    let row = |(mode, ranks): (&Offload, &Vec<Totals>)| {
+        let ledgers = || ranks.iter().map(|rank| rank.ledger);
+        let (device, pinned) = (
+            ledgers().map(|ledger| ledger.device_bytes()),
+            ledgers().map(|ledger| ledger.pinned_bytes),
+        );
+        let [device, most, all] =
+            [device.max().unwrap_or(0), pinned.clone().max().unwrap_or(0), pinned.sum()].map(mib);
+        [mode.to_string(), device, most, all]
+    };
+    output.text("\nForecast of the optimizer's own memory in each mode, in MiB:");
+    let headings =
+        ["offload", ">device, fullest rank", ">pinned, fullest rank", ">pinned, all ranks"];
+    output.table(headings, &Offload::ALL.iter().zip(modes).map(row).collect::<Vec<_>>());
 }

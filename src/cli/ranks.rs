@@ -119,8 +119,7 @@ impl Ranks {
                 seat,
             )?);
             // All end together, and with rank 0's status, since it alone sees the results.
-            let share =
-                |status| world.process().map_or(Ok(status), |process| process.broadcast(status));
+            let share = |status| world.broadcast(status);
             let result = self.announce(&world).and_then(|()| work(&world)).and_then(share);
             // Said before the world is dropped, which may wait for the others.
             Ok(result.unwrap_or_else(|error| {

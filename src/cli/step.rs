@@ -2,39 +2,31 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use serde_json::json;
 
 use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
+use super::inputs::Inputs;
 use super::output::{Output, count, note};
 use super::ranks::RankFlags;
 use super::{FAILED_CHECK, SUCCESS};
-use crate::lab::files::{self, TensorFile};
+use crate::lab::files;
 use crate::lab::forecast::{self, Setup};
-use crate::lab::{Model, Problem, Snapshot, reference};
-use crate::{Error, Layout, Result, Route, Settings};
+use crate::lab::{Ending, Problem, Stored, reference};
+use crate::{Error, Layout, Offload, Result, Route, Settings};
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("results").multiple(true))]
 pub(super) struct Step {
-    /// The weights, as safetensors
-    #[arg(long, value_name = "FILE", required_unless_present = "model", requires_all = ["grads", "out"])]
-    weights: Option<PathBuf>,
-    /// One file of gradients for each step. A tensor with no gradient passes through unchanged
-    #[arg(long, value_name = "FILE", num_args = 1.., requires = "weights")]
-    grads: Vec<PathBuf>,
+    #[command(flatten)]
+    inputs: Inputs,
     /// Where to write every tensor of the weights
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", group = "results")]
     out: Option<PathBuf>,
-    /// In place of files, random weights and gradients for a built-in model, a manifest or a model's files
-    #[arg(long, conflicts_with_all = ["weights", "grads"])]
-    model: Option<String>,
-    /// The steps to take on random gradients
-    #[arg(long, default_value_t = 3, conflicts_with = "weights", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    steps: u32,
-    /// The seed of the random values
-    #[arg(long, default_value_t = 0, conflicts_with = "weights")]
-    seed: u64,
+    /// Save a checkpoint after the last step, in place of any that is there
+    #[arg(long, value_name = "DIR", group = "results")]
+    save: Option<PathBuf>,
     /// How tensors are spread over ranks, such as fsdp8 or pp2_hsdp2x4_ep2
     #[arg(long, default_value = "single", value_parser = parse::<Layout>)]
     layout: Layout,
@@ -51,19 +43,17 @@ pub(super) struct Step {
 
 impl Step {
     pub fn run(&self, output: Output) -> Result<u8> {
-        let (options, routing, layout) =
-            (self.options.options()?, self.options.routing(), &self.layout);
+        let (layout, mut problem) =
+            (&self.layout, self.inputs.problem(&self.options, self.save.is_some())?);
         let settings = Settings { guard: !self.no_guard, ..self.pipeline.settings()? };
-        let problem = match (&self.weights, &self.model) {
-            (Some(weights), _) => Problem::from_files(weights, &self.grads, &options, &routing)?,
-            (None, model) => {
-                let model = Model::load(model.as_deref().unwrap_or_default())?.routed(&routing)?;
-                Problem::random(model, &options, self.steps as usize, self.seed)
-            }
-        };
         let ranks = self.ranks.resolve()?;
+        problem.save = self.save.clone().map(|folder| (folder, None));
         if ranks.seat.as_ref().is_none_or(|seat| seat.rank == 0) {
             self.out.as_deref().map_or(Ok(()), files::check_writable)?;
+            if let Some((folder, extra)) = &mut problem.save {
+                Stored::check_writable(folder)?;
+                *extra = self.inputs.untouched(&problem.model)?;
+            }
             let totals = Setup {
                 model: &problem.model,
                 layout,
@@ -88,7 +78,7 @@ impl Step {
             return self.finish(
                 &problem,
                 &reference::run(&problem, settings.guard)?,
-                ranks.backend,
+                (ranks.backend, Offload::None),
                 output,
             );
         }
@@ -102,13 +92,13 @@ impl Step {
             )));
         }
         let work = |world: &crate::lab::World| {
-            let snapshots = world.run(&problem, layout, &settings)?;
+            let endings = world.run(&problem, layout, &settings)?;
             if !world.leads() {
                 return Ok(SUCCESS);
             }
-            let whole = Snapshot::assemble(&snapshots, &problem.model, layout)?;
-            drop(snapshots);
-            self.finish(&problem, &whole, ranks.backend, output)
+            let whole = Ending::assemble(&endings, &problem.model, layout)?;
+            drop(endings);
+            self.finish(&problem, &whole, (ranks.backend, settings.offload), output)
         };
         ranks.run(layout.world_size(), work, None)
     }
@@ -116,8 +106,8 @@ impl Step {
     fn finish(
         &self,
         problem: &Problem,
-        result: &Snapshot,
-        backend: Backend,
+        result: &Ending,
+        (backend, offload): (Backend, Offload),
         output: Output,
     ) -> Result<u8> {
         if !self.no_guard {
@@ -126,12 +116,9 @@ impl Step {
         if let Some(out) = &self.out {
             let weights: Vec<_> =
                 result.tensors.iter().map(|(name, state)| (name.as_str(), &state.weight)).collect();
-            files::write(
-                out,
-                &weights,
-                self.weights.as_deref().map(TensorFile::open).transpose()?.as_ref(),
-            )?;
+            files::write(out, &weights, self.inputs.base(self.save.as_deref())?.as_ref())?;
         }
+        self.save.as_ref().inspect(|folder| note(format!("saved to {}", folder.display())));
 
         let mut skipped = Vec::new();
         for (index, tensor) in result
@@ -141,6 +128,7 @@ impl Step {
             .filter_map(|(index, tensor)| Some((index, tensor.as_ref()?)))
         {
             let source = self
+                .inputs
                 .grads
                 .get(index)
                 .map_or(String::new(), |path| format!(" ({})", path.display()));
@@ -153,6 +141,9 @@ impl Step {
         if !result.product_kernels.is_empty() {
             note(format!("products: {}", result.product_kernels.join(", ")));
         }
+        result
+            .registration
+            .inspect(|kind| note(format!("registration of exchange buffers: {kind}")));
         let adamw =
             problem.model.tensors.iter().filter(|entry| entry.route == Route::AdamW).count();
         let (muon, steps, digest) = (
@@ -170,6 +161,7 @@ impl Step {
         output.record(&json!({
             "backend": backend.name(),
             "layout": self.layout.to_string(),
+            "offload": offload,
             "kernels": result.product_kernels,
             "muon_tensors": muon,
             "adamw_tensors": adamw,

@@ -1,10 +1,11 @@
 //! Bytes on a device, ours or the caller's. Every access is checked against their bounds.
 
 use std::ops::Range;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use super::Device;
-use crate::{Error, Result};
+use super::driver::Event;
+use super::{Device, host};
+use crate::{Error, Result, lock};
 
 /// What the product kernel needs of its workspace, with room to spare.
 pub(super) const ALIGNMENT: u64 = 256;
@@ -14,6 +15,11 @@ pub trait Allocator: Send + Sync {
     /// Gives at least `bytes` on `device`, on a GPU aligned to 256. `device` itself has the
     /// built-in allocator. Work on its stream may still be queued when the memory is dropped.
     fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory>;
+
+    /// Gives at least `bytes` of [`Device::allocate_pinned`]'s memory, for offloaded state.
+    fn allocate_pinned(&self, device: &Device, bytes: usize) -> Result<Memory> {
+        device.allocate_pinned(bytes)
+    }
 }
 
 /// A shared handle to bytes on a device.
@@ -24,9 +30,19 @@ struct Inner {
     address: u64,
     len: usize,
     device: Device,
+    pinned: bool,
+    history: Mutex<History>,
     /// Makes host slices of the bytes obey Rust's borrowing rules.
     host_access: RwLock<()>,
     _owner: Box<dyn Send + Sync>,
+}
+
+/// Ties the steps that change a weight to the gathers that read it.
+#[derive(Default)]
+struct History {
+    changes: u64,
+    /// The ends of reads on other streams.
+    reads: Vec<Arc<Event>>,
 }
 
 impl Memory {
@@ -41,23 +57,48 @@ impl Memory {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        let (device, host_access) = (device.clone(), RwLock::new(()));
-        Self(Arc::new(Inner { address, len, device, host_access, _owner: Box::new(owner) }))
+        Self::new(device, address, len, false, Box::new(owner))
+    }
+
+    fn new(
+        device: &Device,
+        address: u64,
+        len: usize,
+        pinned: bool,
+        _owner: Box<dyn Send + Sync>,
+    ) -> Self {
+        let (device, history, host_access) = (device.clone(), Mutex::default(), RwLock::new(()));
+        Self(Arc::new(Inner { address, len, device, pinned, history, host_access, _owner }))
+    }
+
+    /// No bytes, and no allocation.
+    pub(crate) fn empty(device: &Device) -> Self {
+        Self::new(device, 0, 0, false, Box::new(()))
     }
 
     pub(super) fn allocate(device: &Device, len: usize) -> Result<Self> {
         if let Some(gpu) = device.gpu() {
             let allocation = gpu.allocate(len)?;
-            // SAFETY: the allocation has these bytes, and nothing else knows of it.
-            return Ok(unsafe { Self::from_raw(device, allocation.address, len, allocation) });
+            return Ok(Self::new(device, allocation.address, len, false, Box::new(allocation)));
         }
+        Self::on_host(device, len, false)
+    }
+
+    pub(super) fn allocate_pinned(device: &Device, len: usize) -> Result<Self> {
+        host::require_bytes("pinned host", len, "")?;
+        let Some(gpu) = device.gpu() else { return Self::on_host(device, len, true) };
+        let allocation = gpu.allocate_pinned(len)?;
+        Ok(Self::new(device, allocation.address, len, true, Box::new(allocation)))
+    }
+
+    fn on_host(device: &Device, len: usize, pinned: bool) -> Result<Self> {
         // Whole 16-byte words, so that the address is as aligned as a product needs.
         let mut words: Vec<u128> =
             bytemuck::allocation::try_zeroed_vec(len.div_ceil(16).max(1)).map_err(|()| {
                 Error::OutOfMemory { place: "host".into(), bytes: len, detail: String::new() }
             })?;
-        // SAFETY: the vector has these bytes, moving it does not move them, and it is not used again.
-        Ok(unsafe { Self::from_raw(device, words.as_mut_ptr() as u64, len, words) })
+        // Moving the vector does not move its bytes, and it is not used again.
+        Ok(Self::new(device, words.as_mut_ptr() as u64, len, pinned, Box::new(words)))
     }
 
     /// The address of the first byte.
@@ -75,9 +116,34 @@ impl Memory {
         self.0.len == 0
     }
 
-    /// Where the bytes are.
+    /// Where the bytes are, or if they are pinned, the device that streams them.
     pub fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    /// Whether the bytes are on the host, from [`Device::allocate_pinned`].
+    pub fn is_pinned(&self) -> bool {
+        self.0.pinned
+    }
+
+    /// Counts the calls of [`Self::begin_change`].
+    pub(crate) fn changes(&self) -> u64 {
+        lock(&self.0.history).changes
+    }
+
+    /// Says that another stream reads the bytes until this event.
+    pub(crate) fn read_until(&self, end: &Arc<Event>) {
+        let reads = &mut lock(&self.0.history).reads;
+        reads.retain(|read| read.is_done() != Ok(true));
+        reads.push(end.clone());
+    }
+
+    /// Makes `device`, which is about to write the bytes, wait for those reads.
+    pub(crate) fn begin_change(&self, device: &Device) -> Result<()> {
+        let mut history = lock(&self.0.history);
+        history.changes += 1;
+        history.reads.retain(|read| read.is_done() != Ok(true));
+        history.reads.iter().try_for_each(|read| device.wait_for(Some(read)))
     }
 
     pub(crate) fn address_of(&self, range: &Range<usize>) -> Result<u64> {
@@ -90,7 +156,8 @@ impl Memory {
         Ok(self.address() + range.start as u64)
     }
 
-    /// Lends out host bytes. `look` must not touch this memory in any other way.
+    /// Lends out host bytes. `look` must not touch this memory in any other way, and no copy of
+    /// pinned bytes may be queued.
     pub(crate) fn with_host<T>(
         &self,
         range: Range<usize>,
@@ -117,67 +184,9 @@ impl Memory {
 
     /// `None` for an empty range, whose address may be null.
     fn host_pointer(&self, range: &Range<usize>) -> Result<Option<*mut u8>> {
-        if self.device().gpu().is_some() {
+        if self.device().gpu().is_some() && !self.is_pinned() {
             return Err(Error::Plan("the host was asked to touch device memory".into()));
         }
         Ok(Some(self.address_of(range)? as *mut u8).filter(|_| !range.is_empty()))
-    }
-}
-
-/// Transfers, in order with this device's other work.
-impl Device {
-    /// The address of a range of memory that is on this device.
-    fn locate(&self, memory: &Memory, range: &Range<usize>) -> Result<u64> {
-        if !self.reaches(memory) {
-            return Err(Error::Plan(format!("{self} cannot reach memory on {}", memory.device())));
-        }
-        memory.address_of(range)
-    }
-
-    pub(crate) fn write(&self, memory: &Memory, start: usize, bytes: &[u8]) -> Result<()> {
-        let range = start..start + bytes.len();
-        match self.stream() {
-            _ if bytes.is_empty() => Ok(()),
-            // SAFETY: `locate` checks the range.
-            Some(stream) => unsafe { stream.upload(self.locate(memory, &range)?, bytes) },
-            None => memory.with_host_mut(range, |target| target.copy_from_slice(bytes)),
-        }
-    }
-
-    pub(crate) fn read(&self, memory: &Memory, range: Range<usize>) -> Result<Vec<u8>> {
-        let Some(stream) = self.stream() else { return memory.with_host(range, <[u8]>::to_vec) };
-        let address = self.locate(memory, &range)?;
-        let mut bytes = vec![0; range.len()];
-        if !bytes.is_empty() {
-            // SAFETY: `locate` checked the range.
-            unsafe { stream.download(address, &mut bytes) }?;
-        }
-        Ok(bytes)
-    }
-
-    pub(crate) fn fill(&self, memory: &Memory, byte: u8) -> Result<()> {
-        let all = 0..memory.len();
-        match self.stream() {
-            _ if all.is_empty() => Ok(()),
-            // SAFETY: `locate` checks the range.
-            Some(stream) => unsafe { stream.fill(self.locate(memory, &all)?, all.len(), byte) },
-            None => memory.with_host_mut(all, |bytes| bytes.fill(byte)),
-        }
-    }
-
-    pub(crate) fn copy(
-        &self,
-        target: &Memory,
-        start: usize,
-        source: &Memory,
-        range: Range<usize>,
-    ) -> Result<()> {
-        // Going through a vector holds one lock at a time, so opposite copies cannot deadlock.
-        let Some(stream) = self.stream() else {
-            return self.write(target, start, &self.read(source, range)?);
-        };
-        let to = self.locate(target, &(start..start + range.len()))?;
-        // SAFETY: `locate` checks both ranges.
-        unsafe { stream.copy(to, self.locate(source, &range)?, range.len()) }
     }
 }

@@ -1,18 +1,22 @@
 //! Where tensors live and work runs: the CPU, or one stream of a GPU.
 
 pub(crate) mod driver;
+pub(crate) mod host;
 mod library;
 mod memory;
 mod tensor;
+mod transfer;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use driver::{Event, Gpu, Stream};
 pub(crate) use library::{Library, Wanted, c_functions};
 pub use memory::{Allocator, Memory};
 pub use tensor::Tensor;
 
+use crate::plan::Queue;
 use crate::{Error, Result};
 
 /// The CPU, or one stream of a GPU. Work given to one `Device` or its clones runs in order.
@@ -22,12 +26,15 @@ pub struct Device {
     allocator: Option<Arc<dyn Allocator>>,
     /// Makes the CPU backend run each plan in a legal order picked by this seed, on poisoned scratch.
     pub(crate) order_seed: Option<u64>,
+    /// Holds one of a plan's streams back: on a GPU by this time before each operation, and in a
+    /// seeded order for as long as is legal.
+    pub(crate) lag: Option<(Queue, Duration)>,
 }
 
 impl Device {
     /// The CPU backend, which runs the GPU's plans and gives a Hopper GPU's bits.
     pub fn cpu() -> Self {
-        Self { stream: None, allocator: None, order_seed: None }
+        Self { stream: None, allocator: None, order_seed: None, lag: None }
     }
 
     /// A new stream on this GPU.
@@ -73,6 +80,18 @@ impl Device {
         Ok(memory)
     }
 
+    /// Host memory that this device can copy from and to while it computes. Its contents are not
+    /// specified. For the CPU it is ordinary memory.
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<Memory> {
+        let Some(allocator) = &self.allocator else { return Memory::allocate_pinned(self, bytes) };
+        let memory = allocator.allocate_pinned(&Self { allocator: None, ..self.clone() }, bytes)?;
+        if memory.len() < bytes || !memory.is_pinned() || !self.is_with(memory.device()) {
+            let reason = format!("it must give {bytes} pinned bytes for {self}");
+            return Err(Error::option("allocator", reason));
+        }
+        Ok(memory)
+    }
+
     pub(crate) fn stream(&self) -> Option<&Stream> {
         self.stream.as_ref()
     }
@@ -98,8 +117,14 @@ impl Device {
         self.stream.as_ref().zip(mark).map_or(Ok(()), |(stream, event)| stream.wait_for(event))
     }
 
+    /// Whether both are the CPU, or streams of one GPU.
+    pub(crate) fn is_with(&self, other: &Self) -> bool {
+        self.gpu().map(|gpu| gpu.ordinal) == other.gpu().map(|gpu| gpu.ordinal)
+    }
+
+    /// Whether the memory is this device's own.
     pub(crate) fn reaches(&self, memory: &Memory) -> bool {
-        self.gpu().map(|gpu| gpu.ordinal) == memory.device().gpu().map(|gpu| gpu.ordinal)
+        self.is_with(memory.device()) && !(memory.is_pinned() && self.stream.is_some())
     }
 }
 

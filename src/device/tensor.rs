@@ -103,11 +103,18 @@ impl Tensor {
 
     /// The row-major, little-endian elements, once the work queued on its device is done.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let bytes = self.memory.device().read(&self.memory, self.byte_range())?;
-        if self.strides.is_none() {
-            return Ok(bytes);
+        self.read_run(0..self.len())
+    }
+
+    /// Overwrites the elements with these row-major, little-endian ones, in order with the work
+    /// queued on its device.
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        if bytes.len() != self.len() * self.dtype.bytes() || self.overlaps_itself() {
+            let reason = format!("{} bytes cannot be written to {self:?}", bytes.len());
+            return Err(Error::tensor("to write", reason));
         }
-        Ok((0..self.len()).flat_map(|index| &bytes[self.element_bytes(index)]).copied().collect())
+        self.memory.begin_change(self.memory.device())?;
+        self.write_run(0, bytes)
     }
 
     /// The row-major values, widened exactly, once the work queued on its device is done.
@@ -124,7 +131,7 @@ impl Tensor {
     }
 
     /// From the first element's first byte to the last one's last. Saturates instead of wrapping.
-    fn byte_range(&self) -> Range<usize> {
+    pub(crate) fn byte_range(&self) -> Range<usize> {
         let reach = self.strides.as_ref().map_or(self.len(), |strides| {
             let axes = self.shape.iter().zip(strides);
             axes.fold(1, |reach: usize, (size, &stride)| {
@@ -178,6 +185,31 @@ impl Tensor {
         Ok(run.start * self.dtype.bytes()..run.end * self.dtype.bytes())
     }
 
+    /// [`Self::to_bytes`], for a run of the elements.
+    pub(crate) fn read_run(&self, run: Range<usize>) -> Result<Vec<u8>> {
+        let (device, all) = (self.memory.device(), self.byte_range());
+        let Range { start, end } = self.run_bytes(run.clone())?;
+        if self.strides.is_none() {
+            return device.read(&self.memory, all.start + start..all.start + end);
+        }
+        let bytes = device.read(&self.memory, all)?;
+        Ok(run.flat_map(|index| &bytes[self.element_bytes(index)]).copied().collect())
+    }
+
+    /// Overwrites the elements from `start` on. The gaps of a strided view keep their bytes.
+    pub(crate) fn write_run(&self, start: usize, elements: &[u8]) -> Result<()> {
+        let (device, all, size) = (self.memory.device(), self.byte_range(), self.dtype.bytes());
+        let run = self.run_bytes(start..start + elements.len() / size)?;
+        if self.strides.is_none() {
+            return device.write(&self.memory, all.start + run.start, elements);
+        }
+        let mut bytes = device.read(&self.memory, all.clone())?;
+        for (index, element) in (start..).zip(elements.chunks(size)) {
+            bytes[self.element_bytes(index)].copy_from_slice(element);
+        }
+        device.write(&self.memory, all.start, &bytes)
+    }
+
     /// Widens a run of row-major elements of a host tensor onto the end of `values`.
     pub(crate) fn load(&self, run: Range<usize>, values: &mut Vec<f32>) -> Result<()> {
         let consecutive = self.run_bytes(run.clone())?;
@@ -203,7 +235,8 @@ impl Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} {:?} on {}", self.dtype, self.shape, self.memory.device())?;
+        let place = if self.memory.is_pinned() { "pinned for" } else { "on" };
+        write!(f, "{} {:?} {place} {}", self.dtype, self.shape, self.memory.device())?;
         self.strides.as_ref().map_or(Ok(()), |strides| write!(f, " with strides {strides:?}"))
     }
 }

@@ -5,6 +5,8 @@ mod tiles;
 mod variant;
 
 pub(crate) use tiles::{ProductShape, Tile, TileShape};
+#[cfg(feature = "cli")]
+pub(crate) use variant::sources_digest;
 pub(crate) use variant::{Elementwise, Form, HEADERS, Variant};
 
 /// Elements in one block of an elementwise kernel, and so in one block of a sum of squares.

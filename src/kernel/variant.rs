@@ -20,6 +20,14 @@ pub(crate) const HEADERS: [(&str, &str); 5] = [
     source!("tree_sum.cuh", ""),
 ];
 
+/// Of every kernel and header.
+#[cfg(feature = "cli")]
+pub(crate) fn sources_digest() -> String {
+    let sources = Variant::all(true).into_iter().map(Variant::source).chain(HEADERS);
+    let texts: std::collections::BTreeMap<_, _> = sources.collect();
+    crate::digest(&texts.values().map(|text| text.as_bytes()).collect::<Vec<_>>())[..12].into()
+}
+
 /// The kernels other than products. Each has one variant, which reads types from its bindings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Elementwise {
@@ -32,6 +40,7 @@ pub(crate) enum Elementwise {
     Update,
     AdamW,
     QkClip,
+    Reduce,
 }
 
 /// The products that an iteration needs, by how their operands lie in memory.
@@ -72,11 +81,11 @@ pub(crate) enum Variant {
 
 impl Variant {
     /// Every variant that a GPU may be asked to run.
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the tests compile every variant"))]
+    #[cfg(any(test, feature = "cli"))]
     pub fn all(hopper: bool) -> Vec<Self> {
         use Elementwise::*;
         let elementwise =
-            [Guard, Momentum, SumSquares, Norms, Normalise, Copy, Update, AdamW, QkClip];
+            [Guard, Momentum, SumSquares, Norms, Normalise, Copy, Update, AdamW, QkClip, Reduce];
         let mut all = elementwise.map(Self::Elementwise).to_vec();
         let tiles = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
         for tile in tiles.filter(|_| hopper).map(Some).chain([None]) {
@@ -103,6 +112,7 @@ impl Variant {
             Self::Elementwise(Elementwise::Update) => source!("update", ".cu"),
             Self::Elementwise(Elementwise::AdamW) => source!("adamw", ".cu"),
             Self::Elementwise(Elementwise::QkClip) => source!("qk_clip", ".cu"),
+            Self::Elementwise(Elementwise::Reduce) => source!("reduce", ".cu"),
             Self::Product { tile: Some(_), .. } => source!("product", ".cu"),
             Self::Product { tile: None, .. } => source!("product_simple", ".cu"),
         }

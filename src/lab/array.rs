@@ -2,7 +2,7 @@
 
 use ndarray::ArrayD;
 use rayon::prelude::*;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use crate::random::mix;
 use crate::{Block, DType, Device, Result, Tensor};
@@ -88,17 +88,5 @@ impl Array {
                 .copy_from_slice(&part.bytes[done..][..run.len() * size]);
             done += run.len() * size;
         }
-    }
-}
-
-impl Serialize for DType {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
-    }
-}
-
-impl<'de> Deserialize<'de> for DType {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
     }
 }

@@ -4,8 +4,11 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::{Entry, Model};
-use crate::plan::{self, Message, Plan, Request, Schedule, TensorSpec, Work};
-use crate::{DType, Error, Layout, Options, QkClip, Result, Route, Settings};
+use crate::backend::cuda::{self, Card, Tiler};
+use crate::device::host;
+use crate::plan::{self, Bank, Message, Plan, Request, Schedule, TensorSpec, Work};
+use crate::transport::Team;
+use crate::{Device, Layout, Ledger, Options, QkClip, Result, Settings};
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Totals {
@@ -19,10 +22,12 @@ pub struct Totals {
     pub sent_bytes: usize,
     pub received_bytes: usize,
     pub weight_bytes: usize,
-    pub state_bytes: usize,
-    /// Scratch and exchange buffers. A GPU's launch tables come on top.
-    pub workspace_bytes: usize,
+    /// What the optimizer will say once it is built.
+    pub ledger: Ledger,
 }
+
+/// Those of an H100 SXM.
+pub const H100_MULTIPROCESSORS: usize = 132;
 
 /// A model under a layout.
 #[derive(Clone, Copy)]
@@ -35,18 +40,41 @@ pub struct Setup<'a> {
 }
 
 impl Setup<'_> {
-    /// For every rank, in a step where every tensor has a gradient.
+    /// For every rank on the CPU, in a step where every tensor has a gradient.
     pub fn totals(&self) -> Result<Vec<Totals>> {
-        let size = self.layout.stage_size();
-        let stages = self.for_each_stage(None, |stage, schedule, tensors| {
+        self.totals_with(None, None)
+    }
+
+    /// The same on a device, which has launch tables if it is a GPU.
+    pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
+        self.totals_with(device.gpu().map(Card::of), clip)
+    }
+
+    /// The same on a card that need not be here.
+    pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<Totals>> {
+        self.totals_with(Some(Card { hopper: true, multiprocessors }), None)
+    }
+
+    fn totals_with(&self, card: Option<Card>, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
+        let (size, tiler) =
+            (self.layout.stage_size(), card.map(|card| Tiler::new(card, self.settings.product)));
+        let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());
+        let record_bytes: usize = guard_group.into_iter().chain([size]).map(Team::bytes_for).sum();
+        let stages = self.for_each_stage(clip, |stage, schedule, tensors| {
             let of_rank = |rank: usize| {
+                let (plan, state) = (schedule.plan(rank), schedule.state_map(rank));
+                let factors = schedule.request.clip.len();
+                let tables = tiler.as_ref().map_or(Ok(0), |tiler| {
+                    cuda::table_bytes(&plan, tiler, tensors.len(), factors)
+                })?;
+                let ledger = Ledger::of_workspace(plan.workspace_bytes, tables + record_bytes)
+                    .with_state(Bank::ALL.map(|bank| state.bytes(bank)));
                 let mut totals =
-                    Totals { rank: stage * size + rank, stage, ..Totals::of(&schedule.plan(rank)) };
+                    Totals { rank: stage * size + rank, stage, ledger, ..Totals::of(&plan) };
                 for (entry, spec) in tensors {
                     let elements: usize =
                         spec.sharding.block(&entry.shape, rank)?.shape().iter().product();
                     totals.weight_bytes += elements * entry.dtype.bytes();
-                    totals.state_bytes += elements * state_bytes(entry, &self.options[entry.group]);
                 }
                 Ok(totals)
             };
@@ -75,16 +103,15 @@ impl Setup<'_> {
             let own =
                 self.model.tensors.iter().zip(&placed).filter(|(_, placed)| placed.stage == stage);
             let specs = own.clone().map(|(entry, placed)| {
-                let Options { scale, ref iteration, .. } = self.options[entry.group];
-                let Entry { name, shape, route, .. } = entry.clone();
-                TensorSpec {
+                let Entry { name, shape, dtype, route, group, .. } = entry;
+                TensorSpec::new(
                     name,
                     shape,
-                    route,
-                    sharding: placed.sharding.clone(),
-                    scale,
-                    iteration: iteration.clone(),
-                }
+                    *dtype,
+                    route.clone(),
+                    placed.sharding.clone(),
+                    &self.options[*group],
+                )
             });
             let tensors: Vec<TensorSpec> = specs.collect();
             let find = |name: &str| {
@@ -112,15 +139,9 @@ impl Setup<'_> {
     }
 }
 
-/// For each element.
-fn state_bytes(entry: &Entry, options: &Options) -> usize {
-    let moments = if entry.route == Route::AdamW { 8 } else { options.momentum_type.bytes() };
-    moments + if options.master_weights && entry.dtype != DType::F32 { 4 } else { 0 }
-}
-
 impl Totals {
     fn of(plan: &Plan) -> Self {
-        let mut totals = Self { workspace_bytes: plan.workspace_bytes, ..Self::default() };
+        let mut totals = Self::default();
         let bytes = |messages: &[Message]| {
             messages.iter().map(|message| message.bytes.len()).sum::<usize>()
         };
@@ -151,9 +172,13 @@ impl Totals {
 /// are read back, and the whole tensors that they are compared with or assembled into.
 pub fn host_bytes(model: &Model, ranks: &[Totals], on_cpu: bool) -> usize {
     let of_rank = |rank: &Totals| {
-        let held = rank.weight_bytes + rank.state_bytes;
+        let held = rank.weight_bytes + rank.ledger.state_bytes + rank.ledger.pinned_bytes;
         // The CPU backend widens a batch to f32 as it works on it.
-        held + if on_cpu { held + rank.weight_bytes + 3 * rank.workspace_bytes } else { 0 }
+        held + if on_cpu {
+            held + rank.weight_bytes + 3 * rank.ledger.workspace_bytes()
+        } else {
+            rank.ledger.pinned_bytes
+        }
     };
     let largest = model.tensors.iter().map(Entry::elements).max().unwrap_or(0);
     ranks.iter().map(of_rank).sum::<usize>()
@@ -161,24 +186,7 @@ pub fn host_bytes(model: &Model, ranks: &[Totals], on_cpu: bool) -> usize {
         + (24 + 4 * ranks.len()) * largest
 }
 
-/// The host memory that is free or can be freed, within any container's limit. `None` off Linux.
-pub fn available_host_bytes() -> Option<usize> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let machine = line.split_whitespace().next()?.parse::<usize>().ok()? << 10;
-    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max")
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
-    Some(machine.min(container.unwrap_or(usize::MAX)))
-}
-
 /// Refuses a run before the system would kill it.
 pub fn require_host_bytes(bytes: usize, advice: &str) -> Result<()> {
-    match available_host_bytes().filter(|&available| available < bytes) {
-        None => Ok(()),
-        Some(available) => {
-            let detail = format!(" by forecast, {} MiB available{advice}", available >> 20);
-            Err(Error::OutOfMemory { place: "host".into(), bytes, detail })
-        }
-    }
+    host::require_bytes("host", bytes, &format!(" (by forecast){advice}"))
 }

@@ -3,6 +3,7 @@
 
 mod array;
 pub mod bench;
+mod ending;
 pub mod files;
 pub mod forecast;
 mod model;
@@ -10,11 +11,21 @@ pub mod parity;
 mod problem;
 mod rank;
 pub mod reference;
-mod snapshot;
+mod rig;
+mod stored;
 pub mod world;
 
 pub use array::Array;
+pub use ending::{Ending, Mismatch, TensorState};
 pub use model::{Entry, Model};
 pub use problem::{Problem, Step};
-pub use snapshot::{Mismatch, Snapshot, TensorState};
+pub use rig::Rig;
+pub use stored::Stored;
 pub use world::World;
+
+pub use crate::plan::Queue;
+
+/// Holds a GPU stream's later work back. The host does not wait.
+pub fn pause(device: &crate::Device, time: std::time::Duration) -> crate::Result<()> {
+    device.stream().map_or(Ok(()), |stream| stream.pause(time))
+}

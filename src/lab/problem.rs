@@ -1,12 +1,13 @@
 //! A whole run as whole tensors: weights, and each step's gradients and options.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::TensorFile;
-use super::{Array, Entry, Model};
+use super::files::{TensorFile, dtype_of};
+use super::{Array, Entry, Model, Stored};
 use crate::random::mix;
-use crate::{DType, Error, Options, QkClip, Result, Routing};
+use crate::{DType, Error, Offload, Options, QkClip, Result, Routing};
 
 /// Gives a tensor's weight for `None`, and its gradient, if it has one, for a step.
 type Values = Arc<dyn Fn(Option<usize>, &Entry) -> Result<Option<Array>> + Send + Sync>;
@@ -14,9 +15,16 @@ type Values = Arc<dyn Fn(Option<usize>, &Entry) -> Result<Option<Array>> + Send 
 #[derive(Clone)]
 pub struct Problem {
     pub model: Model,
-    /// At least one.
     pub steps: Vec<Step>,
     pub clip: Option<QkClip>,
+    /// The checkpoint that the weights and state start from.
+    pub resume: Option<PathBuf>,
+    /// Where to save after the last step, with the bytes of any extra file.
+    pub save: Option<(PathBuf, Option<Arc<[u8]>>)>,
+    /// For each group, if there are no steps.
+    idle_options: Vec<Options>,
+    /// The number that `values` knows the first step by.
+    first_step: usize,
     /// Values are made or read when they are wanted, so only one step's are held at a time.
     values: Values,
 }
@@ -26,6 +34,8 @@ pub struct Step {
     /// For each group.
     pub options: Vec<Options>,
     pub logits: Option<Vec<Vec<f32>>>,
+    /// The mode to switch to first.
+    pub offload: Option<Offload>,
 }
 
 impl Problem {
@@ -41,53 +51,34 @@ impl Problem {
         Self::new(model, options, steps, Arc::new(values))
     }
 
-    /// One step for each gradient file. Tensors that have no gradient in any are not part of it.
+    /// One step for each gradient file. Tensors that have no gradient in any are left out, unless
+    /// they are `kept` for later steps.
     pub fn from_files(
         weights: &Path,
         gradients: &[PathBuf],
         options: &Options,
         routing: &Routing,
+        kept: bool,
     ) -> Result<Self> {
         let weights = TensorFile::open(weights)?;
-        let gradients =
-            gradients.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        for file in &gradients {
-            for (name, gradient) in file.tensors() {
-                let (path, shape) = (weights.path.display(), &gradient.shape);
-                match weights.info(&name) {
-                    None => {
-                        return Err(Error::file(
-                            &file.path,
-                            format!("tensor {name} is not in {path}"),
-                        ));
-                    }
-                    Some(weight) if weight.shape != *shape => {
-                        let reason = format!(
-                            "tensor {name} has shape {shape:?}, but {:?} in {path}",
-                            weight.shape
-                        );
-                        return Err(Error::file(&file.path, reason));
-                    }
-                    Some(_) => file.float_type(&name, gradient)?,
-                };
-            }
-        }
+        let shape_of = |name: &str| weights.info(name).map(|info| info.shape.as_slice());
+        let gradients = open_gradients(gradients, &weights.path, shape_of)?;
 
         let mut tensors = Vec::new();
         for (name, info) in weights.tensors() {
-            if gradients.iter().any(|file| file.info(&name).is_some()) {
-                let dtype = super::files::dtype_of(info.dtype)
-                    .filter(|&dtype| dtype != DType::F16)
-                    .ok_or_else(|| {
-                        Error::file(
-                            &weights.path,
-                            format!(
-                                "tensor {name} has a gradient, so it must be F32 or BF16, not {}",
-                                info.dtype
-                            ),
-                        )
-                    })?;
-                tensors.push(Entry { dtype, ..Entry::new(name, &info.shape) });
+            let stepped = gradients.iter().any(|file| file.info(&name).is_some());
+            match dtype_of(info.dtype).filter(|&dtype| dtype != DType::F16) {
+                Some(dtype) if stepped || kept => {
+                    tensors.push(Entry { dtype, ..Entry::new(name, &info.shape) })
+                }
+                None if stepped => {
+                    let reason = format!(
+                        "tensor {name} has a gradient, so it must be F32 or BF16, not {}",
+                        info.dtype
+                    );
+                    return Err(Error::file(&weights.path, reason));
+                }
+                _ => {}
             }
         }
         let steps = gradients.len();
@@ -97,13 +88,63 @@ impl Problem {
         Ok(Self::new(Model { tensors }.routed(routing)?, options, steps, Arc::new(values)))
     }
 
+    /// Goes on from a checkpoint, with one step for each gradient file.
+    pub fn resumed(stored: &Stored, gradients: &[PathBuf]) -> Result<Self> {
+        let shapes: HashMap<&str, &[usize]> = stored
+            .model
+            .tensors
+            .iter()
+            .map(|entry| (entry.name.as_str(), &entry.shape[..]))
+            .collect();
+        let gradients =
+            open_gradients(gradients, &stored.folder, |name| shapes.get(name).copied())?;
+        let steps = gradients.len();
+        let values = move |step: Option<usize>, entry: &Entry| {
+            step.map_or(Ok(None), |step| gradients[step].array(&entry.name))
+        };
+        Ok(Self::new(stored.model.clone(), &Options::default(), steps, Arc::new(values))
+            .after(stored))
+    }
+
+    /// Goes on from a checkpoint, with the random gradients that an unbroken run would have had next.
+    pub fn resumed_at_random(stored: &Stored, steps: usize, seed: u64) -> Self {
+        let random = Self::random(stored.model.clone(), &Options::default(), steps, seed);
+        Self { first_step: stored.steps, ..random.after(stored) }
+    }
+
+    fn after(mut self, stored: &Stored) -> Self {
+        self.steps.iter_mut().for_each(|step| step.options = stored.options.clone());
+        Self { resume: Some(stored.folder.clone()), idle_options: stored.options.clone(), ..self }
+    }
+
     fn new(model: Model, options: &Options, steps: usize, values: Values) -> Self {
+        let idle_options = vec![options.clone()];
+        let steps =
+            vec![Step { options: idle_options.clone(), logits: None, offload: None }; steps];
         Self {
             model,
-            steps: vec![Step { options: vec![options.clone()], logits: None }; steps],
+            steps,
             clip: None,
+            resume: None,
+            save: None,
+            idle_options,
+            first_step: 0,
             values,
         }
+    }
+
+    /// The steps before this one, which end with a save, and the rest, which resume from it.
+    pub fn split(&self, step: usize, folder: &Path) -> [Self; 2] {
+        let part = |steps: &[Step]| Self {
+            steps: steps.into(),
+            idle_options: self.options().into(),
+            ..self.clone()
+        };
+        let (before, after) = self.steps.split_at(step);
+        [
+            Self { save: Some((folder.into(), None)), ..part(before) },
+            Self { resume: Some(folder.into()), first_step: self.first_step + step, ..part(after) },
+        ]
     }
 
     /// Passes every gradient through `change`, with its step and its tensor.
@@ -121,16 +162,49 @@ impl Problem {
         Self { values: Arc::new(values), ..self }
     }
 
+    /// Zeros, if a checkpoint will overwrite it.
     pub fn weight(&self, entry: &Entry) -> Result<Array> {
+        if self.resume.is_some() {
+            return Ok(Array::zeros(entry.dtype, &entry.shape));
+        }
         (self.values)(None, entry)?.ok_or_else(|| Error::tensor(&entry.name, "it has no weight"))
     }
 
     pub fn gradient(&self, step: usize, entry: &Entry) -> Result<Option<Array>> {
-        (self.values)(Some(step), entry)
+        (self.values)(Some(self.first_step + step), entry)
     }
 
     /// Each group's options at the start.
     pub fn options(&self) -> &[Options] {
-        self.steps.first().map_or(&[], |step| &step.options)
+        self.steps.first().map_or(&self.idle_options, |step| &step.options)
     }
+}
+
+/// Checks each gradient against the shape of its weight in `source`.
+fn open_gradients<'a>(
+    paths: &[PathBuf],
+    source: &Path,
+    shape_of: impl Fn(&str) -> Option<&'a [usize]>,
+) -> Result<Vec<TensorFile>> {
+    let open = |path: &PathBuf| {
+        let (file, source) = (TensorFile::open(path)?, source.display());
+        for (name, gradient) in file.tensors() {
+            let fault = match shape_of(&name) {
+                None => format!("tensor {name} is not in {source}"),
+                Some(shape) if shape != gradient.shape => {
+                    format!(
+                        "tensor {name} has shape {:?}, but {shape:?} in {source}",
+                        gradient.shape
+                    )
+                }
+                Some(_) => {
+                    file.float_type(&name, gradient)?;
+                    continue;
+                }
+            };
+            return Err(Error::file(path, fault));
+        }
+        Ok(file)
+    };
+    paths.iter().map(open).collect()
 }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Array, Entry, Problem, Snapshot, TensorState};
+use super::{Array, Ending, Entry, Problem, TensorState};
 use crate::transport::Transport;
 use crate::{
-    Block, Device, Error, Group, Layout, Optimizer, Outcome, Parameter, QkClip, Result, Settings,
-    Tensor,
+    Block, Device, Error, Group, Layout, Optimizer, Options, Outcome, Parameter, QkClip, Result,
+    Settings, Tensor,
 };
 
 /// Connects this rank to a range of ranks that includes it.
@@ -21,6 +21,8 @@ pub(super) struct Rank<'a> {
     held: Vec<(&'a Entry, Block, Tensor)>,
     /// Which of the problem's attention layers are in its stage.
     layers: Vec<usize>,
+    guard: bool,
+    transport: Option<Arc<dyn Transport>>,
 }
 
 impl<'a> Rank<'a> {
@@ -59,16 +61,31 @@ impl<'a> Rank<'a> {
                 ..*clip
             });
         }
-        if size > 1 {
-            builder = builder.transport(connect(stage * size..(stage + 1) * size)?);
+        let transport =
+            (size > 1).then(|| connect(stage * size..(stage + 1) * size)).transpose()?;
+        if let Some(transport) = &transport {
+            builder = builder.transport(transport.clone());
         }
         if layout.stages() > 1 {
             builder = builder.guard_group(connect(0..layout.world_size())?);
         }
-        Ok(Self { problem, optimizer: builder.build()?, device, held, layers })
+        Ok(Self {
+            problem,
+            optimizer: builder.build()?,
+            device,
+            held,
+            layers,
+            guard: settings.guard,
+            transport,
+        })
     }
 
-    pub fn run(mut self) -> Result<Snapshot> {
+    pub fn run(mut self) -> Result<Ending> {
+        let ledger = self.optimizer.ledger();
+        if let Some(folder) = &self.problem.resume {
+            self.optimizer.load(folder)?;
+            self.set_options(self.problem.options())?;
+        }
         let skipped =
             (0..self.problem.steps.len()).map(|step| self.step(step)).collect::<Result<_>>()?;
         self.optimizer.synchronize()?;
@@ -92,15 +109,29 @@ impl<'a> Rank<'a> {
             ))
         };
         let tensors = self.held.iter().map(download).collect::<Result<_>>()?;
-        Ok(Snapshot { tensors, skipped, product_kernels: self.optimizer.product_kernels() })
+        let product_kernels = self.optimizer.product_kernels();
+        let registration = self.transport.as_ref().and_then(|transport| transport.registration());
+        let ending = Ending { tensors, skipped, product_kernels, ledger, registration };
+        if let Some((folder, extra)) = &self.problem.save {
+            // A run that has diverged must not replace a good checkpoint.
+            if self.guard {
+                ending.check_finite(self.problem)?;
+            }
+            self.optimizer.save_with(folder, extra.as_deref())?;
+        }
+        Ok(ending)
+    }
+
+    fn set_options(&mut self, groups: &[Options]) -> Result<()> {
+        let mut groups = groups.iter().cloned().enumerate();
+        groups.try_for_each(|(group, options)| self.optimizer.set_options(group, options))
     }
 
     /// Returns the tensor that made the guard skip it, if one did.
     fn step(&mut self, number: usize) -> Result<Option<String>> {
         let step = &self.problem.steps[number];
-        for (group, options) in step.options.iter().enumerate() {
-            self.optimizer.set_options(group, options.clone())?;
-        }
+        self.set_options(&step.options)?;
+        step.offload.map_or(Ok(()), |offload| self.optimizer.set_offload(offload))?;
         let upload = |(entry, block, _): &(&Entry, Block, Tensor)| {
             self.problem
                 .gradient(number, entry)?

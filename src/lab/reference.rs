@@ -6,14 +6,18 @@ use ndarray::{ArrayD, ArrayView2};
 use orthostep_oracle::{self as oracle, Format, truth};
 use rayon::prelude::*;
 
-use super::{Array, Entry, Problem, Snapshot, TensorState};
+use super::{Array, Ending, Entry, Problem, TensorState, stored};
 use crate::{DType, Heads, Iteration, Method, MomentumForm, Options, Result, Route, Scale};
 
 /// The weights and state that every backend and layout must end with.
-pub fn run(problem: &Problem, guard: bool) -> Result<Snapshot> {
+pub fn run(problem: &Problem, guard: bool) -> Result<Ending> {
     let entries = &problem.model.tensors;
-    let mut tensors =
-        entries.iter().map(|entry| Tracked::new(problem, entry)).collect::<Result<Vec<_>>>()?;
+    let mut saved = problem.resume.is_some().then(|| stored::read_whole(problem)).transpose()?;
+    let start = |entry: &Entry| match saved.as_mut().and_then(|saved| saved.remove(&entry.name)) {
+        Some(state) => Ok(Tracked::resumed(&state)),
+        None => Tracked::new(problem, entry),
+    };
+    let mut tensors = entries.iter().map(start).collect::<Result<Vec<_>>>()?;
     let mut skipped = Vec::new();
     for (number, step) in problem.steps.iter().enumerate() {
         step.options.iter().try_for_each(Options::validate)?;
@@ -60,11 +64,12 @@ pub fn run(problem: &Problem, guard: bool) -> Result<Snapshot> {
         }
     }
     let finish = |(entry, tensor): (&Entry, Tracked)| (entry.name.clone(), tensor.finish(entry));
-    Ok(Snapshot {
-        tensors: entries.iter().zip(tensors).map(finish).collect(),
-        skipped,
-        product_kernels: Vec::new(),
-    })
+    let tensors = entries.iter().zip(tensors).map(finish).collect();
+    let ending = Ending { tensors, skipped, ..Ending::default() };
+    if guard && problem.save.is_some() {
+        ending.check_finite(problem)?;
+    }
+    stored::write_whole(problem, &ending).map(|()| ending)
 }
 
 struct Tracked {
@@ -92,6 +97,22 @@ impl Tracked {
             momentum_type: if adamw { DType::F32 } else { options.momentum_type },
             steps: 0,
         })
+    }
+
+    fn resumed(state: &TensorState) -> Self {
+        let [master, variance] =
+            [&state.master, &state.variance].map(|array| array.as_ref().map(Array::to_ndarray));
+        Self {
+            weight: oracle::Weight {
+                master,
+                values: state.weight.to_ndarray(),
+                format: format(state.weight.dtype),
+            },
+            variance,
+            momentum: state.momentum.to_ndarray(),
+            momentum_type: state.momentum.dtype,
+            steps: state.steps,
+        }
     }
 
     fn step(&mut self, entry: &Entry, options: &Options, gradient: &ArrayD<f32>) {

@@ -38,6 +38,17 @@ impl Rectangle {
     }
 }
 
+/// Runs of a whole tensor that are equally long and equally far apart, and consecutive in a block.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Stripe {
+    /// Its first element in the block, and in the whole tensor.
+    pub local: usize,
+    pub whole: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub stride: usize,
+}
+
 impl Block {
     /// The shape of the rank's own tensor.
     pub fn shape(&self) -> Vec<usize> {
@@ -47,11 +58,40 @@ impl Block {
         }
     }
 
+    /// Whether a tensor of this shape can be the block. PyTorch gives an empty shard whichever empty
+    /// shape comes to hand.
+    pub(crate) fn is_held_by(&self, shape: &[usize]) -> bool {
+        shape == self.shape() || (self.len() == 0 && shape.contains(&0))
+    }
+
     /// The number of elements, without padding.
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Box(ranges) => ranges.iter().map(Range::len).product(),
             Self::Flat { elements, .. } => elements.len(),
+        }
+    }
+
+    /// Whether all of it is inside a tensor of this shape.
+    pub(crate) fn fits(&self, shape: &[usize]) -> bool {
+        match self {
+            Self::Box(ranges) => {
+                ranges.len() == shape.len()
+                    && ranges.iter().zip(shape).all(|(range, &size)| range.end <= size)
+            }
+            Self::Flat { elements, .. } => elements.end <= shape.iter().product(),
+        }
+    }
+
+    /// False only if the two have no element in common.
+    pub(crate) fn may_meet(&self, other: &Self, shape: &[usize]) -> bool {
+        match (self, other) {
+            (Self::Box(own), Self::Box(other)) => {
+                own.iter().zip(other).all(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
+            }
+            (Self::Flat { elements, .. }, other) | (other, Self::Flat { elements, .. }) => {
+                !other.local(shape, elements.clone()).is_empty()
+            }
         }
     }
 
@@ -121,6 +161,26 @@ impl Block {
                 start..start + len
             })
         })
+    }
+
+    /// [`Self::runs`], in few pieces.
+    pub(crate) fn stripes(&self, shape: &[usize], elements: Range<usize>) -> Vec<Stripe> {
+        /// Kernels reach within a stripe with 32 bits, and the driver limits a stride's bytes to 31.
+        const MAX_REACH: usize = 1 << 28;
+        let (mut all, mut local) = (Vec::<Stripe>::new(), elements.start);
+        for run in self.runs(shape, elements) {
+            let (whole, columns) = (run.start, run.len());
+            match all.last_mut().filter(|s| s.columns == columns && run.end - s.whole <= MAX_REACH)
+            {
+                Some(last) if last.rows == 1 || whole == last.whole + last.rows * last.stride => {
+                    last.stride = (whole - last.whole) / last.rows;
+                    last.rows += 1;
+                }
+                _ => all.push(Stripe { local, whole, rows: 1, columns, stride: columns }),
+            }
+            local += columns;
+        }
+        all
     }
 
     /// The block's part of a matrix, in order.

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use block::Block;
-pub(crate) use block::Rectangle;
+pub(crate) use block::{Rectangle, Stripe};
 pub use named::Layout;
 
 use crate::{Error, Result};
@@ -127,6 +127,14 @@ impl Sharding {
             *range = split(range.clone(), self.mesh[axis], self.coordinate(rank, axis));
         }
         Ok(Block::Box(ranges))
+    }
+
+    /// How many whole copies of the tensor the ranks hold.
+    pub(crate) fn replicas(&self) -> usize {
+        let axes = self.mesh.iter().zip(&self.placements);
+        axes.filter(|&(_, &placement)| placement == Placement::Replicate)
+            .map(|(size, _)| size)
+            .product()
     }
 
     /// Which whole copy of the tensor a rank helps to hold, and which piece of a copy it holds.

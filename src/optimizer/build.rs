@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::programs::Programs;
 use super::roster::Roster;
-use super::team::{Claim, Team};
-use super::{Group, Optimizer, Rank, State, claims};
-use crate::backend::{Arithmetic, Bindings, Engine, NO_BAD_TENSOR};
-use crate::plan::{Move, Op, Place, Plan, Role, Slot, Work, spans};
-use crate::transport::Transport;
-use crate::{DType, Device, QkClip, Result, Route, Settings, Tensor};
+use super::{Group, Optimizer, Rank, claims};
+use crate::backend::{Arithmetic, Bindings, Engine};
+use crate::memory::Store;
+use crate::plan::{Move, Op, Plan, Role, Work, spans};
+use crate::transport::{Team, Transport};
+use crate::{Device, QkClip, Result, Settings};
 
 /// The parts of an [`Optimizer`], from [`Optimizer::builder`].
 #[must_use]
@@ -70,16 +70,14 @@ impl Builder {
             };
             Ok((rank, claim))
         });
-        let agreed =
-            team.agree(built.as_ref().map(|(_, claim)| claim as &dyn Claim), NO_BAD_TENSOR, |_| {
-                Ok(())
-            });
-        let built = agreed.and(built);
-        if let Some(group) = &guard_group {
-            let nothing: &dyn Claim = &Vec::new();
-            group.agree(built.as_ref().map(|_| nothing), NO_BAD_TENSOR, |_| Ok(()))?;
-        }
-        Ok(Optimizer { rank: built?.0, team, guard_group, broken: None })
+        let built = team.agree_on(built, |(_, claim)| claim.clone());
+        let built =
+            built.and_then(|(mut rank, _)| rank.programs.prepare_exchanges(&team).map(|()| rank));
+        let rank = match &guard_group {
+            Some(group) => group.together(built),
+            None => built,
+        }?;
+        Ok(Optimizer { rank, team, guard_group, broken: None })
     }
 }
 
@@ -103,39 +101,26 @@ impl Rank {
             roster.specs.len(),
             head_rows.len(),
         )?);
-        let mut rank = Self { roster, states: Vec::new(), settings, clip, head_rows, programs };
-
-        rank.select_program(&(vec![true; rank.roster.specs.len()], rank.clip.is_some()), team)?;
-        for (tensor, weight) in rank.roster.weights.iter().enumerate() {
-            let (options, zeros) = (rank.roster.options_of(tensor), |dtype| {
-                Tensor::zeros(device, dtype, weight.shape())
-            });
-            let adamw = rank.roster.specs[tensor].route == Route::AdamW;
-            let has_master = options.master_weights && weight.dtype() != DType::F32;
-            rank.states.push(State {
-                momentum: zeros(if adamw { DType::F32 } else { options.momentum_type })?,
-                variance: adamw.then(|| zeros(DType::F32)).transpose()?,
-                master: has_master.then(|| zeros(DType::F32)).transpose()?,
-                steps: 0,
-            });
-        }
-        rank.fill_masters(device).map(|()| rank)
+        // Planning checks the routes, so it comes before the state is allocated.
+        let store = Store::new(device, &[], &[], settings.offload)?;
+        let mut rank = Self { roster, store, settings, clip, head_rows, programs };
+        rank.plan_again(team)?;
+        let Roster { specs, weights, .. } = &rank.roster;
+        rank.store = Store::new(device, specs, weights, rank.settings.offload)?;
+        rank.fill_masters().map(|()| rank)
     }
 
-    /// Widens the weights into their master copies.
-    fn fill_masters(&self, device: &Device) -> Result<()> {
-        let mut bindings = Bindings::default();
+    /// Widens the weights into their master copies. A kernel can write pinned memory where it lies,
+    /// so this needs no staging.
+    pub(super) fn fill_masters(&self) -> Result<()> {
+        let (device, mut bindings) = (self.programs.device(), Bindings::default());
         let mut moves = Vec::new();
-        for (weight, state) in self.roster.weights.iter().zip(&self.states) {
+        for (weight, state) in self.roster.weights.iter().zip(&self.store.states) {
             let Some(master) = &state.master else { continue };
-            moves.extend(spans(bindings.tensors.len(), 0..weight.len()).map(|span| {
-                let place =
-                    |role| Place::consecutive(Slot::Tensor(span.tensor, role), span.elements.start);
-                Move {
-                    source: place(Role::Weight),
-                    target: place(Role::Master),
-                    count: span.elements.len(),
-                }
+            moves.extend(spans(bindings.tensors.len(), 0..weight.len()).map(|span| Move {
+                source: span.place(Role::Weight),
+                target: span.place(Role::Master),
+                count: span.elements.len(),
             }));
             bindings.tensors.push([Some(weight), None, Some(master), None, None]);
         }

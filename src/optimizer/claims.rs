@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use super::roster::Roster;
-use super::team::Claim;
 use crate::backend::Arithmetic;
+use crate::transport::Claim;
 use crate::{QkClip, Settings};
 
 pub(super) fn at_start(

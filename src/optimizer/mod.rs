@@ -2,23 +2,28 @@
 
 mod build;
 mod claims;
+mod group;
+mod offload;
 mod orthogonalizer;
-mod parameter;
 mod programs;
 mod rates;
 mod roster;
+mod saving;
+mod snapshot;
 mod step;
-mod team;
 
 pub use build::Builder;
+pub use group::Group;
 pub use orthogonalizer::Orthogonalizer;
-pub use parameter::{Group, Parameter, State};
 use programs::Programs;
 use roster::Roster;
-use team::Team;
+pub use snapshot::Snapshot;
 
+use crate::memory::Store;
 use crate::model::HeadRows;
-use crate::{Device, Error, Options, QkClip, Result, Route, Settings, Tensor};
+use crate::plan::Bank;
+use crate::transport::Team;
+use crate::{Device, Error, Ledger, Options, QkClip, Result, Route, Settings, State, Tensor};
 
 /// Muon for matrices and AdamW for the rest, on one rank or as one of many.
 ///
@@ -27,14 +32,14 @@ pub struct Optimizer {
     rank: Rank,
     team: Team,
     guard_group: Option<Team>,
-    /// Set when a step stops part-way. Every later one then fails.
+    /// Set when a step stops part-way. Every later one then fails, until a load or a restore.
     broken: Option<Error>,
 }
 
 /// Everything that one rank has by itself.
 struct Rank {
     roster: Roster,
-    states: Vec<State>,
+    store: Store,
     settings: Settings,
     clip: Option<QkClip>,
     head_rows: Vec<HeadRows>,
@@ -134,7 +139,7 @@ impl Optimizer {
 
     /// A parameter's state. It exists from the start.
     pub fn state(&self, name: &str) -> Option<&State> {
-        self.rank.roster.find(name).map(|tensor| &self.rank.states[tensor])
+        self.rank.roster.find(name).map(|tensor| &self.rank.store.states[tensor])
     }
 
     /// Where a parameter went.
@@ -147,11 +152,11 @@ impl Optimizer {
         self.rank.programs.product_kernels()
     }
 
-    /// All the memory held apart from state: scratch, exchange buffers and tables.
-    pub fn workspace_bytes(&self) -> usize {
-        self.rank.programs.workspace_bytes()
-            + self.team.bytes()
-            + self.guard_group.as_ref().map_or(0, Team::bytes)
+    /// The memory that it holds on this rank.
+    pub fn ledger(&self) -> Ledger {
+        let mut ledger = self.rank.programs.ledger();
+        ledger.table_bytes += self.team.bytes() + self.guard_group.as_ref().map_or(0, Team::bytes);
+        ledger.with_state(Bank::ALL.map(|bank| self.rank.store.bank(bank).len()))
     }
 
     /// Lets a test plant a fault in the plan of a step with every gradient.

@@ -58,6 +58,6 @@ impl Orthogonalizer {
 
     /// The memory held: scratch and tables.
     pub fn workspace_bytes(&self) -> usize {
-        self.programs.workspace_bytes()
+        self.programs.ledger().workspace_bytes()
     }
 }

@@ -1,8 +1,9 @@
 //! An engine with the programs that it ran most recently.
 
 use crate::backend::{Bindings, Engine, Program, Run};
-use crate::plan::Plan;
-use crate::{Device, Error, Result};
+use crate::plan::{Arena, Plan};
+use crate::transport::Team;
+use crate::{Device, Error, Ledger, Result};
 
 /// Enough for a few patterns of absent gradients to alternate, and few enough to bound the tables.
 const KEPT: usize = 8;
@@ -41,17 +42,34 @@ impl<Key: Clone + PartialEq> Programs<Key> {
         self.engine.bind(program, bindings)
     }
 
+    /// Whether the selected program needs [`Self::prepare_exchanges`] before it can run.
+    pub fn lacks_exchanges(&self) -> bool {
+        self.recent
+            .last()
+            .is_some_and(|(_, program)| self.engine.lacks(&program.plan, Arena::Exchange))
+    }
+
+    pub fn prepare_exchanges(&mut self, team: &Team) -> Result<()> {
+        let Some((_, program)) = self.recent.last() else { return Ok(()) };
+        self.engine.prepare_exchanges(&program.plan, team)
+    }
+
     pub fn forget(&mut self) {
         self.recent.clear();
+    }
+
+    /// Also gives back the scratch and the staging ring.
+    pub fn release(&mut self) {
+        self.forget();
+        self.engine.release();
     }
 
     pub fn product_kernels(&self) -> Vec<String> {
         self.recent.last().map(|(_, program)| program.product_kernels()).unwrap_or_default()
     }
 
-    pub fn workspace_bytes(&self) -> usize {
-        self.engine.workspace_bytes()
-            + self.recent.iter().map(|(_, program)| program.table_bytes()).sum::<usize>()
+    pub fn ledger(&self) -> Ledger {
+        self.engine.ledger(self.recent.iter().map(|(_, program)| program))
     }
 
     #[cfg(test)]

@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{Group, Parameter};
+use super::Group;
 use crate::model::MAX_TENSORS;
 use crate::plan::TensorSpec;
-use crate::{DType, Device, Error, Options, Result, Sharding, Tensor};
+use crate::{Device, Error, Options, Parameter, Result, Tensor};
 
 pub(super) struct Roster {
     /// For each group.
@@ -45,18 +45,12 @@ impl Roster {
 
         for (group, Group { options, routing, parameters }) in groups.into_iter().enumerate() {
             options.validate()?;
-            for Parameter { name, weight, shape, sharding, route } in parameters {
+            for parameter in parameters {
+                let (sharding, _) = parameter.place(device, rank, world_size)?;
+                let Parameter { name, weight, shape, route, .. } = parameter;
                 let route = route.unwrap_or_else(|| routing.route(&name, &shape).0);
-                let sharding = sharding.map_or_else(|| Sharding::replicated(world_size), Ok)?;
-                let spec = TensorSpec {
-                    name: name.clone(),
-                    shape,
-                    route,
-                    sharding,
-                    scale: options.scale,
-                    iteration: options.iteration.clone(),
-                };
-                check_weight(&spec, &weight, device, rank, world_size)?;
+                let spec =
+                    TensorSpec::new(&name, &shape, weight.dtype(), route, sharding, &options);
 
                 // Unrelated empty tensors may share a null address, or one offset of a flat buffer.
                 let identifiable =
@@ -160,44 +154,4 @@ impl Roster {
         }
         Ok(gradients)
     }
-}
-
-fn check_weight(
-    spec: &TensorSpec,
-    weight: &Tensor,
-    device: &Device,
-    rank: usize,
-    world_size: usize,
-) -> Result<()> {
-    let refuse = |reason: String| Err(Error::tensor(&spec.name, reason));
-    if weight.dtype() == DType::F16 {
-        return refuse("weights must be f32 or bf16, not f16".into());
-    }
-    if !device.reaches(weight.memory()) {
-        return refuse(format!(
-            "it is on {}, but the optimizer is on {device}",
-            weight.memory().device()
-        ));
-    }
-    if weight.overlaps_itself() {
-        return refuse(format!("the elements of {weight:?} overlap, so they cannot be updated"));
-    }
-    if spec.sharding.world_size() != world_size {
-        return refuse(format!(
-            "its mesh has {} ranks, but the optimizer has {world_size}",
-            spec.sharding.world_size()
-        ));
-    }
-    crate::model::checked_len(&spec.name, &spec.shape)?;
-    let block =
-        spec.sharding.block(&spec.shape, rank).map_err(|error| Error::tensor(&spec.name, error))?;
-    // PyTorch gives an empty shard whichever empty shape comes to hand.
-    let both_empty = weight.len() == 0 && block.len() == 0;
-    if weight.shape() != block.shape() && !both_empty {
-        let (whole, own, given) = (&spec.shape, block.shape(), weight.shape());
-        return refuse(format!(
-            "rank {rank}'s block of {whole:?} has shape {own:?}, not {given:?}"
-        ));
-    }
-    Ok(())
 }

@@ -1,10 +1,10 @@
 //! One step: check, guard, agree, and issue the plan.
 
 use super::claims::AtStep;
-use super::team::{Claim, Team};
 use super::{Optimizer, Outcome, ProgramKey, Rank, rates};
 use crate::backend::{Bindings, NO_BAD_TENSOR};
-use crate::plan::{Request, Schedule};
+use crate::plan::{Bank, Request, Schedule};
+use crate::transport::{Claim, Team};
 use crate::{Error, Result, Route, Tensor};
 
 /// Each clipped layer's largest logit for each query head.
@@ -19,19 +19,22 @@ impl Optimizer {
         self.broken.clone().map_or(Ok(()), Err)?;
         let Self { rank, team, guard_group, broken } = self;
         let checked = rank.prepare(gradients, logits, team);
-        let Rank { roster, states, settings, clip, head_rows, programs } = &mut *rank;
+        let Rank { roster, store, settings, clip, head_rows, programs } = &mut *rank;
 
-        let mut bindings = Bindings::default();
+        let mut bindings =
+            Bindings { pinned: Some(store.bank(Bank::Pinned)), ..Bindings::default() };
         let mut verdict = NO_BAD_TENSOR;
         for (tensor, gradient) in checked.iter().flatten().enumerate() {
-            let (state, options) = (&states[tensor], roster.options_of(tensor));
-            let weight = Some(&roster.weights[tensor]);
+            let (state, options) = (&store.states[tensor], roster.options_of(tensor));
+            // Kernels find offloaded state in the staging ring.
+            let [master, momentum, variance] =
+                state.buffers().map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
             bindings.tensors.push([
-                weight,
+                Some(&roster.weights[tensor]),
                 *gradient,
-                state.master.as_ref(),
-                Some(&state.momentum),
-                state.variance.as_ref(),
+                master,
+                momentum,
+                variance,
             ]);
             bindings.rates.push(match roster.specs[tensor].route {
                 Route::AdamW => rates::adamw(options, state.steps + 1),
@@ -51,6 +54,7 @@ impl Optimizer {
             verdict = query.map_or(verdict, |tensor| tensor as u32);
         }
         let present: Vec<bool> = checked.iter().flatten().map(Option::is_some).collect();
+        let (device, lacks_exchanges) = (programs.device().clone(), programs.lacks_exchanges());
         let run = checked.and_then(|_| programs.bind(&bindings));
 
         // With nobody to ask and nothing to look at, the host need not wait at all.
@@ -63,6 +67,13 @@ impl Optimizer {
         } else {
             run.as_ref().map(|_| verdict).map_err(Clone::clone)
         };
+        // Other gradients than usual can need larger exchanges. Ranks now know that all do alike.
+        let run = if lacks_exchanges && agreed == Ok(NO_BAD_TENSOR) {
+            programs.prepare_exchanges(team).and_then(|()| programs.bind(&bindings))
+        } else {
+            run
+        };
+        let agreed = agreed.and_then(|verdict| run.as_ref().map(|_| verdict).map_err(Clone::clone));
         // Queued work goes on after an exchange is aborted, with whatever its buffers hold.
         if let (Err(_), Err(error)) = (&agreed, team.check()) {
             return Err(broken.insert(stopped_part_way(&error)).clone());
@@ -75,16 +86,18 @@ impl Optimizer {
             return Ok(Outcome::Skipped { tensor });
         }
 
-        if let Err(error) = run?.execute(team.transport()) {
-            let reason = format!("rank {} failed: {error}", team.rank());
+        let run = run?;
+        let begun =
+            roster.weights.iter().try_for_each(|weight| weight.memory().begin_change(&device));
+        if let Err(error) = begun.and_then(|()| run.execute(team.transport())) {
             [Some(&*team), guard_group.as_ref()]
                 .into_iter()
                 .flatten()
-                .filter_map(Team::transport)
-                .for_each(|transport| transport.abort(&reason));
+                .for_each(|team| team.abort(&error));
             return Err(broken.insert(stopped_part_way(&error)).clone());
         }
-        states
+        store
+            .states
             .iter_mut()
             .zip(present)
             .for_each(|(state, present)| state.steps += u64::from(present));

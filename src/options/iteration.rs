@@ -1,5 +1,6 @@
 //! The options of the Newton-Schulz iteration.
 
+use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -52,6 +53,22 @@ impl Coefficients {
             Self::Quintic => QUINTIC.get(step).copied().unwrap_or(CONVERGING),
             Self::PolarExpress => POLAR_EXPRESS.get(step).map_or(CONVERGING, with_margin),
             Self::Custom(rows) => rows[step.min(rows.len() - 1)],
+        }
+    }
+}
+
+/// Writes what [`FromStr`] reads, with no loss.
+impl fmt::Display for Coefficients {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Classic => f.write_str("classic"),
+            Self::Quintic => f.write_str("quintic"),
+            Self::PolarExpress => f.write_str("polar-express"),
+            Self::Custom(rows) => {
+                let rows: Vec<String> =
+                    rows.iter().map(|[a, b, c]| format!("{a},{b},{c}")).collect();
+                f.write_str(&rows.join(";"))
+            }
         }
     }
 }

@@ -10,7 +10,8 @@ use std::fmt::Display;
 pub use dtype::DType;
 pub use iteration::{Coefficients, Iteration, Method};
 pub(crate) use named::named;
-pub use settings::{Mode, ProductKernel, Settings};
+pub(crate) use settings::MIN_STAGING_BYTES;
+pub use settings::{Mode, Offload, ProductKernel, Settings};
 
 use crate::{Error, Result};
 

@@ -1,6 +1,7 @@
 //! Enums that users choose by name.
 
-/// Defines an enum with `ALL`, `name`, `Display` and a `FromStr` whose error lists the choices.
+/// Defines an enum with `ALL`, `name`, `Display` and a `FromStr` whose error lists the choices. It is
+/// stored by its name.
 macro_rules! named {
     ($(#[$meta:meta])* $option:literal, enum $name:ident {
         $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)+
@@ -38,6 +39,18 @@ macro_rules! named {
                     let choices = [$($text),+].join(", ");
                     $crate::Error::option($option, format!("'{text}' is not one of {choices}"))
                 })
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+                to.serialize_str(self.name())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
             }
         }
     };

@@ -35,6 +35,21 @@ named! {
     }
 }
 
+named! {
+    /// What is kept in pinned host memory, and streamed through the device at each step.
+    "offload", enum Offload {
+        /// Nothing.
+        None = "none",
+        /// Muon's momentum and AdamW's moments.
+        State = "state",
+        /// Those, and the master weights.
+        All = "all",
+    }
+}
+
+/// Two slots, each with room for a block of a master copy and of both moments.
+pub(crate) const MIN_STAGING_BYTES: usize = 128 << 10;
+
 /// The settings of a whole optimizer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -53,6 +68,11 @@ pub struct Settings {
     /// Chunks gathered ahead of the one being iterated. `None` is 1, or 0 if the workspace is
     /// too small for that.
     pub warmup_step: Option<usize>,
+    /// What is kept on the host.
+    pub offload: Offload,
+    /// The device memory that offloaded state passes through, at least 128 KiB. `None` is a
+    /// sixteenth of that state, and at most 256 MiB.
+    pub staging_bytes: Option<usize>,
 }
 
 impl Default for Settings {
@@ -64,13 +84,17 @@ impl Default for Settings {
             mode: Mode::Pipeline,
             chunk_size: None,
             warmup_step: None,
+            offload: Offload::None,
+            staging_bytes: None,
         }
     }
 }
 
 impl Settings {
     pub(crate) fn validate(&self) -> Result<()> {
-        require("chunk size", 0, self.chunk_size != Some(0), "at least 1")
+        require("chunk size", 0, self.chunk_size != Some(0), "at least 1")?;
+        let staging = self.staging_bytes.unwrap_or(MIN_STAGING_BYTES);
+        require("staging bytes", staging, staging >= MIN_STAGING_BYTES, "at least 128 KiB")
     }
 
     /// The part of the workspace that plans may use. The rest is left for launch tables.

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::{Matrices, Place, Role, SCALAR_BYTES, Slot, Span, Work};
+use super::{Arena, Matrices, Place, Role, SCALAR_BYTES, Slot, Span, Work};
 use crate::kernel::BLOCK;
 
-/// The workspace, in bytes, or one of a tensor's buffers, in elements. A master copy counts as its
-/// weight, and AdamW's second moment as its first, since they are only ever used together.
+/// An arena or the pinned pool, in bytes, or one of a tensor's buffers, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Buffer {
-    Workspace,
+    Workspace(Arena),
+    Pinned,
     Tensor(usize, Role),
 }
 
@@ -27,15 +27,19 @@ const WRITE: bool = true;
 struct Accesses(Vec<Access>);
 
 impl Accesses {
+    fn arena(&mut self, writes: bool, arena: Arena, start: usize, len: usize) {
+        self.0.push(Access { buffer: Buffer::Workspace(arena), range: start..start + len, writes });
+    }
+
     fn bytes(&mut self, writes: bool, start: usize, len: usize) {
-        self.0.push(Access { buffer: Buffer::Workspace, range: start..start + len, writes });
+        self.arena(writes, Arena::Scratch, start, len);
     }
 
     fn place(&mut self, writes: bool, place: Place, count: usize) {
         for run in place.runs(count) {
             match place.slot {
-                Slot::Workspace(dtype) => {
-                    self.bytes(writes, run.start * dtype.bytes(), run.len() * dtype.bytes())
+                Slot::Workspace(arena, dtype) => {
+                    self.arena(writes, arena, run.start * dtype.bytes(), run.len() * dtype.bytes())
                 }
                 Slot::Tensor(tensor, role) => {
                     self.0.push(Access { buffer: Buffer::Tensor(tensor, role), range: run, writes })
@@ -45,8 +49,13 @@ impl Accesses {
     }
 
     fn span(&mut self, writes: bool, span: &Span, role: Role) {
-        let place = Place::consecutive(Slot::Tensor(span.tensor, role), span.elements.start);
-        self.place(writes, place, span.elements.len());
+        self.place(writes, span.place(role), span.elements.len());
+    }
+
+    /// A master copy that the tensor does not have is listed too, which does no harm.
+    fn weights(&mut self, span: &Span) {
+        self.span(WRITE, span, Role::Weight);
+        self.span(WRITE, span, Role::Master);
     }
 
     fn sums(&mut self, start: usize, count: usize) {
@@ -95,25 +104,36 @@ impl Work {
             }
             Self::Update(items) => items.iter().for_each(|item| {
                 all.place(READ, item.source, item.span.elements.len());
-                all.span(WRITE, &item.span, Role::Weight);
+                all.weights(&item.span);
             }),
             Self::AdamW(spans) => spans.iter().for_each(|span| {
                 all.span(READ, span, Role::Gradient);
                 all.span(WRITE, span, Role::Momentum);
-                all.span(WRITE, span, Role::Weight);
+                all.span(WRITE, span, Role::Variance);
+                all.weights(span);
             }),
-            Self::QkClip(items) => {
-                items.iter().for_each(|item| all.span(WRITE, &item.span, Role::Weight))
+            Self::QkClip(items) => items.iter().for_each(|item| all.weights(&item.span)),
+            Self::Reduce(reduce) => {
+                for term in 0..reduce.terms {
+                    let start = reduce.source.start + term * reduce.stride;
+                    all.place(READ, Place { start, ..reduce.source }, reduce.count);
+                }
+                all.place(WRITE, reduce.target, reduce.count);
             }
             Self::Exchange(exchange) => {
-                exchange
-                    .sends
-                    .iter()
-                    .for_each(|send| all.bytes(READ, send.bytes.start, send.bytes.len()));
-                exchange
-                    .receives
-                    .iter()
-                    .for_each(|got| all.bytes(WRITE, got.bytes.start, got.bytes.len()));
+                for (writes, messages) in [(READ, &exchange.sends), (WRITE, &exchange.receives)] {
+                    for bytes in messages.iter().map(|message| &message.bytes) {
+                        all.arena(writes, Arena::Exchange, bytes.start, bytes.len());
+                    }
+                }
+            }
+            Self::Fetch(transfers) | Self::WriteBack(transfers) => {
+                let fetches = matches!(self, Self::Fetch(_));
+                for transfer in transfers {
+                    all.arena(fetches, Arena::Staging, transfer.staging, transfer.pinned.len());
+                    let range = transfer.pinned.clone();
+                    all.0.push(Access { buffer: Buffer::Pinned, range, writes: !fetches });
+                }
             }
         }
         all.0

@@ -1,8 +1,8 @@
 //! The iteration on a batch of equal matrices: its buffers, and its kernels from norm to U.
 
 use super::{
-    ALIGNMENT_BYTES, Builder, HALF_BYTES, Matrices, Move, Norms, Place, Product, SCALAR_BYTES,
-    Slot, Work,
+    ALIGNMENT_BYTES, Arena, Builder, HALF_BYTES, Matrices, Move, Norms, Place, Product,
+    SCALAR_BYTES, Slot, Work, reserve,
 };
 use crate::kernel::{BLOCK, Form};
 use crate::{DType, Iteration};
@@ -66,15 +66,17 @@ impl Kind<'_> {
         short * short * (oblong * long + square * short)
     }
 
-    /// Cuts `count` matrices into the fewest batches that fit, as equal as they can be.
+    /// Cuts `count` matrices into the fewest batches that fit and are within `limit`, as
+    /// equal as they can be.
     pub fn batch_sizes(
         &self,
         count: usize,
         budget_bytes: usize,
+        limit: usize,
     ) -> impl Iterator<Item = usize> + use<> {
         let alignment_bytes = (self.squares() + 5) * ALIGNMENT_BYTES;
-        let batches =
-            count.div_ceil((budget_bytes.saturating_sub(alignment_bytes) / self.bytes()).max(1));
+        let affordable = budget_bytes.saturating_sub(alignment_bytes) / self.bytes();
+        let batches = count.div_ceil(affordable.clamp(1, limit));
         (0..batches).map(move |batch| (count + batches - 1 - batch) / batches)
     }
 }
@@ -95,26 +97,33 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Lays the batch's buffers out in the workspace from byte `cursor` on.
-    pub fn new(builder: &mut Builder, mut cursor: usize, kind: Kind<'a>, count: usize) -> Self {
+    /// Lays the batch's buffers out in the scratch.
+    pub fn new(builder: &mut Builder, kind: Kind<'a>, count: usize) -> Self {
+        let mut cursor = 0;
         let mut matrices = |rows: usize, columns: usize| {
-            let (slot, stride) = (Slot::Workspace(kind.iteration.operand), padded(columns));
-            let start =
-                builder.reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
+            let (slot, stride) =
+                (Slot::Workspace(Arena::Scratch, kind.iteration.operand), padded(columns));
+            let start = reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
             Matrices { slot, start, rows, columns, stride }
         };
         let x = [(); 2].map(|()| matrices(kind.rows, kind.columns));
         let own_squares =
             (0..kind.own_squares()).map(|_| matrices(kind.short(), kind.short())).collect();
-        let sums = builder.reserve(&mut cursor, count * kind.blocks() * SCALAR_BYTES);
-        let factors = builder.reserve(&mut cursor, count * SCALAR_BYTES);
+        let sums = reserve(&mut cursor, count * kind.blocks() * SCALAR_BYTES);
+        let factors = reserve(&mut cursor, count * SCALAR_BYTES);
+        builder.need(Arena::Scratch, cursor);
         Self { kind, count, x, own_squares, sums, factors }
     }
 
     /// Where a matrix's d may be put: bf16, with no gaps between rows.
     pub fn direction(&self, index: usize) -> Place {
         let Place { start, columns, .. } = self.x[1].matrix(index);
-        Place { slot: Slot::Workspace(DType::Bf16), start, columns, stride: columns }
+        Place {
+            slot: Slot::Workspace(Arena::Scratch, DType::Bf16),
+            start,
+            columns,
+            stride: columns,
+        }
     }
 
     /// Where a matrix's block sums must be put.

@@ -48,7 +48,7 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
             let fault =
                 |what: &str| format!("{} {verb} {range:?} of {buffer:?} {what}", name(index));
             match buffer {
-                Buffer::Workspace if range.end > plan.workspace_bytes => {
+                Buffer::Workspace(arena) if range.end > plan.bytes(arena) => {
                     return Err(fault("past its end"));
                 }
                 Buffer::Tensor(_, Role::Gradient) if writes => {
@@ -70,7 +70,7 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
                 }
                 if writes {
                     *used = Use { writer: Some(index), ..Use::default() };
-                } else if buffer == Buffer::Workspace && used.writer.is_none() {
+                } else if matches!(buffer, Buffer::Workspace(_)) && used.writer.is_none() {
                     return Err(fault("before anything writes it"));
                 } else {
                     used.readers[queue] = Some(index);

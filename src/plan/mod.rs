@@ -5,25 +5,34 @@
 #[cfg(any(test, feature = "cli"))]
 mod access;
 mod batch;
+mod builder;
 #[cfg(any(test, feature = "cli"))]
 mod check;
 mod chunks;
 mod holding;
 mod op;
 mod orthogonalize;
+mod reduce;
 mod schedule;
 mod sections;
+mod staging;
+mod state;
 mod step;
 #[cfg(test)]
 mod tests;
 mod traffic;
 
+use builder::Builder;
 #[cfg(any(test, feature = "cli"))]
 pub(crate) use check::check;
 pub use op::Message;
 pub(crate) use op::*;
 pub(crate) use orthogonalize::plan_orthogonalize;
+pub(crate) use reduce::plan_reduce;
 pub(crate) use schedule::{Request, Schedule, TensorSpec};
+pub(crate) use state::{Bank, StateMap};
+
+use crate::options::named;
 
 /// What one rank does in one step.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +41,18 @@ pub(crate) struct Plan {
     pub guard: Vec<Span>,
     /// An order in which the operations may be issued.
     pub ops: Vec<Op>,
-    pub workspace_bytes: usize,
+    /// For each [`Arena`].
+    pub workspace_bytes: [usize; Arena::COUNT],
+}
+
+impl Plan {
+    pub fn bytes(&self, arena: Arena) -> usize {
+        self.workspace_bytes[arena as usize]
+    }
+
+    pub fn uses(&self, queue: Queue) -> bool {
+        self.ops.iter().any(|op| op.queue() == queue)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -42,64 +62,44 @@ pub(crate) struct Op {
     pub waits: Vec<usize>,
 }
 
-/// Operations on one stream run in the plan's order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Queue {
-    Compute,
-    Exchange,
+named! {
+    /// Operations on one stream run in the plan's order.
+    "stream", enum Queue {
+        /// Kernels, on the caller's stream.
+        Compute = "compute",
+        /// Traffic between ranks.
+        Exchange = "exchange",
+        /// Copies from the host.
+        Fetch = "fetch",
+        /// Copies to the host.
+        WriteBack = "write-back",
+    }
 }
 
 impl Queue {
-    pub const COUNT: usize = 2;
+    pub(crate) const COUNT: usize = Self::ALL.len();
 }
 
 impl Op {
     pub fn queue(&self) -> Queue {
-        if matches!(self.work, Work::Exchange(_)) { Queue::Exchange } else { Queue::Compute }
-    }
-}
-
-/// Collects operations, and gives them their waits.
-#[derive(Default)]
-struct Builder {
-    plan: Plan,
-    last_compute: Option<usize>,
-    /// The exchange that the next kernel must wait for.
-    awaited: Option<usize>,
-}
-
-impl Builder {
-    /// Adds a kernel, unless it has nothing to do.
-    fn kernel(&mut self, work: Work) {
-        if !work.is_empty() {
-            self.last_compute = Some(self.plan.ops.len());
-            self.plan.ops.push(Op { work, waits: self.awaited.take().into_iter().collect() });
+        match self.work {
+            Work::Exchange(_) => Queue::Exchange,
+            Work::Fetch(_) => Queue::Fetch,
+            Work::WriteBack(_) => Queue::WriteBack,
+            _ => Queue::Compute,
         }
-    }
-
-    /// Adds an exchange that starts after every kernel so far.
-    fn exchange(&mut self, exchange: Exchange) -> usize {
-        let waits = self.last_compute.into_iter().collect();
-        self.plan.ops.push(Op { work: Work::Exchange(exchange), waits });
-        self.plan.ops.len() - 1
-    }
-
-    /// Makes later kernels wait for an exchange.
-    fn await_exchange(&mut self, exchange: Option<usize>) {
-        self.awaited = self.awaited.max(exchange);
-    }
-
-    /// Takes the next free bytes of the workspace from `cursor`.
-    fn reserve(&mut self, cursor: &mut usize, bytes: usize) -> usize {
-        let start = cursor.next_multiple_of(ALIGNMENT_BYTES);
-        *cursor = start + bytes;
-        self.plan.workspace_bytes =
-            self.plan.workspace_bytes.max(cursor.next_multiple_of(ALIGNMENT_BYTES));
-        start
     }
 }
 
 /// Of every buffer in the workspace.
 const ALIGNMENT_BYTES: usize = 256;
+
+/// Takes the next free bytes of an arena from `cursor`.
+fn reserve(cursor: &mut usize, bytes: usize) -> usize {
+    let start = cursor.next_multiple_of(ALIGNMENT_BYTES);
+    *cursor = start + bytes;
+    start
+}
+
 /// Of an element of a direction, of an operand, and of anything exchanged.
 const HALF_BYTES: usize = 2;

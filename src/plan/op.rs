@@ -17,13 +17,34 @@ pub(crate) enum Role {
 
 impl Role {
     pub const COUNT: usize = 5;
+    /// Those that the optimizer owns, and may offload.
+    pub const STATE: [Self; 3] = [Self::Master, Self::Momentum, Self::Variance];
+
+    /// Its place in [`Self::STATE`].
+    pub fn state_index(self) -> Option<usize> {
+        (self as usize).checked_sub(Self::Master as usize)
+    }
+}
+
+/// The parts of the workspace. Each is one allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Arena {
+    Scratch,
+    /// What exchanges read and write. It comes from the transport, in one size on all ranks.
+    Exchange,
+    /// What offloaded state passes through.
+    Staging,
+}
+
+impl Arena {
+    pub const COUNT: usize = 3;
 }
 
 /// A buffer, which each run binds to an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Slot {
-    /// The workspace, seen as elements of this type.
-    Workspace(DType),
+    /// An arena, seen as elements of this type.
+    Workspace(Arena, DType),
     Tensor(usize, Role),
 }
 
@@ -32,15 +53,31 @@ pub(crate) enum Slot {
 pub(crate) struct Span {
     pub tensor: usize,
     pub elements: Range<usize>,
+    /// For each of [`Role::STATE`] that is offloaded, its type and its byte of the staging arena.
+    pub staged: [Option<(DType, usize)>; 3],
+}
+
+impl Span {
+    pub fn new(tensor: usize, elements: Range<usize>) -> Self {
+        Self { tensor, elements, staged: [None; 3] }
+    }
+
+    /// Where a kernel finds these elements of one of the buffers.
+    pub fn place(&self, role: Role) -> Place {
+        match role.state_index().and_then(|index| self.staged[index]) {
+            Some((dtype, byte)) => {
+                Place::consecutive(Slot::Workspace(Arena::Staging, dtype), byte / dtype.bytes())
+            }
+            None => Place::consecutive(Slot::Tensor(self.tensor, role), self.elements.start),
+        }
+    }
 }
 
 /// Kernels index an item with 32 bits, so a long run is several spans.
 pub(crate) fn spans(tensor: usize, elements: Range<usize>) -> impl Iterator<Item = Span> {
     const MAX_SPAN: usize = 1 << 30;
     let end = elements.end;
-    elements
-        .step_by(MAX_SPAN)
-        .map(move |start| Span { tensor, elements: start..end.min(start + MAX_SPAN) })
+    elements.step_by(MAX_SPAN).map(move |start| Span::new(tensor, start..end.min(start + MAX_SPAN)))
 }
 
 /// Elements of a slot from `start` on, as rows of `columns` that are `stride` apart.
@@ -93,7 +130,7 @@ pub(crate) enum Work {
     Momentum(Vec<Momentum>),
     SumSquares(Vec<SumSquares>),
     Norms(Norms),
-    /// Move i takes the i-th pair of factors, from this byte of the workspace on.
+    /// Move i takes the i-th pair of factors, from this byte of the scratch on.
     Normalise {
         moves: Vec<Move>,
         factors: usize,
@@ -103,7 +140,12 @@ pub(crate) enum Work {
     Update(Vec<Update>),
     AdamW(Vec<Span>),
     QkClip(Vec<QkClip>),
+    Reduce(Reduce),
     Exchange(Exchange),
+    /// From the pinned pool to the staging arena.
+    Fetch(Vec<Transfer>),
+    /// And back.
+    WriteBack(Vec<Transfer>),
 }
 
 impl Work {
@@ -118,7 +160,10 @@ impl Work {
             Self::Update(_) => "update",
             Self::AdamW(_) => "adamw",
             Self::QkClip(_) => "qk_clip",
+            Self::Reduce(_) => "reduce",
             Self::Exchange(_) => "exchange",
+            Self::Fetch(_) => "fetch",
+            Self::WriteBack(_) => "write_back",
         }
     }
 
@@ -130,6 +175,8 @@ impl Work {
             Self::Update(items) => items.is_empty(),
             Self::AdamW(spans) => spans.is_empty(),
             Self::QkClip(items) => items.is_empty(),
+            Self::Reduce(reduce) => reduce.count == 0,
+            Self::Fetch(transfers) | Self::WriteBack(transfers) => transfers.is_empty(),
             Self::Norms(_) | Self::Product(_) | Self::Exchange(_) => false,
         }
     }
@@ -140,7 +187,7 @@ pub(crate) struct Momentum {
     pub span: Span,
     /// Where d goes, unless another replica supplies it.
     pub direction: Option<Place>,
-    /// The byte of the workspace where the block sums go, if the span is a whole matrix.
+    /// The byte of the scratch where the block sums go, if the span is a whole matrix.
     pub sums: Option<usize>,
 }
 
@@ -151,7 +198,7 @@ pub(crate) struct SumSquares {
     pub sums: usize,
 }
 
-/// From `blocks` f64 sums to two f32 factors, for each matrix. Both are bytes of the workspace.
+/// From `blocks` f64 sums to two f32 factors, for each matrix. Both are bytes of the scratch.
 #[derive(Clone, Debug)]
 pub(crate) struct Norms {
     pub matrices: usize,
@@ -215,7 +262,26 @@ pub(crate) struct QkClip {
     pub factor: usize,
 }
 
-/// An uneven all-to-all within the workspace.
+/// Adds runs of `count` elements in f32, first to last, and divides the sum.
+#[derive(Clone, Debug)]
+pub(crate) struct Reduce {
+    /// The first run. Each of the others is `stride` elements after the one before.
+    pub source: Place,
+    pub stride: usize,
+    pub terms: usize,
+    pub divisor: f32,
+    pub target: Place,
+    pub count: usize,
+}
+
+/// Bytes of the pinned pool, and the byte of the staging arena where they are while on the device.
+#[derive(Clone, Debug)]
+pub(crate) struct Transfer {
+    pub pinned: Range<usize>,
+    pub staging: usize,
+}
+
+/// An uneven all-to-all within the exchange arena.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Exchange {
     pub sends: Vec<Message>,

@@ -14,8 +14,9 @@ pub(crate) fn plan_orthogonalize(
     let mut builder = Builder::default();
     let (kind, count) = (Kind { rows, columns, iteration }, rows * columns);
     let mut done = 0;
-    for size in kind.batch_sizes(if count == 0 { 0 } else { matrices }, settings.scratch_bytes()) {
-        let batch = Batch::new(&mut builder, 0, kind, size);
+    let matrices = if count == 0 { 0 } else { matrices };
+    for size in kind.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
+        let batch = Batch::new(&mut builder, kind, size);
         let place = |role, index| Place::consecutive(Slot::Tensor(0, role), (done + index) * count);
         let input = |index| place(Role::Gradient, index);
         let sums = (0..size).map(|index| SumSquares {

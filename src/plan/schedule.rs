@@ -5,11 +5,15 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
+use super::StateMap;
 use super::batch::Kind;
 use super::chunks::{self, Chunk, Ring};
 use super::holding::{Holding, Part};
+use super::traffic::Traffic;
 use crate::model::{HeadRows, Matrix};
-use crate::{Error, Iteration, Mode, Result, Route, Scale, Settings, Sharding};
+use crate::{DType, Error, Iteration, Mode, Options, Result, Route, Scale, Settings, Sharding};
 
 /// Bounds the time and memory that planning takes.
 const MAX_PARTS: usize = 1 << 24;
@@ -24,6 +28,28 @@ pub(crate) struct TensorSpec {
     pub sharding: Sharding,
     pub scale: Scale,
     pub iteration: Iteration,
+    /// The type of each of [`Role::STATE`](super::Role::STATE) that it has.
+    pub state: [Option<DType>; 3],
+}
+
+impl TensorSpec {
+    pub fn new(
+        name: &str,
+        shape: &[usize],
+        weight_type: DType,
+        route: Route,
+        sharding: Sharding,
+        options: &Options,
+    ) -> Self {
+        let adamw = route == Route::AdamW;
+        let state = [
+            (options.master_weights && weight_type != DType::F32).then_some(DType::F32),
+            Some(if adamw { DType::F32 } else { options.momentum_type }),
+            adamw.then_some(DType::F32),
+        ];
+        let (scale, iteration) = (options.scale, options.iteration.clone());
+        Self { name: name.into(), shape: shape.into(), route, sharding, scale, iteration, state }
+    }
 }
 
 /// Everything that a step's plans depend on.
@@ -108,7 +134,7 @@ impl Job {
 }
 
 pub(crate) struct Schedule<'a> {
-    pub(super) request: Request<'a>,
+    pub request: Request<'a>,
     /// For each tensor.
     pub(super) holdings: Vec<Arc<Holding>>,
     pub(super) jobs: Vec<Job>,
@@ -118,6 +144,8 @@ pub(crate) struct Schedule<'a> {
     pub(super) local: Vec<Vec<u32>>,
     /// For each rank, the other jobs that it has a share in, as (chunk, job), in order.
     pub(super) shared: Vec<Vec<(u32, u32)>>,
+    /// The most that any rank needs. All take as much, since NCCL registers only equal sizes.
+    pub(super) exchange_bytes: usize,
 }
 
 impl<'a> Schedule<'a> {
@@ -170,7 +198,16 @@ impl<'a> Schedule<'a> {
                 jobs[job].ranks().for_each(|rank| shared[rank].push((index as u32, job as u32)));
             }
         }
-        Ok(Self { request, holdings, jobs, chunks, ring, local, shared })
+        let schedule =
+            Self { request, holdings, jobs, chunks, ring, local, shared, exchange_bytes: 0 };
+        let ranks = (0..request.world_size).into_par_iter();
+        let most = ranks.map(|rank| Traffic::of_chunks(&schedule, rank).1).max();
+        Ok(Self { exchange_bytes: most.unwrap_or(0), ..schedule })
+    }
+
+    pub fn state_map(&self, rank: usize) -> StateMap {
+        let len = |tensor: usize| self.holdings[tensor].ranks[rank].block.shape().iter().product();
+        StateMap::new(self.request.tensors, len, self.request.settings.offload)
     }
 }
 

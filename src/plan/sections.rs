@@ -91,14 +91,14 @@ impl<'a> Sections<'a> {
         ends.last().unwrap_or(0).min(self.len)
     }
 
-    /// Slices of the sections, which lie from this element of the workspace on.
+    /// Slices of the sections, which lie from this element of the arena on.
     pub fn sends(&self, buffer: usize, round: Round) -> Vec<Message> {
         self.slices(round)
             .filter_map(|(peer, slice, _)| message(peer, buffer + slice.start, slice.len()))
             .collect()
     }
 
-    /// The same slices, packed from this element of the workspace on.
+    /// The same slices, packed from this element of the arena on.
     pub fn receives(&self, buffer: usize, round: Round) -> Vec<Message> {
         self.slices(round)
             .filter_map(|(peer, slice, packed)| message(peer, buffer + packed, slice.len()))

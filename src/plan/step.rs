@@ -10,8 +10,11 @@ use super::batch::{Batch, Kind};
 use super::holding::Part;
 use super::schedule::{Job, Schedule};
 use super::sections::Round;
+use super::staging::Ring;
 use super::traffic::{RECEIVED, SENT, Traffic};
-use super::{Builder, Momentum, Move, Place, Plan, QkClip, Span, SumSquares, Update, Work, spans};
+use super::{
+    Arena, Builder, Momentum, Move, Place, Plan, QkClip, Span, SumSquares, Update, Work, spans,
+};
 use crate::layout::Rectangle;
 use crate::{DType, Route};
 
@@ -19,14 +22,13 @@ struct Planner<'a> {
     schedule: &'a Schedule<'a>,
     rank: usize,
     builder: Builder,
-    /// The byte of the workspace where batches start, after the exchange buffers.
-    batch_start: usize,
 }
 
 impl Schedule<'_> {
     pub fn plan(&self, rank: usize) -> Plan {
-        let mut planner =
-            Planner { schedule: self, rank, builder: Builder::default(), batch_start: 0 };
+        let ring = Ring::new(self.state_map(rank), self.request.settings.staging_bytes);
+        let mut planner = Planner { schedule: self, rank, builder: Builder::new(ring) };
+        planner.builder.need(Arena::Exchange, self.exchange_bytes);
         planner.pipeline();
         planner.clip();
         Plan { guard: planner.whole_blocks(|_| true), ..planner.builder.plan }
@@ -36,8 +38,7 @@ impl Schedule<'_> {
 impl Planner<'_> {
     fn pipeline(&mut self) {
         let Schedule { ring, chunks, local, .. } = self.schedule;
-        let traffic =
-            Traffic::of_chunks(self.schedule, self.rank, &mut self.builder, &mut self.batch_start);
+        let (traffic, _) = Traffic::of_chunks(self.schedule, self.rank);
         let ahead = ring.warmup.min(chunks.len());
         let mut gathers: Vec<_> =
             (0..ahead).map(|chunk| self.gather(chunk, &traffic[chunk])).collect();
@@ -98,7 +99,7 @@ impl Planner<'_> {
 
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
     fn iterate(&mut self, traffic: &Traffic) {
-        let Schedule { request, jobs, .. } = self.schedule;
+        let Schedule { request, jobs, exchange_bytes, .. } = self.schedule;
         let mut kinds: Vec<(Kind, Vec<usize>)> = Vec::new();
         for &job in traffic.jobs.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {
             let kind = request.kind(&jobs[job]);
@@ -107,12 +108,17 @@ impl Planner<'_> {
                 None => kinds.push((kind, vec![job])),
             }
         }
-        let budget_bytes = request.settings.scratch_bytes().saturating_sub(self.batch_start);
+        let budget_bytes = request.settings.scratch_bytes().saturating_sub(*exchange_bytes);
         for (kind, alike) in kinds {
             let mut done = 0;
-            for size in kind.batch_sizes(alike.len(), budget_bytes) {
+            let limit = alike.iter().filter_map(|&job| {
+                let (job, ring) = (&jobs[job], self.builder.ring()?);
+                Some(ring.batch_limit(job.tensor, job.part_of(self.rank)?.elements.len()))
+            });
+            let limit = limit.min().unwrap_or(usize::MAX);
+            for size in kind.batch_sizes(alike.len(), budget_bytes, limit) {
                 let members = &alike[done..done + size];
-                let batch = Batch::new(&mut self.builder, self.batch_start, kind, size);
+                let batch = Batch::new(&mut self.builder, kind, size);
                 self.assemble(&batch, members, traffic);
                 let u = batch.iterate(&mut self.builder, |index| batch.direction(index), None);
                 self.distribute(|index| u.matrix(index), members, traffic);
@@ -264,5 +270,5 @@ impl Planner<'_> {
 }
 
 fn span(job: &Job, elements: Range<usize>) -> Span {
-    Span { tensor: job.tensor, elements }
+    Span::new(job.tensor, elements)
 }

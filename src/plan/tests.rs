@@ -1,19 +1,21 @@
 use rstest::rstest;
 
 use super::*;
-use crate::{DType, Iteration, Method, Placement, Route, Scale, Settings, Sharding};
+use crate::{DType, Iteration, Method, Offload, Options, Placement, Route, Settings, Sharding};
 
 fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> {
+    plans_with(shape, &Options { iteration, ..Options::default() }, Offload::None, world_size)
+}
+
+fn plans_with(
+    shape: &[usize],
+    options: &Options,
+    offload: Offload,
+    world_size: usize,
+) -> Vec<Plan> {
     let sharding = Sharding::new(&[world_size], &[Placement::Shard(1)]).unwrap();
-    let tensors = &[TensorSpec {
-        name: "w".into(),
-        shape: shape.into(),
-        route: Route::Stack,
-        sharding,
-        scale: Scale::Ratio,
-        iteration,
-    }];
-    let settings = &Settings { chunk_size: Some(2), ..Settings::default() };
+    let tensors = &[TensorSpec::new("w", shape, DType::Bf16, Route::Stack, sharding, options)];
+    let settings = &Settings { chunk_size: Some(2), offload, ..Settings::default() };
     let schedule =
         Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size })
             .unwrap();
@@ -34,7 +36,7 @@ fn assert_caught(plans: &[Plan], words: &str) {
 fn offsets_reach_past_two_to_the_31() {
     let plans = plans(&[32_769, 256, 256], Iteration::default(), 1);
     check(&plans).unwrap();
-    assert!(plans[0].workspace_bytes <= 1 << 30);
+    assert!(plans[0].bytes(Arena::Scratch) <= 1 << 30);
     let updates = plans[0]
         .ops
         .iter()
@@ -105,6 +107,23 @@ fn the_checker_misses_no_dropped_wait() {
 }
 
 #[test]
+fn the_checker_misses_no_dropped_wait_for_the_staging_ring() {
+    let options = Options { master_weights: true, ..Options::default() };
+    let good = plans_with(&[6, 96, 256], &options, Offload::All, 1);
+    check(&good).unwrap();
+    let waiting: Vec<usize> =
+        (0..good[0].ops.len()).filter(|&op| !good[0].ops[op].waits.is_empty()).collect();
+    for queue in [Queue::Compute, Queue::Fetch, Queue::WriteBack] {
+        assert!(waiting.iter().filter(|&&op| good[0].ops[op].queue() == queue).count() >= 20);
+    }
+    for op in waiting {
+        let mut plans = good.clone();
+        plans[0].ops[op].waits.clear();
+        assert_caught(&plans, "without waiting for");
+    }
+}
+
+#[test]
 fn the_checker_finds_other_faults() {
     let planted = |plant: fn(&mut Plan)| {
         let mut plans = two_ranks();
@@ -114,7 +133,7 @@ fn the_checker_finds_other_faults() {
     fn last_exchange(plan: &mut Plan) -> &mut Work {
         &mut plan.ops.iter_mut().rfind(|op| op.queue() == Queue::Exchange).unwrap().work
     }
-    assert_caught(&planted(|plan| plan.workspace_bytes -= 256), "past its end");
+    assert_caught(&planted(|plan| plan.workspace_bytes[0] -= 256), "past its end");
     assert_caught(
         &planted(|plan| plan.ops[0].work = Work::Copy(Vec::new())),
         "before anything writes it",
@@ -144,8 +163,9 @@ fn the_checker_finds_other_faults() {
     );
     assert_caught(
         &planted(|plan| {
-            let [source, target] = [Slot::Workspace(DType::Bf16), Slot::Tensor(0, Role::Gradient)]
-                .map(|slot| Place::consecutive(slot, 0));
+            let [source, target] =
+                [Slot::Workspace(Arena::Scratch, DType::Bf16), Slot::Tensor(0, Role::Gradient)]
+                    .map(|slot| Place::consecutive(slot, 0));
             plan.ops.push(Op {
                 work: Work::Copy(vec![Move { source, target, count: 1 }]),
                 waits: Vec::new(),
@@ -158,15 +178,9 @@ fn the_checker_finds_other_faults() {
 #[test]
 fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     let settings = &Settings::default();
-    let (sharding, iteration) = (Sharding::replicated(8).unwrap(), Iteration::default());
-    let tensors = &[TensorSpec {
-        name: "w".into(),
-        shape: vec![32, 14_336, 4096],
-        route: Route::Stack,
-        sharding,
-        scale: Scale::Ratio,
-        iteration,
-    }];
+    let (shape, sharding) = ([32, 14_336, 4096], Sharding::replicated(8).unwrap());
+    let tensors =
+        &[TensorSpec::new("w", &shape, DType::F32, Route::Stack, sharding, &Options::default())];
     let schedule =
         Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size: 8 })
             .unwrap();
@@ -180,5 +194,5 @@ fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     );
     let plans: Vec<Plan> = (0..8).map(|rank| schedule.plan(rank)).collect();
     check(&plans).unwrap();
-    assert!(plans.iter().all(|plan| plan.workspace_bytes <= 1 << 30));
+    assert!(plans.iter().all(|plan| plan.workspace_bytes.iter().sum::<usize>() <= 1 << 30));
 }

@@ -2,7 +2,7 @@
 
 use super::schedule::Schedule;
 use super::sections::{Parcel, Round, Sections};
-use super::{Builder, Exchange, HALF_BYTES, Place, Slot};
+use super::{Arena, Exchange, HALF_BYTES, Place, Slot, reserve};
 use crate::DType;
 
 /// Indices into the pairs of [`Traffic`].
@@ -13,7 +13,7 @@ pub(super) struct Traffic<'a> {
     pub jobs: Vec<usize>,
     pub gather: [Sections<'a>; 2],
     pub scatter: [Sections<'a>; 2],
-    /// The elements of the workspace where its buffers start. Both exchanges use them: the first
+    /// The elements of the exchange arena where its buffers start. Both exchanges use them: the first
     /// is over before U is written, and d has been read before the second starts.
     buffers: [usize; 2],
 }
@@ -40,13 +40,9 @@ impl<'a> Traffic<'a> {
         Self { jobs, gather, scatter, buffers: [0, 0] }
     }
 
-    /// For every chunk, with a ring of buffers reserved from byte `cursor` on.
-    pub fn of_chunks(
-        schedule: &'a Schedule,
-        rank: usize,
-        builder: &mut Builder,
-        cursor: &mut usize,
-    ) -> Vec<Self> {
+    /// For every chunk, with the bytes that their ring of buffers takes.
+    pub fn of_chunks(schedule: &'a Schedule, rank: usize) -> (Vec<Self>, usize) {
+        let mut cursor = 0;
         let Schedule { ring, chunks, shared, .. } = schedule;
         let mut lists = vec![Vec::new(); chunks.len()];
         shared[rank].iter().for_each(|&(chunk, job)| lists[chunk as usize].push(job as usize));
@@ -59,11 +55,11 @@ impl<'a> Traffic<'a> {
                 let lens = sharing
                     .clone()
                     .map(|chunk| all[chunk].buffer_len(side, chunks[chunk].scatters));
-                let start = builder.reserve(cursor, lens.max().unwrap_or(0) * HALF_BYTES);
+                let start = reserve(&mut cursor, lens.max().unwrap_or(0) * HALF_BYTES);
                 sharing.clone().for_each(|chunk| all[chunk].buffers[side] = start / HALF_BYTES);
             }
         }
-        all
+        (all, cursor)
     }
 
     /// All that is sent is packed at once. What is received comes a round at a time.
@@ -81,6 +77,6 @@ impl<'a> Traffic<'a> {
     }
 
     pub fn place(&self, side: usize, dtype: DType, offset: usize) -> Place {
-        Place::consecutive(Slot::Workspace(dtype), self.buffers[side] + offset)
+        Place::consecutive(Slot::Workspace(Arena::Exchange, dtype), self.buffers[side] + offset)
     }
 }

@@ -3,11 +3,15 @@
 mod local;
 mod mailbox;
 mod nccl;
+mod segments;
+mod team;
 
 pub use local::Local;
 #[cfg(feature = "cli")]
 pub(crate) use mailbox::Mailbox;
 pub use nccl::Nccl;
+pub use segments::Registration;
+pub(crate) use team::{Claim, Team};
 
 pub use crate::plan::Message;
 use crate::{Device, Error, Memory, Result};
@@ -24,6 +28,27 @@ pub trait Transport: Send + Sync {
     /// messages. An implementation either queues its work on the exchange's stream, or blocks and
     /// uses [`Exchange::read`] and [`Exchange::write`].
     fn all_to_all(&self, exchange: &Exchange) -> Result<()>;
+
+    /// Several all-to-alls on one stream and in separate bytes, which may run at once.
+    fn all_to_all_together(&self, exchanges: &[Exchange]) -> Result<()> {
+        exchanges.iter().try_for_each(|exchange| self.all_to_all(exchange))
+    }
+
+    /// A buffer that will be used for many exchanges. Every rank asks for the same sizes in the
+    /// same order, and once all have them, calls [`Self::register`].
+    fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
+        device.allocate(bytes)
+    }
+
+    /// Makes the buffers that are new since the last call ready for exchanges.
+    fn register(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// How those buffers are registered. `None` if there are none, or the transport has no such thing.
+    fn registration(&self) -> Option<Registration> {
+        None
+    }
 
     /// Reports a failure of work that was queued earlier.
     fn check(&self) -> Result<()> {

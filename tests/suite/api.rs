@@ -1,8 +1,5 @@
 //! What the library refuses, and what it promises about memory.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use orthostep::*;
 use rstest::rstest;
 
@@ -132,50 +129,6 @@ fn bad_views_and_sizes_are_refused() {
     assert_refused(Tensor::zeros(&device, DType::F32, &[usize::MAX, 2]), &["2^40"]);
     assert_refused(Tensor::zeros(&device, DType::F32, &[1; 9]), &["8 axes"]);
 }
-
-#[derive(Default)]
-struct Counting(AtomicUsize);
-
-impl Allocator for Counting {
-    fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
-        self.0.fetch_add(bytes, Ordering::Relaxed);
-        device.allocate(bytes)
-    }
-}
-
-fn memory_comes_from_the_allocator_and_a_step_takes_none(device: &Device) {
-    const BUDGET: usize = 4 << 20;
-    let (counting, shape) = (Arc::new(Counting::default()), [200, 48, 64]);
-    let weight = noise(&shape, 0).upload(device).unwrap();
-    let builder = Optimizer::builder(&device.clone().with_allocator(counting.clone()));
-    let builder =
-        builder.settings(with(|settings: &mut Settings| settings.workspace_bytes = BUDGET));
-    let mut optimizer = builder
-        .group(Group::new(Options::default(), vec![Parameter::new("experts.w", &weight)]))
-        .build()
-        .unwrap();
-    let taken = counting.0.load(Ordering::Relaxed);
-    assert_eq!(taken, weight.memory().len() + optimizer.workspace_bytes());
-    assert!((BUDGET / 2..=BUDGET).contains(&optimizer.workspace_bytes()));
-
-    let gradients = [1, 2].map(|seed| noise(&shape, seed).upload(device).unwrap());
-    for (gradient, lr) in gradients.iter().zip([0.1, 0.2]) {
-        optimizer.set_options(0, with(|options: &mut Options| options.lr = lr)).unwrap();
-        assert_eq!(optimizer.step(&[Some(gradient)]), Ok(Outcome::Stepped));
-    }
-    assert_eq!(counting.0.load(Ordering::Relaxed), taken);
-}
-
-fn too_much_memory_is_an_error(device: &Device) {
-    let built_in =
-        if backend_name(device) == "cuda" { Device::cuda(0).unwrap() } else { Device::cpu() };
-    assert_refused(built_in.allocate(1 << 60), &["not enough", "MiB needed"]);
-}
-
-on_each_backend!(
-    memory_comes_from_the_allocator_and_a_step_takes_none,
-    too_much_memory_is_an_error
-);
 
 #[test]
 #[ignore = "needs a GPU"]

@@ -14,10 +14,10 @@ use tempfile::TempDir;
 use crate::support::*;
 
 /// A folder with weights `w`, gradients `g`, and files that are wrong in one way each.
-struct Folder(TempDir);
+pub struct Folder(TempDir);
 
 impl Folder {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let folder = Self(tempfile::tempdir().unwrap());
         let (matrix, bias, odd_bytes) = (noise(&[6, 10], 1), noise(&[6], 2), [0xff; 24]);
         let weights = [
@@ -54,15 +54,15 @@ impl Folder {
         folder
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    fn run(&self, arguments: &str) -> Finished {
+    pub fn run(&self, arguments: &str) -> Finished {
         Finished::of(orthostep(arguments).current_dir(self.0.path()))
     }
 
-    fn read(&self, name: &str) -> Vec<u8> {
+    pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap()
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use orthostep::lab::{Array, Model, Problem};
-use orthostep::transport::{Local, Transport};
+use orthostep::transport::Transport;
 use orthostep::*;
 
 use crate::support::*;
@@ -137,20 +137,6 @@ fn qk_clip_finds_heads_in_a_fused_weight(device: &Device) {
     run(device, &problem, "fsdp3_tp2");
 }
 
-/// Runs `work` on three ranks, each with a stream of its own.
-fn on_three_ranks<T: Send>(
-    device: &Device,
-    time_limit: Duration,
-    work: impl Fn(usize, &Device, Arc<dyn Transport>) -> T + Sync,
-) -> Vec<T> {
-    let own = || if backend_name(device) == "cuda" { gpu() } else { Device::cpu() };
-    std::thread::scope(|scope| {
-        let start = |local: Local| scope.spawn(|| work(local.rank(), &own(), Arc::new(local)));
-        let threads: Vec<_> = Local::group(3, time_limit).into_iter().map(start).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
-}
-
 /// Two weights of 6 by 4, with two rows of each on every rank.
 fn sharded(device: &Device, names: [&str; 2]) -> (Vec<Parameter>, Tensor) {
     let sharding = Sharding::new(&[3], &[Placement::Shard(0)]).unwrap();
@@ -174,7 +160,7 @@ fn join(device: &Device, transport: Arc<dyn Transport>) -> (Optimizer, Tensor) {
 }
 
 fn a_gradient_on_one_rank_only_is_an_error_on_all(device: &Device) {
-    on_three_ranks(device, TIME_LIMIT, |rank, device, transport| {
+    on_ranks(3, device, TIME_LIMIT, |rank, device, transport| {
         let (mut optimizer, gradient) = join(device, transport);
         let result = optimizer.step(&[Some(&gradient), Some(&gradient).filter(|_| rank == 2)]);
         assert_refused(
@@ -209,7 +195,7 @@ fn ranks_that_differ_at_the_start_are_told_how(device: &Device) {
         ),
     ];
     for (change, words) in changes {
-        on_three_ranks(device, TIME_LIMIT, |rank, device, transport| {
+        on_ranks(3, device, TIME_LIMIT, |rank, device, transport| {
             let (mut group, mut settings) = (
                 Group::new(Options::default(), sharded(device, ["up", "down"]).0),
                 Settings::default(),
@@ -230,7 +216,7 @@ fn ranks_that_differ_at_the_start_are_told_how(device: &Device) {
 }
 
 fn ranks_that_differ_in_a_step_are_told_how(device: &Device) {
-    on_three_ranks(device, TIME_LIMIT, |rank, device, transport| {
+    on_ranks(3, device, TIME_LIMIT, |rank, device, transport| {
         let (mut optimizer, gradient) = join(device, transport);
         let wrong = Tensor::zeros(device, DType::F32, &[3, 4]).unwrap();
         assert_refused(
@@ -252,10 +238,10 @@ fn ranks_that_differ_in_a_step_are_told_how(device: &Device) {
 
 fn a_lost_or_stalled_rank_is_named(device: &Device) {
     // Kernels compile here, so that the short limit below is not spent on it.
-    on_three_ranks(device, TIME_LIMIT, |_, device, transport| drop(join(device, transport)));
+    on_ranks(3, device, TIME_LIMIT, |_, device, transport| drop(join(device, transport)));
     for (stalls, words) in [(false, "rank 1 has exited"), (true, "rank 1 has stalled")] {
         let others_have_failed = Barrier::new(3);
-        let results = on_three_ranks(device, Duration::from_secs(3), |rank, device, transport| {
+        let results = on_ranks(3, device, Duration::from_secs(3), |rank, device, transport| {
             let (mut optimizer, gradient) = join(device, transport);
             let result = (rank != 1).then(|| optimizer.step(&[Some(&gradient), None]));
             if stalls {

@@ -51,7 +51,7 @@ fn cuda_reaches_past_two_to_the_31_elements() {
     let weight = Tensor::zeros(&device, DType::F32, &shape).unwrap();
     let mut optimizer = optimizer(&device, vec![Parameter::new("experts.w", &weight)]).unwrap();
     assert_eq!(optimizer.step(&[Some(&gradient)]), Ok(Outcome::Stepped));
-    assert!(optimizer.workspace_bytes() <= 1 << 30);
+    assert!(optimizer.ledger().workspace_bytes() <= 1 << 30);
     assert!(last_of(&weight).bytes == step_alone(&Device::cpu(), "w", &last_of(&gradient)));
     assert_eq!(
         last_of(&optimizer.state("experts.w").unwrap().momentum).values(),

@@ -7,11 +7,16 @@
 mod support;
 
 mod api;
+mod checkpoint_command;
+mod checkpoints;
 mod command;
 mod digests;
 mod distributed;
 mod dtensor;
+mod gather;
 mod large;
+mod memory;
+mod offload;
 mod one_rank;
 mod processes;
 mod reference_data;

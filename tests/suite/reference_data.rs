@@ -22,7 +22,8 @@ fn gradients() -> [PathBuf; 3] {
 pub fn smollm2() -> Problem {
     let mut options = Options::preset(Preset::Torch);
     options.lr = 0.02;
-    Problem::from_files(&file("weights"), &gradients(), &options, &Routing::default()).unwrap()
+    Problem::from_files(&file("weights"), &gradients(), &options, &Routing::default(), false)
+        .unwrap()
 }
 
 #[test]

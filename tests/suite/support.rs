@@ -5,7 +5,8 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use orthostep::lab::{Array, Model, Problem, Snapshot, World, reference};
+use orthostep::lab::{Array, Ending, Model, Problem, World, reference};
+use orthostep::transport::{Local, Transport};
 use orthostep::*;
 
 pub const TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -52,7 +53,7 @@ pub fn problem(shapes: &[(&str, &[usize])]) -> Problem {
 
 /// Runs the problem, requires every rank to equal the oracle, and returns the whole tensors.
 #[track_caller]
-pub fn run_with(device: &Device, problem: &Problem, layout: &str, settings: &Settings) -> Snapshot {
+pub fn run_with(device: &Device, problem: &Problem, layout: &str, settings: &Settings) -> Ending {
     let layout: Layout = layout.parse().unwrap();
     let ranks =
         World::local(device, TIME_LIMIT).shuffled(0).run(problem, &layout, settings).unwrap();
@@ -61,12 +62,44 @@ pub fn run_with(device: &Device, problem: &Problem, layout: &str, settings: &Set
         panic!("{layout}, {settings:?}: {mismatch}");
     }
     assert!(ranks.iter().all(|rank| rank.skipped == expected.skipped));
-    Snapshot::assemble(&ranks, &problem.model, &layout).unwrap()
+    Ending::assemble(&ranks, &problem.model, &layout).unwrap()
 }
 
 #[track_caller]
-pub fn run(device: &Device, problem: &Problem, layout: &str) -> Snapshot {
+pub fn run(device: &Device, problem: &Problem, layout: &str) -> Ending {
     run_with(device, problem, layout, &Settings::default())
+}
+
+/// Another stream of the same place.
+pub fn another(device: &Device) -> Device {
+    if backend_name(device) == "cuda" { gpu() } else { Device::cpu() }
+}
+
+/// Runs `work` on ranks that are threads, each with a stream of its own.
+pub fn on_ranks<T: Send>(
+    count: usize,
+    device: &Device,
+    time_limit: Duration,
+    work: impl Fn(usize, &Device, Arc<dyn Transport>) -> T + Sync,
+) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let start =
+            |local: Local| scope.spawn(|| work(local.rank(), &another(device), Arc::new(local)));
+        let threads: Vec<_> = Local::group(count, time_limit).into_iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// bf16 weights with f32 masters: matrices of every route, and a vector for AdamW.
+pub fn with_masters(steps: usize) -> Problem {
+    let model = Model::of(&[
+        ("layers.0.wide", &[40, 300]),
+        ("layers.0.experts.w", &[5, 90, 33]),
+        ("layers.1.tall", &[700, 24]),
+        ("layers.1.norm", &[30_000]),
+    ]);
+    let options = with(|options: &mut Options| options.master_weights = true);
+    Problem::random(model.with_type(DType::Bf16), &options, steps, 0)
 }
 
 /// One step on one tensor of zeros, with no oracle. Returns the new weight.

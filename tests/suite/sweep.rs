@@ -62,12 +62,20 @@ fn each_case_equals_the_oracle(
         "qk-clip/fsdp4_tp2",
         "qk-clip-latent/zero7",
         "bf16/fsdp8",
-        "bf16-masters/hsdp2x4"
+        "bf16-masters/hsdp2x4",
+        "offload-all/fsdp4_tp2",
+        "offload-all/zero3",
+        "offload-switched/hsdp2x4",
+        "resume-offloaded/fsdp3",
+        "offload-state/single",
+        "offload-state/fsdp8_ep2",
+        "resume/fsdp8_ep2",
+        "resume-stages/fsdp4_tp2"
     )]
     name: &str,
 ) {
     let sweep = sweep("tiny-moe");
-    assert_eq!(sweep.table().unwrap().0.len(), 25, "a new case belongs in the list above");
+    assert_eq!(sweep.table().unwrap().0.len(), 33, "a new case belongs in the list above");
     assert_eq!(
         assert_equal(
             &sweep,
@@ -89,7 +97,7 @@ fn every_case_equals_the_oracle_on_cuda() {
             Standard::Oracle,
             |_| true
         ),
-        25
+        33
     );
 }
 
@@ -168,6 +176,7 @@ fn random_meshes_hold_parity(device: &Device) {
         prop::option::of(0..4usize),
         prop::sample::select(Mode::ALL),
         prop::sample::select(&[0, 3000, 6000, 20_000, 1 << 30][..]),
+        prop::sample::select(Offload::ALL),
     );
     let cases = if backend_name(device) == "cuda" { 60 } else { 500 };
     let mut runner = TestRunner::new_with_rng(
@@ -177,7 +186,7 @@ fn random_meshes_hold_parity(device: &Device) {
 
     let result = runner.run(&(tensors, pipeline, any::<u64>()), |(mut tensors, pipeline, seed)| {
         let settings = with(|s: &mut Settings| {
-            (s.chunk_size, s.warmup_step, s.mode, s.workspace_bytes) = pipeline
+            (s.chunk_size, s.warmup_step, s.mode, s.workspace_bytes, s.offload) = pipeline
         });
         tensors.iter_mut().enumerate().for_each(|(index, entry)| entry.name = format!("t{index}"));
         let layout: Layout =
@@ -229,7 +238,9 @@ fn each_matrix_is_iterated_once_and_the_load_is_even(
     assert_eq!(ranks.iter().map(|rank| rank.matrices).sum::<usize>(), matrices);
     let mean = ranks.iter().map(|rank| rank.flops).sum::<f64>() / ranks.len() as f64;
     assert!(ranks.iter().all(|rank| rank.flops <= 1.05 * mean));
-    assert!(model == "deepseek-v3" || ranks.iter().all(|rank| rank.workspace_bytes <= 1 << 30));
+    assert!(
+        model == "deepseek-v3" || ranks.iter().all(|rank| rank.ledger.workspace_bytes() <= 1 << 30)
+    );
 }
 
 #[test]

@@ -3,16 +3,17 @@
 use bytemuck::Pod;
 use half::bf16;
 
-use crate::backend::Bindings;
+use crate::backend::{Bindings, Workspace};
 use crate::kernel::{BLOCK, LANES};
 use crate::plan::{
-    Momentum, Move, Norms, Place, QkClip, Role, SCALAR_BYTES, Slot, Span, SumSquares, Update,
+    Arena, Momentum, Move, Norms, Place, QkClip, Reduce, Role, SCALAR_BYTES, Slot, Span,
+    SumSquares, Update,
 };
 use crate::{Memory, Result, Tensor};
 
 pub(super) struct Kernels<'a> {
     pub bindings: &'a Bindings<'a>,
-    pub workspace: &'a Memory,
+    pub workspace: &'a Workspace,
 }
 
 impl Kernels<'_> {
@@ -94,9 +95,20 @@ impl Kernels<'_> {
         }
     }
 
+    pub fn reduce(&self, reduce: &Reduce) -> Result<()> {
+        let Reduce { source, stride, terms, divisor, target, count } = *reduce;
+        let mut sums = self.load(source, count)?;
+        for rank in 1..terms {
+            let term = self.load(Place { start: source.start + rank * stride, ..source }, count)?;
+            sums.iter_mut().zip(term).for_each(|(sum, term)| *sum += term);
+        }
+        sums.iter_mut().for_each(|sum| *sum /= divisor);
+        self.store(target, &sums)
+    }
+
     /// Reads the master copy if there is one, and writes both.
     fn change_weights(&self, span: &Span, mut new: impl FnMut(usize, f32) -> f32) -> Result<()> {
-        let has_master = self.bindings.get(span.tensor, Role::Master).is_ok();
+        let has_master = self.tensor(span.place(Role::Master).slot).is_ok();
         let mut w = self.load_span(span, if has_master { Role::Master } else { Role::Weight })?;
         w.iter_mut().enumerate().for_each(|(index, w)| *w = new(index, *w));
         if has_master {
@@ -111,14 +123,15 @@ impl Kernels<'_> {
     fn tensor(&self, slot: Slot) -> Result<Tensor> {
         match slot {
             Slot::Tensor(tensor, role) => self.bindings.get(tensor, role).cloned(),
-            Slot::Workspace(dtype) => Tensor::view(
-                self.workspace,
-                dtype,
-                0,
-                &[self.workspace.len() / dtype.bytes()],
-                None,
-            ),
+            Slot::Workspace(arena, dtype) => {
+                let memory = &self.workspace[arena as usize];
+                Tensor::view(memory, dtype, 0, &[memory.len() / dtype.bytes()], None)
+            }
         }
+    }
+
+    fn scratch(&self) -> &Memory {
+        &self.workspace[Arena::Scratch as usize]
     }
 
     pub(super) fn load(&self, place: Place, count: usize) -> Result<Vec<f32>> {
@@ -136,22 +149,19 @@ impl Kernels<'_> {
     }
 
     fn load_span(&self, span: &Span, role: Role) -> Result<Vec<f32>> {
-        self.load(
-            Place::consecutive(Slot::Tensor(span.tensor, role), span.elements.start),
-            span.elements.len(),
-        )
+        self.load(span.place(role), span.elements.len())
     }
 
     fn store_span(&self, span: &Span, role: Role, values: &[f32]) -> Result<()> {
-        self.bindings.get(span.tensor, role)?.store(span.elements.start, values)
+        self.store(span.place(role), values)
     }
 
     fn read_scalars<T: Pod>(&self, start: usize, count: usize) -> Result<Vec<T>> {
-        self.workspace.with_host(start..start + count * SCALAR_BYTES, bytemuck::pod_collect_to_vec)
+        self.scratch().with_host(start..start + count * SCALAR_BYTES, bytemuck::pod_collect_to_vec)
     }
 
     fn write_scalars<T: Pod>(&self, start: usize, scalars: &[T]) -> Result<()> {
-        self.workspace.device().write(self.workspace, start, bytemuck::cast_slice(scalars))
+        self.scratch().device().write(self.scratch(), start, bytemuck::cast_slice(scalars))
     }
 }
 

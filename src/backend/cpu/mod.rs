@@ -7,7 +7,7 @@ mod product;
 use kernels::Kernels;
 use orthostep_oracle::tensor_core::Simd;
 
-use super::{Bindings, Exchanger};
+use super::{Bindings, Mover, Workspace};
 use crate::plan::{Plan, Role, Work};
 use crate::{Device, Memory, Result};
 
@@ -36,11 +36,14 @@ pub(super) fn execute(
     plan: &Plan,
     bindings: &Bindings,
     device: &Device,
-    workspace: &Memory,
-    exchange: Exchanger,
+    workspace: &Workspace,
+    transfer: Mover,
 ) -> Result<()> {
     let order = match device.order_seed {
-        Some(seed) => device.fill(workspace, POISON).map(|()| order::shuffled(plan, seed))?,
+        Some(seed) => {
+            workspace.iter().try_for_each(|arena| device.fill(arena, POISON))?;
+            order::shuffled(plan, seed, device.lag.map(|(queue, _)| queue))
+        }
         None => (0..plan.ops.len()).collect(),
     };
     let kernels = Kernels { bindings, workspace };
@@ -54,6 +57,7 @@ pub(super) fn execute(
         Work::Update(items) => items.iter().try_for_each(|item| kernels.update(item)),
         Work::AdamW(spans) => spans.iter().try_for_each(|span| kernels.adamw(span)),
         Work::QkClip(items) => items.iter().try_for_each(|item| kernels.qk_clip(item)),
-        Work::Exchange(messages) => exchange(device, messages),
+        Work::Reduce(reduce) => kernels.reduce(reduce),
+        work @ (Work::Exchange(_) | Work::Fetch(_) | Work::WriteBack(_)) => transfer(device, work),
     })
 }

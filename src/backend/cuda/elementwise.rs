@@ -3,7 +3,7 @@
 
 use super::table::slot_index;
 use crate::kernel::{BLOCK, Elementwise};
-use crate::plan::{Move, Place, Span, Work};
+use crate::plan::{Move, Place, Role, Span, Work};
 
 const NOWHERE: u64 = u64::MAX;
 
@@ -47,7 +47,17 @@ impl Items {
                 list.span(&item.span);
                 list.words.push(item.factor as u64);
             }),
-            Work::Norms(_) | Work::Product(_) | Work::Exchange(_) => return None,
+            Work::Reduce(reduce) => Self::new(Elementwise::Reduce, &[reduce], |list, item| {
+                list.extent(item.count);
+                list.place(item.source);
+                list.place(item.target);
+                list.words.extend([
+                    item.stride as u64,
+                    pair(item.terms, item.divisor.to_bits() as usize),
+                ]);
+            }),
+            Work::Norms(_) | Work::Product(_) => return None,
+            Work::Exchange(_) | Work::Fetch(_) | Work::WriteBack(_) => return None,
         })
     }
 
@@ -78,6 +88,9 @@ impl Items {
     fn span(&mut self, span: &Span) {
         self.extent(span.elements.len());
         self.words.extend([span.elements.start as u64, span.tensor as u64]);
+        for place in Role::STATE.map(|role| span.place(role)) {
+            self.words.extend([place.start as u64, slot_index(place.slot)]);
+        }
     }
 
     fn place(&mut self, place: Place) {

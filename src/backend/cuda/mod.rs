@@ -6,23 +6,37 @@ mod launches;
 pub(crate) mod nvrtc;
 mod product;
 mod table;
+mod tiling;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use bytemuck::{bytes_of, cast_slice};
 use launches::Launch;
 pub(super) use launches::Launches;
 use product::Problem;
 use table::BindingTable;
+pub(crate) use tiling::{Card, Tiler};
 
-use super::{Bindings, Exchanger};
+use super::{Bindings, Mover, Workspace};
 use crate::device::driver::Stream;
 use crate::kernel::Variant;
-use crate::plan::{Matrices, Plan, Queue, Slot, Work};
-use crate::{Device, Error, Memory, ProductKernel, Result};
+use crate::plan::{Arena, Matrices, Plan, Queue, Slot, Work};
+use crate::{Device, Memory, ProductKernel, Result};
+
+/// The tables that an engine would hold for one plan, with this many tensors and clip factors.
+#[cfg(feature = "cli")]
+pub(crate) fn table_bytes(
+    plan: &Plan,
+    tiler: &Tiler,
+    tensors: usize,
+    factors: usize,
+) -> Result<usize> {
+    let launches = size_of_val(launches::Tables::new(plan, tiler)?.words.as_slice());
+    Ok(launches + BindingTable::lay_out(tensors, factors).1)
+}
 
 pub(super) struct Runner {
-    /// In the order of [`Queue`]. The first is the caller's.
+    /// In the order of [`Queue`]. The caller's stream stands in for each until a plan uses it.
     queues: [Device; Queue::COUNT],
     compute: Stream,
     table: BindingTable,
@@ -36,18 +50,24 @@ impl Runner {
         clip_factors: usize,
     ) -> Result<Self> {
         let table = BindingTable::new(device, tensors, clip_factors)?;
-        Ok(Self { queues: [device.clone(), device.fork(true)?], compute: stream.clone(), table })
+        Ok(Self { queues: std::array::from_fn(|_| device.clone()), compute: stream.clone(), table })
     }
 
     pub fn table_bytes(&self) -> usize {
         self.table.bytes()
     }
 
-    pub fn prepare(&self, plan: &Plan, kernel: ProductKernel) -> Result<Launches> {
-        Launches::new(plan, kernel, &self.queues[0], self.compute.gpu())
+    pub fn prepare(&mut self, plan: &Plan, kernel: ProductKernel) -> Result<Launches> {
+        let ([compute, others @ ..], gpu) = (&mut self.queues, self.compute.gpu());
+        for (device, &queue) in others.iter_mut().zip(&Queue::ALL[1..]) {
+            if device.raw_stream() == compute.raw_stream() && plan.uses(queue) {
+                *device = compute.fork(queue == Queue::Exchange)?;
+            }
+        }
+        Launches::new(plan, &Tiler::new(Card::of(gpu), kernel), compute, gpu)
     }
 
-    pub fn bind(&mut self, bindings: &Bindings, workspace: &Memory) -> Result<()> {
+    pub fn bind(&mut self, bindings: &Bindings, workspace: &Workspace) -> Result<()> {
         self.table.bind(bindings, workspace)
     }
 
@@ -65,35 +85,29 @@ impl Runner {
         plan: &Plan,
         launches: &Launches,
         bindings: &Bindings,
-        workspace: &Memory,
-        exchange: Exchanger,
+        workspace: &Workspace,
+        transfer: Mover,
     ) -> Result<()> {
-        let [compute, exchanges] = &self.queues;
-        let awaited: HashSet<usize> =
-            plan.ops.iter().flat_map(|op| op.waits.iter().copied()).collect();
-        let has_exchanges = plan.ops.iter().any(|op| op.queue() == Queue::Exchange);
-        if has_exchanges {
-            exchanges.wait_for(compute.mark()?.as_ref())?;
-        }
+        let compute = &self.queues[Queue::Compute as usize];
+        let others = Queue::ALL[1..].iter().filter(|&&queue| plan.uses(queue));
+        let others: Vec<&Device> = others.map(|&queue| &self.queues[queue as usize]).collect();
+        others.iter().try_for_each(|other| other.wait_for(compute.mark()?.as_ref()))?;
 
         let mut marks = HashMap::new();
         for (index, (op, launch)) in plan.ops.iter().zip(&launches.ops).enumerate() {
             let queue = &self.queues[op.queue() as usize];
             op.waits.iter().try_for_each(|wait| queue.wait_for(marks.get(wait)))?;
-            match (&op.work, launch) {
-                (Work::Exchange(messages), _) => exchange(queue, messages)?,
-                (work, Some(launch)) => self.kernel(work, launches, launch, bindings, workspace)?,
-                (work, None) => return Err(Error::Plan(format!("{} has no launch", work.name()))),
+            let lag = compute.lag.filter(|&(late, _)| late == op.queue());
+            queue.stream().zip(lag).map_or(Ok(()), |(stream, (_, time))| stream.pause(time))?;
+            match launch {
+                Some(launch) => self.kernel(&op.work, launches, launch, bindings, workspace)?,
+                None => transfer(queue, &op.work)?,
             }
-            if awaited.contains(&index) {
+            if launches.awaited[index] {
                 marks.extend(queue.mark()?.map(|event| (index, event)));
             }
         }
-
-        if has_exchanges {
-            compute.wait_for(exchanges.mark()?.as_ref())?;
-        }
-        Ok(())
+        others.iter().try_for_each(|other| compute.wait_for(other.mark()?.as_ref()))
     }
 
     fn kernel(
@@ -102,15 +116,17 @@ impl Runner {
         launches: &Launches,
         launch: &Launch,
         bindings: &Bindings,
-        workspace: &Memory,
+        workspace: &Workspace,
     ) -> Result<()> {
-        let scratch = |offset: usize| workspace.address() + offset as u64;
+        let scratch = |offset: usize| workspace[Arena::Scratch as usize].address() + offset as u64;
         match work {
             Work::Product(product) => {
                 let address = |matrices: &Matrices| {
                     let start = (matrices.start * product.operand.bytes()) as u64;
                     match matrices.slot {
-                        Slot::Workspace(_) => Ok(workspace.address() + start),
+                        Slot::Workspace(arena, _) => {
+                            Ok(workspace[arena as usize].address() + start)
+                        }
                         Slot::Tensor(tensor, role) => {
                             Ok(bindings.get(tensor, role)?.address() + start)
                         }
@@ -154,7 +170,7 @@ impl Runner {
             self.compute.launch(
                 launches.functions[&launch.variant],
                 launch.grid,
-                launches.starts_early,
+                launch.starts_early,
                 arguments,
             )
         }

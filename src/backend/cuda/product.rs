@@ -1,28 +1,11 @@
-//! Chooses a product's kernel, and writes its arguments.
+//! Writes a product's arguments.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
+use crate::Result;
 use crate::device::driver::{Gpu, Grid, TensorMap};
-use crate::kernel::{ProductShape, TileShape};
+use crate::kernel::ProductShape;
 use crate::plan::{Matrices, Product};
-use crate::{Error, ProductKernel, Result};
-
-/// The tile shape, or `None` for the simple kernel.
-pub(super) fn choose(
-    kernel: ProductKernel,
-    shape: ProductShape,
-    gpu: &Gpu,
-    multiprocessors: usize,
-) -> Result<Option<TileShape>> {
-    match (kernel, gpu.capability == (9, 0)) {
-        (ProductKernel::Auto, true) => Ok(TileShape::best_for(shape, multiprocessors)),
-        (ProductKernel::Auto | ProductKernel::Simple, _) => Ok(None),
-        (tiled, true) => Ok(TileShape::of(tiled)),
-        (tiled, false) => {
-            Err(Error::option("product", format!("{tiled} needs Hopper, not {}", gpu.name)))
-        }
-    }
-}
 
 pub(super) fn simple_grid(shape: ProductShape) -> Grid {
     Grid {

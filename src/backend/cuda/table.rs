@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 
-use crate::backend::{Bindings, Rates};
+use crate::backend::{Bindings, Rates, Workspace};
 use crate::model::MAX_AXES;
-use crate::plan::{Role, Slot};
+use crate::plan::{Arena, Role, Slot};
 use crate::{DType, Device, Memory, Result};
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -21,11 +21,15 @@ type Strides = [[u64; MAX_AXES]; 2];
 /// State is always contiguous, so only a weight and its gradient can have strides.
 const STRIDED_ROLES: usize = 2;
 
+const WORKSPACE_SLOTS: usize = Arena::COUNT * DType::ALL.len();
+
 pub(super) fn slot_index(slot: Slot) -> u64 {
     match slot {
-        Slot::Workspace(dtype) => dtype as u64,
+        Slot::Workspace(arena, dtype) => {
+            (arena as usize * DType::ALL.len() + dtype as usize) as u64
+        }
         Slot::Tensor(tensor, role) => {
-            (DType::ALL.len() + tensor * Role::COUNT + role as usize) as u64
+            (WORKSPACE_SLOTS + tensor * Role::COUNT + role as usize) as u64
         }
     }
 }
@@ -40,11 +44,16 @@ pub(super) struct BindingTable {
 
 impl BindingTable {
     pub fn new(device: &Device, tensors: usize, clip_factors: usize) -> Result<Self> {
-        let rates = (DType::ALL.len() + tensors * Role::COUNT) * size_of::<View>();
+        let (starts, bytes) = Self::lay_out(tensors, clip_factors);
+        Ok(Self { memory: device.allocate(bytes)?, starts, contents: Vec::new() })
+    }
+
+    /// Where each part starts, and the bytes of the whole.
+    pub fn lay_out(tensors: usize, clip_factors: usize) -> ([usize; 4], usize) {
+        let rates = (WORKSPACE_SLOTS + tensors * Role::COUNT) * size_of::<View>();
         let factors = rates + tensors * size_of::<Rates>();
         let strides = (factors + clip_factors * size_of::<f32>()).next_multiple_of(8);
-        let memory = device.allocate(strides + tensors * STRIDED_ROLES * size_of::<Strides>())?;
-        Ok(Self { memory, starts: [0, rates, factors, strides], contents: Vec::new() })
+        ([0, rates, factors, strides], strides + tensors * STRIDED_ROLES * size_of::<Strides>())
     }
 
     pub fn bytes(&self) -> usize {
@@ -57,10 +66,12 @@ impl BindingTable {
     }
 
     /// The upload is in stream order, so runs that are still queued keep the table they were given.
-    pub fn bind(&mut self, bindings: &Bindings, workspace: &Memory) -> Result<()> {
-        let whole =
-            |&dtype: &DType| View { address: workspace.address(), dtype: dtype as u32, strides: 0 };
-        let mut views: Vec<View> = DType::ALL.iter().map(whole).collect();
+    pub fn bind(&mut self, bindings: &Bindings, workspace: &Workspace) -> Result<()> {
+        let as_each_type = |address| {
+            DType::ALL.iter().map(move |&dtype| View { address, dtype: dtype as u32, strides: 0 })
+        };
+        let mut views: Vec<View> =
+            workspace.iter().map(Memory::address).flat_map(as_each_type).collect();
         let mut all_strides: Vec<Strides> = Vec::new();
         views.extend(bindings.tensors.iter().flatten().map(|tensor| {
             let Some(tensor) = tensor else { return View::default() };

@@ -1,5 +1,6 @@
 //! A thin layer over the CUDA driver. Handles cross it as integers, so that they may cross threads.
 
+mod allocation;
 mod launch;
 mod stream;
 
@@ -136,38 +137,9 @@ impl Gpu {
         Ok(bytemuck::cast(uuid.bytes))
     }
 
-    /// Free and total bytes, by the driver's count.
-    pub fn memory_bytes(&self) -> Result<(usize, usize)> {
-        let (mut free, mut total) = (0, 0);
-        // SAFETY: the pointers are to live integers.
-        self.enter(|| unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) })?;
-        Ok((free, total))
-    }
-
-    pub fn allocate(&'static self, bytes: usize) -> Result<Allocation> {
-        let mut address = 0;
-        // SAFETY: the pointer is to a live integer.
-        match self.enter(|| Ok(unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }))? {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                let detail = format!(", {} MiB free", self.memory_bytes()?.0 >> 20);
-                Err(Error::OutOfMemory { place: format!("GPU {}", self.ordinal), bytes, detail })
-            }
-            status => checked("cuMemAlloc", status).map(|()| Allocation { gpu: self, address }),
-        }
-    }
-}
-
-/// Device memory, freed on drop once the GPU has finished its queued work.
-pub(crate) struct Allocation {
-    gpu: &'static Gpu,
-    pub address: u64,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: the address came from cuMemAlloc, and this is its only owner.
-        let free = || unsafe { call!(cuCtxSynchronize()).and(call!(cuMemFree_v2(self.address))) };
-        // An error here means that the context is lost, and its memory with it.
-        self.gpu.enter(free).ok();
+    /// Waits for the work of every stream.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: a context is current.
+        self.enter(|| unsafe { call!(cuCtxSynchronize()) })
     }
 }

@@ -1,6 +1,8 @@
 //! Streams, events and copies.
 
+use std::ffi::c_void;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUresult, CUstream_flags};
 
@@ -109,10 +111,54 @@ impl Stream {
     }
 
     /// # Safety
-    /// Both device ranges must be allocated.
+    /// Both ranges must be allocated, on the device or pinned.
     pub unsafe fn copy(&self, target: u64, source: u64, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the ranges.
-        self.gpu().enter(|| unsafe { call!(cuMemcpyDtoDAsync_v2(target, source, len, self.raw())) })
+        self.gpu().enter(|| unsafe { call!(cuMemcpyAsync(target, source, len, self.raw())) })
+    }
+
+    /// Copies consecutive rows to places that are a stride apart.
+    ///
+    /// # Safety
+    /// Both device ranges must be allocated.
+    pub unsafe fn spread(
+        &self,
+        (target, stride): (u64, usize),
+        source: u64,
+        width: usize,
+        rows: usize,
+    ) -> Result<()> {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            srcHost: std::ptr::null(),
+            srcDevice: source,
+            srcArray: std::ptr::null_mut(),
+            srcPitch: width,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
+            dstHost: std::ptr::null_mut(),
+            dstDevice: target,
+            dstArray: std::ptr::null_mut(),
+            dstPitch: stride,
+            WidthInBytes: width,
+            Height: rows,
+        };
+        // SAFETY: the caller vouches for the ranges.
+        self.gpu().enter(|| unsafe { call!(cuMemcpy2DAsync_v2(&copy, self.raw())) })
+    }
+
+    /// Holds later work on this stream back. The host does not wait.
+    pub fn pause(&self, time: Duration) -> Result<()> {
+        unsafe extern "C" fn sleep(microseconds: *mut c_void) {
+            std::thread::sleep(Duration::from_micros(microseconds as u64));
+        }
+        let microseconds = time.as_micros() as usize as *mut c_void;
+        // SAFETY: the function makes no call to the driver, and its argument is only a number.
+        self.gpu()
+            .enter(|| unsafe { call!(cuLaunchHostFunc(self.raw(), Some(sleep), microseconds)) })
     }
 
     /// # Safety

@@ -1,6 +1,9 @@
 //! Benchmarks of the shipped code, each beside a cuBLAS baseline and a floor.
 
 mod cublas;
+pub mod host;
+pub mod offload;
+pub mod segments;
 mod timing;
 mod workloads;
 
@@ -15,11 +18,8 @@ use serde::Serialize;
 use timing::{Timing, time};
 pub use workloads::Workloads;
 
-use super::{Array, Model};
-use crate::{
-    DType, Device, Error, Group, Optimizer, Options, Orthogonalizer, Outcome, Parameter, Result,
-    Settings, Tensor,
-};
+use super::{Array, Model, Rig};
+use crate::{DType, Device, Error, Options, Orthogonalizer, Result, Settings, Tensor};
 
 /// An H100's f16 rate when it is held for seconds, and its memory's bandwidth.
 const H100_FLOPS_A_SECOND: f64 = 658e12;
@@ -30,6 +30,7 @@ pub type Shape = [usize; 3];
 
 #[derive(Serialize)]
 pub struct Record {
+    #[serde(skip)]
     pub job: &'static str,
     pub workload: String,
     pub peer: &'static str,
@@ -78,26 +79,10 @@ impl Bench {
     /// f32 weights and gradients, the guard included.
     pub fn step(&self, workload: &str, model: &Model) -> Result<Record> {
         let (timing, workspace_bytes, kernels) = {
-            let (mut parameters, mut gradients) = (Vec::new(), Vec::new());
-            for (seed, entry) in (0..).step_by(2).zip(&model.tensors) {
-                let weight =
-                    Array::noise(DType::F32, &entry.shape, seed, 0.02).upload(&self.device)?;
-                parameters.push(Parameter::new(&entry.name, &weight).route(entry.route.clone()));
-                gradients.push(
-                    Array::noise(DType::F32, &entry.shape, seed + 1, 1.0).upload(&self.device)?,
-                );
-            }
-            let builder = Optimizer::builder(&self.device).settings(self.settings.clone());
-            let mut optimizer =
-                builder.group(Group::new(self.options.clone(), parameters)).build()?;
-            let gradients: Vec<Option<&Tensor>> = gradients.iter().map(Some).collect();
-            let timing = time(&self.device, || match optimizer.step(&gradients)? {
-                Outcome::Stepped => Ok(()),
-                Outcome::Skipped { tensor } => {
-                    Err(Error::tensor(&tensor, "the guard skipped a timed step"))
-                }
-            })?;
-            (timing, optimizer.workspace_bytes(), optimizer.product_kernels())
+            let rig = Rig::whole(&self.device, &model.with_type(DType::F32))?;
+            let mut optimizer = rig.optimizer(&self.options, &self.settings)?;
+            let timing = time(&self.device, || rig.step(&mut optimizer))?;
+            (timing, optimizer.ledger().workspace_bytes(), optimizer.product_kernels())
         };
 
         let mut batches: Vec<Shape> = Vec::new();

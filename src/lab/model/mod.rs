@@ -85,6 +85,12 @@ impl Model {
         Ok(self)
     }
 
+    pub fn with_type(&self, dtype: DType) -> Self {
+        Self {
+            tensors: self.tensors.iter().map(|entry| Entry { dtype, ..entry.clone() }).collect(),
+        }
+    }
+
     /// Without any sharding given in place of a layout's.
     pub fn unsharded(&self) -> Self {
         Self {

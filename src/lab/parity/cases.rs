@@ -3,7 +3,9 @@
 use crate::lab::{Entry, Model, Problem};
 use crate::model::parts;
 use crate::random::mix;
-use crate::{Attention, DType, Heads, Layout, Mode, Options, QkClip, Result, Settings, Sharding};
+use crate::{
+    Attention, DType, Heads, Layout, Mode, Offload, Options, QkClip, Result, Settings, Sharding,
+};
 
 /// A way of making a problem from the sweep's model. Each has one right answer for all layouts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,36 +21,46 @@ pub enum Variation {
     Bf16WithMasters,
 }
 
-/// A name, a variation, a mode, a chunk size and warm-up, and the layouts.
-type Row = (&'static str, Variation, Mode, Option<(usize, usize)>, &'static [&'static str]);
+/// How a row is run, apart from the sweep's own settings.
+#[derive(Clone, Copy)]
+enum Twist {
+    Usual,
+    /// A chunk size and a warm-up.
+    Chunks(usize, usize),
+    Owners(Mode),
+    Offloaded(Offload),
+    Switched,
+    ResumedFrom(&'static str),
+}
 
-const TABLE: [Row; 11] = {
-    use Mode::{AllGather, PerReplica, Pipeline};
+/// A name, a variation, a twist, and the layouts.
+type Row = (&'static str, Variation, Twist, &'static [&'static str]);
+
+const TABLE: [Row; 17] = {
+    use Twist::*;
     use Variation::*;
+    const EXPERTS: &[&str] =
+        &["dp8", "fsdp8", "hsdp2x4", "fsdp8_ep8", "fsdp8_ep2", "fsdp8_ep4", "hsdp_ep2"];
+    const MORE: &[&str] =
+        &["single", "fsdp3", "fsdp7", "fsdp4_tp2", "hsdp2x2_tp2", "zero3", "zero8"];
     [
-        (
-            "experts",
-            Plain,
-            Pipeline,
-            Some((2, 5)),
-            &["dp8", "fsdp8", "hsdp2x4", "fsdp8_ep8", "fsdp8_ep2", "fsdp8_ep4", "hsdp_ep2"],
-        ),
-        ("2-experts", TwoExperts, Pipeline, None, &["fsdp8_ep2", "hsdp_ep2"]),
-        ("uneven", Uneven, Pipeline, Some((1, 0)), &["fsdp8"]),
-        ("stages", Plain, Pipeline, None, &["pp2_hsdp2x2"]),
-        (
-            "more",
-            Plain,
-            Pipeline,
-            None,
-            &["single", "fsdp3", "fsdp7", "fsdp4_tp2", "hsdp2x2_tp2", "zero3", "zero8"],
-        ),
-        ("per-replica", Plain, PerReplica, None, &["hsdp2x4"]),
-        ("all-gather", Plain, AllGather, None, &["fsdp8_ep2"]),
-        ("qk-clip", ClipGrouped, Pipeline, None, &["fsdp3", "fsdp4_tp2"]),
-        ("qk-clip-latent", ClipLatent, Pipeline, None, &["zero7"]),
-        ("bf16", Bf16, Pipeline, None, &["fsdp8"]),
-        ("bf16-masters", Bf16WithMasters, Pipeline, None, &["hsdp2x4"]),
+        ("experts", Plain, Chunks(2, 5), EXPERTS),
+        ("2-experts", TwoExperts, Usual, &["fsdp8_ep2", "hsdp_ep2"]),
+        ("uneven", Uneven, Chunks(1, 0), &["fsdp8"]),
+        ("stages", Plain, Usual, &["pp2_hsdp2x2"]),
+        ("more", Plain, Usual, MORE),
+        ("per-replica", Plain, Owners(Mode::PerReplica), &["hsdp2x4"]),
+        ("all-gather", Plain, Owners(Mode::AllGather), &["fsdp8_ep2"]),
+        ("qk-clip", ClipGrouped, Usual, &["fsdp3", "fsdp4_tp2"]),
+        ("qk-clip-latent", ClipLatent, Usual, &["zero7"]),
+        ("bf16", Bf16, Usual, &["fsdp8"]),
+        ("bf16-masters", Bf16WithMasters, Usual, &["hsdp2x4"]),
+        ("offload-all", Bf16WithMasters, Offloaded(Offload::All), &["fsdp4_tp2", "zero3"]),
+        ("offload-switched", Bf16WithMasters, Switched, &["hsdp2x4"]),
+        ("resume-offloaded", Bf16WithMasters, ResumedFrom("hsdp2x4"), &["fsdp3"]),
+        ("offload-state", Plain, Offloaded(Offload::State), &["single", "fsdp8_ep2"]),
+        ("resume", Plain, ResumedFrom("zero3"), &["fsdp8_ep2"]),
+        ("resume-stages", Plain, ResumedFrom("pp2_hsdp2x2"), &["fsdp4_tp2"]),
     ]
 };
 
@@ -59,6 +71,17 @@ pub struct Case {
     pub variation: Variation,
     pub layout: Layout,
     pub settings: Settings,
+    /// Whether the offload mode changes before each step.
+    pub switched: bool,
+    /// The layout that takes the first half of the steps, with everything offloaded, and saves.
+    pub resumed_from: Option<Layout>,
+}
+
+impl Case {
+    /// The ranks that it needs.
+    pub fn world_size(&self) -> usize {
+        self.resumed_from.iter().map(Layout::world_size).fold(self.layout.world_size(), usize::max)
+    }
 }
 
 #[derive(Clone)]
@@ -71,11 +94,11 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    /// The cases that apply to the model, and a note for each row that does not. A chunk size, a
-    /// warm-up or a mode in the sweep's settings overrides a row's.
+    /// The cases that apply to the model, and a note for each row that does not. A chunk size or
+    /// a warm-up in the sweep's settings overrides a row's.
     pub fn table(&self) -> Result<(Vec<Case>, Vec<String>)> {
         let (mut cases, mut notes) = (Vec::new(), Vec::new());
-        for (row, variation, mode, pipeline, layouts) in TABLE {
+        for (row, variation, twist, layouts) in TABLE {
             let lacks = match variation {
                 Variation::TwoExperts
                     if !self.model.tensors.iter().any(|entry| entry.route.is_stack()) =>
@@ -93,20 +116,25 @@ impl Sweep {
                 notes.push(format!("left out {row}: the model has no {lacks}"));
                 continue;
             }
-            let given = &self.settings;
-            let settings = Settings {
-                mode: if mode == Mode::Pipeline { given.mode } else { mode },
-                chunk_size: given.chunk_size.or(pipeline.map(|(chunk_size, _)| chunk_size)),
-                warmup_step: given.warmup_step.or(pipeline.map(|(_, warmup)| warmup)),
-                ..given.clone()
-            };
             for layout in layouts {
-                cases.push(Case {
+                let mut case = Case {
                     name: format!("{row}/{layout}"),
                     variation,
-                    layout: layout.parse()?,
-                    settings: settings.clone(),
-                });
+                    ..self.case(&layout.parse()?)
+                };
+                let settings = &mut case.settings;
+                match twist {
+                    Twist::Usual => {}
+                    Twist::Chunks(chunk_size, warmup) => {
+                        settings.chunk_size.get_or_insert(chunk_size);
+                        settings.warmup_step.get_or_insert(warmup);
+                    }
+                    Twist::Owners(mode) => settings.mode = mode,
+                    Twist::Offloaded(offload) => settings.offload = offload,
+                    Twist::Switched => case.switched = true,
+                    Twist::ResumedFrom(first) => case.resumed_from = Some(first.parse()?),
+                }
+                cases.push(case);
             }
         }
         Ok((cases, notes))
@@ -119,6 +147,8 @@ impl Sweep {
             variation: Variation::Plain,
             layout: layout.clone(),
             settings: self.settings.clone(),
+            switched: false,
+            resumed_from: None,
         }
     }
 

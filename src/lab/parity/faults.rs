@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::lab::{Mismatch, Model, Problem, Snapshot, World, reference};
+use crate::lab::{Ending, Mismatch, Model, Problem, World, reference};
 use crate::plan::{Plan, Queue, Work};
 use crate::{Device, Options, Route, Settings};
 
@@ -16,12 +16,12 @@ fn problem() -> Problem {
     )
 }
 
-fn run(problem: &Problem, seed: u64, plant: impl Fn(usize, &mut Plan) + Sync) -> Vec<Snapshot> {
+fn run(problem: &Problem, seed: u64, plant: impl Fn(usize, &mut Plan) + Sync) -> Vec<Ending> {
     let world = World::local(&Device::cpu(), Duration::from_secs(60)).shuffled(seed);
     world.run_faulty(problem, &"fsdp4".parse().unwrap(), &Settings::default(), plant).unwrap()
 }
 
-fn judge(ranks: &[Snapshot]) -> Option<Mismatch> {
+fn judge(ranks: &[Ending]) -> Option<Mismatch> {
     reference::run(&problem(), true)
         .unwrap()
         .first_mismatch(ranks, &problem().model, &"fsdp4".parse().unwrap())

@@ -7,14 +7,16 @@ mod shrink;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::path::PathBuf;
 
 pub use cases::{Case, Sweep, Variation};
 pub use shrink::shrink;
 
 use super::forecast::{self, Setup};
-use super::{Mismatch, Problem, Snapshot, World, bench, reference};
+use super::{Ending, Mismatch, Problem, World, bench, reference};
 use crate::backend::Arithmetic;
-use crate::{DType, Device, Layout, Result};
+use crate::transport::Registration;
+use crate::{DType, Device, Error, Layout, Offload, Result, Settings};
 
 /// How far from f64 a card with other tensor cores may end, relative to the summed updates. bf16
 /// operands on Hopper come to about 3.5%.
@@ -40,6 +42,7 @@ pub struct Verdict {
     /// Of the whole tensors that the ranks ended with.
     pub digest: String,
     pub product_kernels: Vec<String>,
+    pub registration: Option<Registration>,
 }
 
 /// Runs cases, and keeps what each variation should end with.
@@ -47,24 +50,35 @@ pub struct Judge<'a> {
     sweep: &'a Sweep,
     world: &'a World,
     standard: Standard,
-    expected: HashMap<Variation, (Snapshot, Option<Mismatch>)>,
+    /// Where checkpoints go for a moment. Every rank must see it.
+    pub scratch: PathBuf,
+    expected: HashMap<Variation, (Ending, Option<Mismatch>)>,
 }
 
 impl<'a> Judge<'a> {
     pub fn new(sweep: &'a Sweep, world: &'a World, standard: Standard) -> Self {
-        Self { sweep, world, standard, expected: HashMap::new() }
+        Self { sweep, world, standard, scratch: std::env::temp_dir(), expected: HashMap::new() }
     }
 
     /// Only the leading process gets a verdict.
     pub fn run(&mut self, case: &Case) -> Result<Option<Verdict>> {
         let (problem, layout) = (self.sweep.problem(case.variation)?, &case.layout);
-        let ranks = self.world.run(&problem, layout, &case.settings)?;
+        let ranks = self.take_steps(&problem, case)?;
         if !self.world.leads() {
             return Ok(None);
         }
         let model = &problem.model;
-        Setup { model, layout, options: problem.options(), settings: &case.settings }
-            .check(problem.clip.as_ref())?;
+        let setup = Setup { model, layout, options: problem.options(), settings: &case.settings };
+        setup.check(problem.clip.as_ref())?;
+        let forecasts = setup.totals_on(&self.world.device, problem.clip.as_ref())?;
+        if let Some((forecast, rank)) =
+            forecasts.iter().zip(&ranks).find(|(a, b)| a.ledger != b.ledger)
+        {
+            let (number, forecast, found) = (forecast.rank, forecast.ledger, rank.ledger);
+            return Err(Error::Plan(format!(
+                "rank {number} was forecast {forecast:?}, but has {found:?}"
+            )));
+        }
 
         // Only the plain variation comes back after others, so memory holds two at most.
         self.expected
@@ -82,12 +96,43 @@ impl<'a> Judge<'a> {
         expected.check_finite(&problem)?;
         let mismatch =
             expected.first_mismatch(&ranks, model, layout)?.or_else(|| inaccuracy.clone());
-        let whole = Snapshot::assemble(&ranks, model, layout)?;
+        let whole = Ending::assemble(&ranks, model, layout)?;
         Ok(Some(Verdict {
             mismatch,
             digest: whole.digest(),
             product_kernels: whole.product_kernels,
+            registration: whole.registration,
         }))
+    }
+
+    fn take_steps(&self, problem: &Problem, case: &Case) -> Result<Vec<Ending>> {
+        let (world, mut problem) = (self.world, problem.clone());
+        if case.switched {
+            let modes = [Offload::State, Offload::All, Offload::None].into_iter().cycle();
+            problem.steps.iter_mut().zip(modes).for_each(|(step, mode)| step.offload = Some(mode));
+        }
+        let Some(first) = &case.resumed_from else {
+            return world.run(&problem, &case.layout, &case.settings);
+        };
+        let create = || tempfile::Builder::new().prefix("orthostep-").tempdir_in(&self.scratch);
+        let own = world
+            .leads()
+            .then(create)
+            .transpose()
+            .map_err(|error| Error::file(&self.scratch, error))?;
+        let folder: PathBuf =
+            world.broadcast(own.iter().map(|own| own.path().join("saved")).collect())?;
+        let [before, after] = problem.split(problem.steps.len() / 2, &folder);
+        let earlier = world.run(
+            &before,
+            first,
+            &Settings { offload: Offload::All, ..case.settings.clone() },
+        )?;
+        let mut ranks = world.run(&after, &case.layout, &case.settings)?;
+        for rank in &mut ranks {
+            rank.skipped.splice(0..0, earlier[0].skipped.iter().cloned());
+        }
+        Ok(ranks)
     }
 }
 
@@ -96,18 +141,18 @@ fn single_rank(
     device: &Device,
     problem: &Problem,
     case: &Case,
-) -> Result<(Snapshot, Option<Mismatch>)> {
+) -> Result<(Ending, Option<Mismatch>)> {
     let single: Layout = "single".parse()?;
     let mut whole = problem.clone();
     whole.model = problem.model.unsharded();
-    let snapshot = World::local(device, std::time::Duration::MAX)
+    let ending = World::local(device, std::time::Duration::MAX)
         .run(&whole, &single, &case.settings)?
         .remove(0);
     // The truth has no clip, and rounding to bf16 alone can exceed a small update.
     let truths =
         if problem.clip.is_none() { reference::truth(problem)? } else { Default::default() };
     let inaccuracy = truths.into_iter().find_map(|(tensor, truth)| {
-        let state = &snapshot.tensors[&tensor];
+        let state = &ending.tensors[&tensor];
         let weight = Some(state.master.as_ref().unwrap_or(&state.weight))
             .filter(|weight| weight.dtype == DType::F32)?;
         let error =
@@ -116,7 +161,7 @@ fn single_rank(
             format!("{:.1}% from f64, which is over {}%", 100.0 * error, 100.0 * F64_BOUND);
         Some(Mismatch { rank: 0, tensor, part: "weight", coordinate: Vec::new(), detail })
     });
-    Ok((snapshot, inaccuracy))
+    Ok((ending, inaccuracy))
 }
 
 /// A rough forecast of what a sweep takes.

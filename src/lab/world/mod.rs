@@ -14,7 +14,7 @@ pub use launch::launch;
 pub use process::Process;
 pub use seat::Seat;
 
-use super::{Problem, Snapshot};
+use super::{Ending, Problem, Queue};
 use crate::options::named;
 use crate::{Device, Layout, Result, Settings};
 
@@ -61,6 +61,24 @@ impl World {
         self
     }
 
+    /// Holds one of each plan's streams back, by this time before each operation on a GPU, and for
+    /// as long as is legal in a shuffled order.
+    pub fn lagging(mut self, queue: Queue, time: Duration) -> Self {
+        self.device.lag = Some((queue, time));
+        self
+    }
+
+    /// The leader's value.
+    pub fn broadcast<T: serde::Serialize + serde::de::DeserializeOwned>(
+        &self,
+        value: T,
+    ) -> Result<T> {
+        match &self.process {
+            Some(process) => process.broadcast(value),
+            None => Ok(value),
+        }
+    }
+
     pub fn process(&self) -> Option<&Process> {
         self.process.as_ref()
     }
@@ -76,7 +94,7 @@ impl World {
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
-    ) -> Result<Vec<Snapshot>> {
+    ) -> Result<Vec<Ending>> {
         match &self.process {
             Some(process) => process.run(&self.device, problem, layout, settings),
             None => threads::run(self, problem, layout, settings, &|_, _| {}),
@@ -91,7 +109,7 @@ impl World {
         layout: &Layout,
         settings: &Settings,
         plant: impl Fn(usize, &mut crate::plan::Plan) + Sync,
-    ) -> Result<Vec<Snapshot>> {
+    ) -> Result<Vec<Ending>> {
         threads::run(self, problem, layout, settings, &|rank, optimizer| {
             plant(rank, optimizer.plan_mut())
         })

@@ -9,7 +9,7 @@ use super::hub::Hub;
 use super::link::{Link, OverLink};
 use super::{Seat, TransportKind, device_of_rank};
 use crate::lab::rank::Rank;
-use crate::lab::{Problem, Snapshot};
+use crate::lab::{Ending, Problem};
 use crate::transport::{Nccl, Transport};
 use crate::{Device, Error, Layout, Result, Settings, digest, lock};
 
@@ -98,12 +98,17 @@ impl Process {
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
-    ) -> Result<Vec<Snapshot>> {
+    ) -> Result<Vec<Ending>> {
         let needed = layout.world_size();
         // All start together, however long rank 0 took over the last result.
         let own = [
             format!("layout {layout}"),
-            format!("{} steps", problem.steps.len()),
+            format!(
+                "{} steps, resumed: {}, saved: {}",
+                problem.steps.len(),
+                problem.resume.is_some(),
+                problem.save.is_some()
+            ),
             format!("{:?}", problem.options()),
             format!("{settings:?}"),
             format!(
@@ -136,12 +141,12 @@ impl Process {
         }
         let device = device_of_rank(device, self.rank())?;
         let connect = |members| self.connect(&device, members);
-        let snapshot = Rank::new(problem, layout, settings, self.rank(), device.clone(), &connect)
+        let ending = Rank::new(problem, layout, settings, self.rank(), device.clone(), &connect)
             // The optimizer says more exactly how ranks differ, but it sees only its own stage.
             .and_then(|rank| agree(2..own.len()).and_then(|()| rank.run()));
-        let snapshot = snapshot.map_err(|error| self.explain(error))?;
-        let snapshots = self.gather(postcard::to_stdvec(&snapshot).map_err(garbled)?, needed)?;
-        snapshots.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
+        let ending = ending.map_err(|error| self.explain(error))?;
+        let endings = self.gather(postcard::to_stdvec(&ending).map_err(garbled)?, needed)?;
+        endings.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
     }
 
     /// NCCL knows only that some rank was lost. The hub knows which, but may say so a moment later.

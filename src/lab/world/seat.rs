@@ -69,7 +69,7 @@ impl Seat {
         Ok(Some(Self { rank, world_size, local_rank, host, port, hosted }))
     }
 
-    pub(super) fn is_on_one_machine(&self) -> bool {
+    pub fn is_on_one_machine(&self) -> bool {
         [LOOPBACK, "localhost", "::1"].contains(&self.host.as_str())
     }
 }

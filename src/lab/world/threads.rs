@@ -6,7 +6,7 @@ use std::thread;
 
 use super::{World, device_of_rank};
 use crate::lab::rank::Rank;
-use crate::lab::{Problem, Snapshot};
+use crate::lab::{Ending, Problem};
 use crate::transport::{Local, Transport};
 use crate::{Error, Layout, Optimizer, Result, Settings};
 
@@ -17,7 +17,7 @@ pub(super) fn run(
     layout: &Layout,
     settings: &Settings,
     built: &(dyn Fn(usize, &mut Optimizer) + Sync),
-) -> Result<Vec<Snapshot>> {
+) -> Result<Vec<Ending>> {
     let group = |size| {
         Local::group(size, world.time_limit)
             .into_iter()
@@ -48,7 +48,7 @@ pub(super) fn run(
         built(rank, &mut own.optimizer);
         own.run()
     };
-    let mut results: Vec<Result<Snapshot>> = thread::scope(|scope| {
+    let mut results: Vec<Result<Ending>> = thread::scope(|scope| {
         let start = |rank| {
             let thread = thread::Builder::new()
                 .spawn_scoped(scope, move || of_rank(rank).inspect_err(|error| abort(rank, error)));

@@ -1,18 +1,21 @@
 //! Ranks that are processes, connected by NCCL.
 
+mod buffers;
 mod sys;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use sys::{Api, Communicator, UniqueId};
 
-use super::{Exchange, Transport};
+use super::segments::{Cursor, Pool, Receipt, Registrar};
+use super::{Exchange, Registration, Transport};
 use crate::device::driver::Event;
 use crate::kernel::EXCHANGE_MULTIPROCESSORS;
-use crate::{Device, Error, Result, lock};
+use crate::{Device, Error, Memory, Result, lock};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
 
@@ -22,6 +25,10 @@ const WATCH_PERIOD: Duration = Duration::from_millis(10);
 /// fails or one of them outlasts the time limit, so that nothing waits on that stream for ever.
 pub struct Nccl {
     shared: Arc<Shared>,
+    /// Not shared with other transports: a window needs the same segments on all of its ranks.
+    pool: Pool,
+    /// `None` once it is closed.
+    cursor: Option<Cursor>,
     watchdog: Option<JoinHandle<()>>,
     rank: usize,
     world_size: usize,
@@ -75,12 +82,20 @@ impl Nccl {
             }
         });
         let watchdog = watchdog.map_err(|error| Error::driver("starting a thread", error))?;
-        Ok(Self { shared, watchdog: Some(watchdog), rank, world_size })
+        let pool = Pool::default();
+        let cursor = Some(pool.join(shared.clone()));
+        Ok(Self { shared, pool, cursor, watchdog: Some(watchdog), rank, world_size })
     }
 
     /// The version and the path of the library that would be used.
     pub fn library() -> Result<(&'static str, &'static std::path::Path)> {
         Api::get().map(|api| (api.version.as_str(), api.path.as_path()))
+    }
+
+    /// [`Transport::register`], done as the benchmark's baseline does it.
+    #[cfg(feature = "cli")]
+    pub(crate) fn register_by_snapshot(&self) -> Result<()> {
+        self.cursor.iter().try_for_each(Cursor::catch_up_by_snapshot)
     }
 }
 
@@ -91,9 +106,10 @@ impl Shared {
 
     /// Any error fails the transport for good. It is recorded before the abort frees the stream, so
     /// whoever was waiting there sees it.
-    fn with_connection(&self, work: impl FnOnce(&mut Connection) -> Result<()>) -> Result<()> {
+    fn with_connection<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut connection = lock(&self.connection);
-        let result = self.check().and_then(|()| connection.as_mut().map_or(Ok(()), work));
+        let closed = || Error::Transport("the transport is closed".into());
+        let result = self.check().and_then(|()| work(connection.as_mut().ok_or_else(closed)?));
         result.map_err(|error| {
             let error = match error {
                 Error::Driver { .. } => {
@@ -140,6 +156,22 @@ impl Shared {
     }
 }
 
+impl Registrar for Shared {
+    fn register(&self, addresses: Range<u64>) -> Result<Receipt> {
+        // A failure of plain registration is this rank's alone, and leaves the transport usable.
+        self.with_connection(|Connection { communicator, .. }| {
+            let wait = || self.wait_until("registering a buffer", || communicator.is_ready());
+            let window = communicator.register_window(&addresses, wait)?;
+            Ok(window.map_or_else(|| communicator.register_plain(&addresses), Ok))
+        })?
+    }
+
+    /// A failure aborts the communicator, which then holds no registration at all.
+    fn deregister(&self, receipt: Receipt) {
+        self.with_connection(|connection| connection.communicator.deregister(receipt)).ok();
+    }
+}
+
 impl Transport for Nccl {
     fn rank(&self) -> usize {
         self.rank
@@ -150,11 +182,16 @@ impl Transport for Nccl {
     }
 
     fn all_to_all(&self, exchange: &Exchange) -> Result<()> {
-        let stream = exchange.device.stream();
+        self.all_to_all_together(&[Exchange { ..*exchange }])
+    }
+
+    fn all_to_all_together(&self, exchanges: &[Exchange]) -> Result<()> {
+        let Some(first) = exchanges.first() else { return Ok(()) };
+        let stream = first.device.stream();
         let stream =
             stream.ok_or_else(|| Error::option("transport", "NCCL needs the cuda backend"))?;
         self.shared.with_connection(|connection| {
-            connection.communicator.exchange(exchange, stream)?;
+            connection.communicator.exchange(exchanges, stream)?;
             self.shared
                 .wait_until("starting an exchange", || connection.communicator.is_ready())?;
             if connection.pending.is_empty() {
@@ -163,6 +200,18 @@ impl Transport for Nccl {
             connection.pending.push_back(stream.mark()?);
             Ok(())
         })
+    }
+
+    fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
+        buffers::allocate(&self.pool, device, bytes)
+    }
+
+    fn register(&self) -> Result<()> {
+        self.cursor.iter().try_for_each(Cursor::catch_up)
+    }
+
+    fn registration(&self) -> Option<Registration> {
+        self.cursor.as_ref()?.registration()
     }
 
     fn check(&self) -> Result<()> {
@@ -178,17 +227,23 @@ impl Drop for Nccl {
     /// Lets queued exchanges finish, since other ranks may need them. On any failure, aborts.
     fn drop(&mut self) {
         let shared = &self.shared;
-        let connection = lock(&shared.connection).take();
+        let drain = |connection: &mut Connection| {
+            shared.wait_until("closing", || {
+                shared.watch(connection).map(|()| connection.pending.is_empty())
+            })
+        };
+        shared.with_connection(drain).ok();
+        self.cursor = None;
+        // Locked until the communicator is gone, so that the watchdog does not call that a failure.
+        let mut connection = lock(&shared.connection);
         let close = |mut connection: Connection| {
             shared.check()?;
-            shared.wait_until("closing", || {
-                shared.watch(&mut connection).map(|()| connection.pending.is_empty())
-            })?;
             connection.communicator.finalize()?;
             shared.wait_until("closing", || connection.communicator.is_ready())?;
             connection.communicator.destroy()
         };
-        connection.map(close);
+        connection.take().map(close);
+        drop(connection);
         self.abort("the transport is closed");
         if let Some(watchdog) = self.watchdog.take() {
             watchdog.thread().unpark();

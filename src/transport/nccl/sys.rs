@@ -5,12 +5,13 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use super::buffers::Buffers;
 use crate::device::driver::{Gpu, Stream};
 use crate::device::{Library, Wanted, c_functions};
 use crate::transport::Exchange;
 use crate::{Error, Result};
 
-type Status = c_int;
+pub(super) type Status = c_int;
 const SUCCESS: Status = 0;
 const IN_PROGRESS: Status = 7;
 const UINT8: c_int = 1;
@@ -18,7 +19,7 @@ const UNDEFINED: c_int = c_int::MIN;
 /// The first version whose configuration has every field of [`Config`].
 const OLDEST_VERSION: c_int = 2_18_00;
 
-type Handle = *mut c_void;
+pub(super) type Handle = *mut c_void;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -59,6 +60,7 @@ c_functions! {
 
 pub(super) struct Api {
     functions: Functions,
+    pub(super) buffers: Buffers,
     pub path: PathBuf,
     pub version: String,
 }
@@ -87,10 +89,10 @@ impl Api {
         if code < OLDEST_VERSION {
             return Err(Error::missing("NCCL 2.18 or later", format!("found {version}; {remedy}")));
         }
-        Ok(Self { functions, path: library.path, version })
+        Ok(Self { functions, buffers: Buffers::find(&library), path: library.path, version })
     }
 
-    fn checked(&self, call: &str, status: Status) -> Result<()> {
+    pub(super) fn checked(&self, call: &str, status: Status) -> Result<()> {
         if status == SUCCESS || status == IN_PROGRESS {
             return Ok(());
         }
@@ -111,9 +113,9 @@ impl Api {
 /// A communicator none of whose calls block. After each, poll [`Self::is_ready`]. Dropping it aborts
 /// it, which also ends its kernels.
 pub(super) struct Communicator {
-    api: &'static Api,
-    gpu: &'static Gpu,
-    handle: usize,
+    pub api: &'static Api,
+    pub gpu: &'static Gpu,
+    pub handle: usize,
 }
 
 impl Communicator {
@@ -161,10 +163,10 @@ impl Communicator {
     }
 
     /// The work is on the stream once the communicator is ready again.
-    pub fn exchange(&mut self, exchange: &Exchange, stream: &Stream) -> Result<()> {
+    pub fn exchange(&mut self, exchanges: &[Exchange], stream: &Stream) -> Result<()> {
         let (api, nccl) = (self.api, &self.api.functions);
         let (handle, stream) = (self.handle as Handle, stream.raw().cast());
-        let messages = || {
+        let messages = |exchange: &Exchange| {
             for send in exchange.sends {
                 let (from, peer) = (exchange.memory.address_of(&send.bytes)?, send.peer as c_int);
                 // SAFETY: the bytes are within the memory, which is freed only when the GPU is idle.
@@ -185,8 +187,9 @@ impl Communicator {
         self.gpu.enter(|| {
             // SAFETY: the group is ended below on this thread, whatever happens in it.
             api.checked("ncclGroupStart", unsafe { (nccl.ncclGroupStart)() })?;
+            let queued = exchanges.iter().try_for_each(messages);
             // SAFETY: this ends the group started above.
-            messages().and(api.checked("ncclGroupEnd", unsafe { (nccl.ncclGroupEnd)() }))
+            queued.and(api.checked("ncclGroupEnd", unsafe { (nccl.ncclGroupEnd)() }))
         })
     }
 

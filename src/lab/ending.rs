@@ -8,16 +8,21 @@ use orthostep_oracle::{Difference, compare};
 use serde::{Deserialize, Serialize};
 
 use super::{Array, Model, Problem};
-use crate::{Block, Error, Layout, Result, digest};
+use crate::transport::Registration;
+use crate::{Block, Error, Layout, Ledger, Result, digest};
 
 /// One rank's blocks after a run, or the whole tensors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Snapshot {
+pub struct Ending {
     /// By name.
     pub tensors: BTreeMap<String, TensorState>,
     /// For each step, the tensor that made the guard skip it.
     pub skipped: Vec<Option<String>>,
     pub product_kernels: Vec<String>,
+    /// A rank's, as it was built.
+    pub ledger: Ledger,
+    /// Of the exchange buffers.
+    pub registration: Option<Registration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,8 +100,8 @@ fn blocks<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<(&'a super::Entry
     Ok(all)
 }
 
-impl Snapshot {
-    fn get(&self, name: &str) -> Result<&TensorState> {
+impl Ending {
+    pub(super) fn get(&self, name: &str) -> Result<&TensorState> {
         self.tensors.get(name).ok_or_else(|| Error::tensor(name, "a rank did not report it"))
     }
 
@@ -105,6 +110,7 @@ impl Snapshot {
         let mut whole = Self {
             skipped: ranks[0].skipped.clone(),
             product_kernels: Self::product_kernels(ranks),
+            registration: ranks.iter().filter_map(|rank| rank.registration).max(),
             ..Self::default()
         };
         for (entry, rank, block) in blocks(model, layout)? {
@@ -131,8 +137,7 @@ impl Snapshot {
         model: &Model,
         layout: &Layout,
     ) -> Result<Option<Mismatch>> {
-        let skips =
-            |snapshot: &Self| snapshot.skipped.iter().map(Option::is_some).collect::<Vec<_>>();
+        let skips = |ending: &Self| ending.skipped.iter().map(Option::is_some).collect::<Vec<_>>();
         for (entry, rank, block) in blocks(model, layout)? {
             let (expected, found) = (
                 self.get(&entry.name)?.map(|array| array.block(&block)),
@@ -166,11 +171,14 @@ impl Snapshot {
         Ok(None)
     }
 
-    /// Fails if a weight that started finite is no longer so.
+    /// Fails if a weight that started finite, and has taken a step, is no longer so.
     pub fn check_finite(&self, problem: &Problem) -> Result<()> {
         let finite = |array: &Array| array.values().iter().all(|value| value.is_finite());
         for entry in &problem.model.tensors {
-            if !finite(&self.get(&entry.name)?.weight) && finite(&problem.weight(entry)?) {
+            let stepped = self.tensors.get(&entry.name).filter(|state| state.steps > 0);
+            if stepped.is_some_and(|state| !finite(&state.weight))
+                && finite(&problem.weight(entry)?)
+            {
                 let reason =
                     "its weight diverged; use other coefficients, more restarts or a lower rate";
                 return Err(Error::tensor(&entry.name, reason));
@@ -179,7 +187,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// Of every weight and all state.
+    /// Of the weight and state of every tensor that has taken a step.
     pub fn digest(&self) -> String {
         let of_tensor = |(name, state): (&String, &TensorState)| {
             let steps = state.steps.to_le_bytes();
@@ -187,7 +195,8 @@ impl Snapshot {
                 state.arrays().map(|(_, array)| array.map_or(&[][..], |array| &array.bytes));
             digest(&[&[name.as_bytes(), &steps][..], &arrays].concat())
         };
-        digest(&[self.tensors.iter().map(of_tensor).collect::<String>().as_bytes()])[..32].into()
+        let stepped = self.tensors.iter().filter(|(_, state)| state.steps > 0);
+        digest(&[stepped.map(of_tensor).collect::<String>().as_bytes()])[..32].into()
     }
 }
 

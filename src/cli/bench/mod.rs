@@ -1,5 +1,7 @@
 //! `orthostep bench`
 
+mod memory;
+
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
@@ -7,13 +9,13 @@ use orthostep_oracle::tensor_core::Simd;
 use serde_json::json;
 
 use super::SUCCESS;
-use super::backend::{Backend, environment};
+use super::backend::Backend;
 use super::flags::{IterationFlags, KernelFlags, parse};
 use super::output::{Output, note};
 use crate::lab::bench::{self, Record, Workloads};
 use crate::lab::{Model, forecast};
 use crate::options::require;
-use crate::{DType, Result, Routing};
+use crate::{DType, Device, Result, Routing};
 
 #[derive(Subcommand)]
 pub(super) enum Bench {
@@ -21,6 +23,12 @@ pub(super) enum Bench {
     Orthogonalize(OnGpu),
     /// A whole step in f32, the guard included. A name may be any model
     Step(OnGpu),
+    /// An offloaded step beside the link, a resident step, and reload, step and offload in turn. A name may be any model
+    Offload(memory::OffloadBench),
+    /// The call that registers new exchange buffers with NCCL, when none is new
+    Segments(memory::Segments),
+    /// The host memory that offload takes, by phase, and pinned against ordinary allocations
+    Host(memory::Host),
     /// The oracle's product, on one core and on all
     Oracle {
         /// f16 or bf16 [default: both]
@@ -34,13 +42,29 @@ pub(super) struct OnGpu {
     /// The workloads [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// auto or cuda: both need a GPU
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
-    backend: Backend,
+    #[command(flatten)]
+    gpu: GpuFlag,
     #[command(flatten)]
     iteration: IterationFlags,
     #[command(flatten)]
     kernel: KernelFlags,
+}
+
+#[derive(Args)]
+pub(super) struct GpuFlag {
+    /// auto or cuda: both need a GPU
+    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    backend: Backend,
+}
+
+impl GpuFlag {
+    pub fn open(&self) -> Result<Device> {
+        let usable = [Backend::Auto, Backend::Cuda].contains(&self.backend);
+        require("backend", self.backend, usable, "cuda for this benchmark")?;
+        let (backend, reason) = Backend::Cuda.resolve()?;
+        let device = backend.open(0)?;
+        backend.announce(&device, &reason).map(|()| device)
+    }
 }
 
 impl Bench {
@@ -64,6 +88,9 @@ impl Bench {
                 let load = |name: &str| Model::load(name)?.routed(&Routing::default());
                 flags.run(workloads.step.keys(), load, bench::Bench::step, output)
             }
+            Self::Offload(bench) => bench.run(output),
+            Self::Segments(bench) => bench.run(output),
+            Self::Host(bench) => bench.run(output),
             Self::Oracle { names } => {
                 oracle(if names.is_empty() { &[DType::F16, DType::Bf16] } else { names }, output)
             }
@@ -82,15 +109,7 @@ impl OnGpu {
         let names = if self.names.is_empty() { all.cloned().collect() } else { self.names.clone() };
         let workloads = names.iter().map(|name| load(name)).collect::<Result<Vec<_>>>()?;
         let options = self.iteration.options()?;
-        require(
-            "backend",
-            self.backend,
-            [Backend::Auto, Backend::Cuda].contains(&self.backend),
-            "cuda for this benchmark",
-        )?;
-        let (backend, reason) = Backend::Cuda.resolve()?;
-        let device = backend.open(0)?;
-        backend.announce(&device, &reason)?;
+        let device = self.gpu.open()?;
         let bench = bench::Bench::new(&device, options, self.kernel.settings());
         bench.missing_baseline().inspect(|error| note(format!("no baseline: {error}")));
 
@@ -98,9 +117,7 @@ impl OnGpu {
         for (name, workload) in names.iter().zip(&workloads) {
             note(format!("timing {name}"));
             let record = measure(&bench, name, workload)?;
-            let mut line = json!(record);
-            line["environment"] = environment(&device);
-            output.record(&line);
+            output.measured(record.job, &device, &record);
             let ms = record.timing.ms;
             let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
             rows.push([
@@ -140,10 +157,14 @@ fn oracle(operands: &[DType], output: Output) -> Result<u8> {
         for threads in std::collections::BTreeSet::from([1, rayon::current_num_threads()]) {
             let rate = bench::model_rate(operand, SIDE, threads, Duration::from_millis(500))?;
             let ms = 1e3 * (SIDE as f64).powi(3) / rate;
-            output.record(&json!({
-                "job": "oracle", "workload": operand, "peer": "orthostep", "ms": ms,
-                "side": SIDE, "threads": threads, "simd": simd, "multiply_adds_a_second": rate,
-            }));
+            output.measured(
+                "oracle",
+                &Device::cpu(),
+                &json!({
+                    "workload": operand, "peer": "orthostep", "ms": ms,
+                    "side": SIDE, "threads": threads, "simd": simd, "multiply_adds_a_second": rate,
+                }),
+            );
             rows.push([
                 format!("{operand}, {SIDE} cubed"),
                 simd.into(),

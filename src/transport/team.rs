@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::NO_BAD_TENSOR;
-use crate::transport::{Exchange, Message, Transport};
+use super::{Exchange, Message, Transport};
 use crate::{Device, Error, Memory, Result, digest};
 
 /// The verdict, and then as much of the digest as fits.
@@ -13,7 +12,7 @@ const VERDICT_BYTES: usize = 4;
 /// Starts the only line of a rank that has failed.
 const FAILED: &str = "\0";
 
-pub(super) struct Team {
+pub(crate) struct Team {
     transport: Option<Arc<dyn Transport>>,
     device: Device,
     /// This rank's record, and then room for everyone's.
@@ -21,7 +20,7 @@ pub(super) struct Team {
 }
 
 /// What a rank says must be the same on all.
-pub(super) trait Claim {
+pub(crate) trait Claim {
     /// Bytes that differ whenever the lines do, and are quick to make.
     fn summary(&self) -> Vec<u8> {
         self.lines().join("\n").into_bytes()
@@ -38,6 +37,9 @@ impl Claim for Vec<String> {
 }
 
 impl Team {
+    /// The highest verdict, which says that all is well.
+    pub const NO_VERDICT: u32 = u32::MAX;
+
     /// Without a transport, the team is this rank alone.
     pub fn new(device: &Device, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
         let (rank, size) = transport.as_ref().map_or((0, 1), |t| (t.rank(), t.world_size()));
@@ -48,7 +50,7 @@ impl Team {
             rank < size && size <= limit,
             &format!("from {} to {limit}", rank + 1),
         )?;
-        let records = device.allocate((1 + size) * RECORD_BYTES)?;
+        let records = device.allocate(Self::bytes_for(size))?;
         Ok(Self { transport: transport.filter(|_| size > 1), device: device.clone(), records })
     }
 
@@ -67,6 +69,10 @@ impl Team {
     /// Reports a failure of exchanges that were queued earlier.
     pub fn check(&self) -> Result<()> {
         self.transport().map_or(Ok(()), Transport::check)
+    }
+
+    pub fn bytes_for(size: usize) -> usize {
+        (1 + size) * RECORD_BYTES
     }
 
     pub fn bytes(&self) -> usize {
@@ -94,12 +100,12 @@ impl Team {
         .concat();
         self.device.write(&self.records, 0, &record)?;
         guard(&self.records)?;
-        let records = self.all_gather(&self.records, RECORD_BYTES)?;
+        let records = self.all_gather(&self.records, &vec![RECORD_BYTES; self.size()])?;
         if records.iter().all(|other| other[VERDICT_BYTES..] == record[VERDICT_BYTES..]) {
             let verdicts = records
                 .iter()
                 .filter_map(|record| record.first_chunk().copied().map(u32::from_le_bytes));
-            return claim.map(|_| verdicts.min().unwrap_or(NO_BAD_TENSOR)).map_err(Clone::clone);
+            return claim.map(|_| verdicts.min().unwrap_or(Self::NO_VERDICT)).map_err(Clone::clone);
         }
 
         let own =
@@ -109,46 +115,81 @@ impl Team {
         Err(explain(&texts))
     }
 
+    /// This rank's result, or an error if any rank's is one, or their claims differ.
+    pub fn agree_on<T>(
+        &self,
+        result: Result<T>,
+        claim: impl FnOnce(&T) -> Vec<String>,
+    ) -> Result<T> {
+        let lines = result.as_ref().map(claim);
+        let claim = lines.as_ref().map(|lines| lines as &dyn Claim).map_err(|error| *error);
+        self.agree(claim, Self::NO_VERDICT, |_| Ok(())).and(result)
+    }
+
+    /// This rank's result, or an error if any rank's is one.
+    pub fn together<T>(&self, result: Result<T>) -> Result<T> {
+        self.agree_on(result, |_| Vec::new())
+    }
+
+    /// A registered buffer, on every rank or on none.
+    pub fn exchange_memory(&self, bytes: usize) -> Result<Memory> {
+        let Some(transport) = self.transport() else { return self.device.allocate(bytes) };
+        let memory = transport.allocate(&self.device, bytes);
+        let memory = self.agree_on(memory, |_| vec![format!("{bytes} bytes to exchange")])?;
+        self.together(transport.register()).map(|()| memory)
+    }
+
     /// Every rank's text, in rank order.
     pub fn share(&self, text: &str) -> Result<Vec<String>> {
         self.device.write(&self.records, 0, &(text.len() as u64).to_le_bytes())?;
-        let lens = self.all_gather(&self.records, size_of::<u64>())?;
+        let lens = self.all_gather(&self.records, &vec![size_of::<u64>(); self.size()])?;
         let lens: Vec<usize> = lens
             .iter()
             .filter_map(|len| Some(u64::from_le_bytes(*len.first_chunk()?) as usize))
             .collect();
-        let longest = lens.iter().copied().fold(1, usize::max);
-        let memory = self.device.allocate(longest.saturating_mul(1 + self.size()))?;
-        self.device.fill(&memory, 0)?;
+        // A rank that cannot take part says so, or the others would wait out their time limit.
+        let memory = self.device.allocate(text.len() + lens.iter().sum::<usize>());
+        let memory = memory.inspect_err(|error| self.abort(error))?;
         self.device.write(&memory, 0, text.as_bytes())?;
-        let texts = self.all_gather(&memory, longest)?;
-        Ok(texts
-            .iter()
-            .zip(lens)
-            .map(|(text, len)| String::from_utf8_lossy(&text[..len]).into())
-            .collect())
+        let texts = self.all_gather(&memory, &lens)?;
+        Ok(texts.iter().map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
-    /// Sends the first `len` bytes to all, and returns everyone's.
-    fn all_gather(&self, memory: &Memory, len: usize) -> Result<Vec<Vec<u8>>> {
+    /// Tells the other ranks that this one cannot go on.
+    pub fn abort(&self, error: &Error) {
+        self.transport().inspect(|t| t.abort(&format!("rank {} failed: {error}", self.rank())));
+    }
+
+    /// Sends the start of the memory to all, and returns everyone's. `lens` has each rank's length.
+    fn all_gather(&self, memory: &Memory, lens: &[usize]) -> Result<Vec<Vec<u8>>> {
+        let own = 0..lens[self.rank()];
         let Some(transport) = self.transport() else {
-            return Ok(vec![self.device.read(memory, 0..len)?]);
+            return Ok(vec![self.device.read(memory, own)?]);
         };
-        let place = |rank: usize| {
-            if rank == self.rank() { 0..len } else { (1 + rank) * len..(2 + rank) * len }
+        let mut end = own.end;
+        let place = |(rank, len): (usize, &usize)| {
+            if rank == self.rank() {
+                return own.clone();
+            }
+            end += len;
+            end - len..end
         };
-        let peers = (0..self.size()).filter(|&peer| peer != self.rank());
-        let sends: Vec<_> = peers.clone().map(|peer| Message { peer, bytes: 0..len }).collect();
-        let receives: Vec<_> = peers.map(|peer| Message { peer, bytes: place(peer) }).collect();
+        let places: Vec<_> = lens.iter().enumerate().map(place).collect();
+        let messages = |from: &dyn Fn(usize) -> usize| -> Vec<Message> {
+            let peers = (0..self.size()).filter(|&peer| peer != self.rank());
+            let all = peers.map(|peer| Message { peer, bytes: places[from(peer)].clone() });
+            all.filter(|message| !message.bytes.is_empty()).collect()
+        };
+        let (sends, receives) = (messages(&|_| self.rank()), messages(&|peer| peer));
         transport.all_to_all(&Exchange {
             device: &self.device,
             memory,
             sends: &sends,
             receives: &receives,
         })?;
-        let all = self.device.read(memory, 0..(1 + self.size()) * len)?;
+        let all = self.device.read(memory, 0..end)?;
         transport.check()?;
-        Ok((0..self.size()).map(|rank| all[place(rank)].to_vec()).collect())
+        Ok(places.into_iter().map(|place| all[place].to_vec()).collect())
     }
 }
 

@@ -1,0 +1,61 @@
+//! The name of an entry in a rank's file, such as `momentum/layers.0.wq[64:128,0:256]`, or for a run
+//! of the flattened tensor, `weight/norm[flat 12:20]`.
+
+use std::fmt;
+use std::ops::Range;
+
+use super::Part;
+use crate::Block;
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Key<'a> {
+    pub part: Part,
+    pub name: &'a str,
+    pub block: Block,
+}
+
+impl<'a> Key<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        let (part, rest) = text.split_once('/')?;
+        let (name, ranges) = rest.strip_suffix(']')?.rsplit_once('[')?;
+        let range = |text: &str| {
+            let (start, end) = text.split_once(':')?;
+            Some(start.parse().ok()?..end.parse().ok()?)
+        };
+        let block = match ranges.strip_prefix("flat ") {
+            Some(run) => range(run)
+                .map(|elements: Range<usize>| Block::Flat { padded_len: elements.len(), elements }),
+            None => ranges.split_terminator(',').map(range).collect::<Option<_>>().map(Block::Box),
+        };
+        Some(Self { part: part.parse().ok()?, name, block: block? })
+    }
+
+    /// That of the entry. Padding is not stored.
+    pub fn shape(&self) -> Vec<usize> {
+        if let Block::Flat { elements, .. } = &self.block {
+            vec![elements.len()]
+        } else {
+            self.block.shape()
+        }
+    }
+}
+
+impl fmt::Display for Key<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (kind, ranges) = match &self.block {
+            Block::Box(ranges) => ("", ranges.as_slice()),
+            Block::Flat { elements, .. } => ("flat ", std::slice::from_ref(elements)),
+        };
+        let ranges: Vec<String> =
+            ranges.iter().map(|range| format!("{}:{}", range.start, range.end)).collect();
+        write!(f, "{}/{}[{kind}{}]", self.part, self.name, ranges.join(","))
+    }
+}
+
+#[test]
+fn any_name_survives() {
+    for text in ["weight/a/b[0][3:4,0:9]", "master/é ][]", "variance/[flat 12:20]"] {
+        assert_eq!(Key::parse(text).unwrap().to_string(), text);
+    }
+    assert_eq!(["weight/a", "bias/a[0:1]", "weight/a[0:-1]"].map(Key::parse), [None, None, None]);
+}

@@ -1,0 +1,195 @@
+//! Reads a checkpoint into any layout. Everything is checked, on all ranks, before anything is written.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::key::Key;
+use super::manifest::{self, Manifest, SavedTensor};
+use super::tensor_file::{TensorFile, dtype_of};
+use super::{Held, PIECE, Part, Ranks};
+use crate::{Block, Error, Options, Result, Tensor};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wanted {
+    Everything,
+    Weights,
+}
+
+impl Wanted {
+    fn includes(self, part: Part) -> bool {
+        self == Self::Everything || part == Part::Weight
+    }
+}
+
+/// A checkpoint that has been found whole, and to be of this model.
+pub(crate) struct Reader<'a> {
+    /// For each tensor that is held: its options and its steps.
+    pub saved: Vec<(Options, u64)>,
+    /// Each buffer to fill, with the whole shape and the rank's block.
+    targets: Vec<Target<'a>>,
+}
+
+struct Target<'a> {
+    buffer: &'a Tensor,
+    shape: &'a [usize],
+    block: Block,
+    /// The saved blocks that may have some of it: each one's file, and its first byte there.
+    sources: Vec<(Block, Arc<TensorFile>, usize)>,
+    /// The elements of all the saved blocks.
+    found: usize,
+}
+
+impl<'a> Reader<'a> {
+    /// Every rank gets an error if any has one. Ranks take the files' digests in turn.
+    pub fn open(folder: &Path, held: &[Held<'a>], wanted: Wanted, ranks: Ranks) -> Result<Self> {
+        let model = ranks.roll_call(held)?;
+        let verified = Manifest::read(folder).and_then(|(manifest, digest)| {
+            compare(&manifest, &model, wanted).map_err(|error| {
+                Error::file(folder, format!("it is a checkpoint of a different model: {error}"))
+            })?;
+            manifest.all_files().try_for_each(|file| file.find(folder).map(drop))?;
+            for file in manifest.all_files().skip(ranks.all.rank()).step_by(ranks.all.size()) {
+                file.verify(folder)?;
+            }
+            Ok((manifest, digest))
+        });
+        let claim = |(_, digest): &(_, String)| {
+            vec![format!("{wanted:?} of the checkpoint with digest {digest}")]
+        };
+        let (manifest, _) = ranks.all.agree_on(verified, claim)?;
+        ranks.all.together(Self::index(folder, &manifest, held, wanted, ranks.own.rank()))
+    }
+
+    fn index(
+        folder: &Path,
+        manifest: &Manifest,
+        held: &[Held<'a>],
+        wanted: Wanted,
+        rank: usize,
+    ) -> Result<Self> {
+        let tensors: HashMap<&str, &SavedTensor> =
+            manifest.tensors.iter().map(|t| (t.name.as_str(), t)).collect();
+        let (mut saved, mut targets, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+        for held in held {
+            let (name, shape) = (held.spec.name.as_str(), held.spec.shape.as_slice());
+            let tensor =
+                tensors.get(name).ok_or_else(|| Error::tensor(name, "it was not saved"))?;
+            saved.push((manifest.options[tensor.options].to_options()?, tensor.steps));
+            for (part, buffer) in held.parts().filter(|&(part, _)| wanted.includes(part)) {
+                places.insert((part, name), targets.len());
+                let block = held.spec.sharding.block(shape, rank)?;
+                targets.push(Target { buffer, shape, block, sources: Vec::new(), found: 0 });
+            }
+        }
+
+        for path in manifest.files.iter().map(|file| folder.join(&file.name)) {
+            let file = Arc::new(TensorFile::open(&path)?);
+            for (text, info) in file.tensors() {
+                let misfit =
+                    || Error::file(&path, format!("entry {text} does not fit the manifest"));
+                let key = Key::parse(&text).ok_or_else(misfit)?;
+                let Some(&place) = places.get(&(key.part, key.name)) else { continue };
+                let target = &mut targets[place];
+                let alike = (dtype_of(info.dtype), &info.shape)
+                    == (Some(target.buffer.dtype()), &key.shape());
+                if !alike || !key.block.fits(target.shape) {
+                    return Err(misfit());
+                }
+                target.found += key.block.len();
+                if key.block.may_meet(&target.block, target.shape) {
+                    target.sources.push((key.block, file.clone(), info.data_offsets.0));
+                }
+            }
+        }
+        for ((part, name), Target { shape, found, .. }) in
+            places.into_iter().map(|(key, at)| (key, &targets[at]))
+        {
+            if *found != shape.iter().product::<usize>() {
+                let reason = format!(
+                    "its files have {found} elements of the {part} of {name}, whose shape is {shape:?}"
+                );
+                return Err(Error::file(&folder.join(manifest::FILE), reason));
+            }
+        }
+        Ok(Self { saved, targets })
+    }
+
+    /// Fills this rank's buffers, a piece at a time. It fails only if the disk or the device does.
+    pub fn read(&self) -> Result<()> {
+        for target in &self.targets {
+            let (memory, len) = (target.buffer.memory(), target.block.len());
+            memory.begin_change(memory.device())?;
+            for start in (0..len).step_by(PIECE) {
+                target.buffer.write_run(start, &target.piece(start..len.min(start + PIECE))?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Target<'_> {
+    /// The bytes of a run of the rank's block.
+    fn piece(&self, elements: Range<usize>) -> Result<Vec<u8>> {
+        let Self { shape, block, .. } = self;
+        let size = self.buffer.dtype().bytes();
+        let mut bytes = vec![0; elements.len() * size];
+        let reach = block.whole_index(shape, elements.start)
+            ..block.whole_index(shape, elements.end - 1) + 1;
+        for (saved, file, first_byte) in &self.sources {
+            let wanted = saved.local(shape, reach.clone());
+            for start in wanted.clone().step_by(PIECE) {
+                let end = wanted.end.min(start + PIECE);
+                let read = file.read(first_byte + start * size..first_byte + end * size)?;
+                let mut done = 0;
+                for run in saved.runs(shape, start..end) {
+                    let own = block.local(shape, run.clone());
+                    let mut to = (own.start - elements.start) * size;
+                    for common in block.runs(shape, own) {
+                        let (from, len) =
+                            ((done + common.start - run.start) * size, common.len() * size);
+                        bytes[to..to + len].copy_from_slice(&read[from..from + len]);
+                        to += len;
+                    }
+                    done += run.len();
+                }
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+/// The first way in which the model is not the one that was saved.
+fn compare(saved: &Manifest, model: &Manifest, wanted: Wanted) -> Result<()> {
+    let by_name: HashMap<&String, &SavedTensor> =
+        saved.tensors.iter().map(|t| (&t.name, t)).collect();
+    let facts = |tensor: &SavedTensor| {
+        let parts = Part::ALL.iter().filter(|&&part| wanted.includes(part));
+        let types = parts.map(|&part| {
+            tensor.dtype(part).map_or(format!("no {part}"), |dtype| format!("{dtype} {part}"))
+        });
+        let route = (wanted == Wanted::Everything).then(|| format!("route {}", tensor.route));
+        [format!("shape {:?}", tensor.shape)]
+            .into_iter()
+            .chain(route)
+            .chain(types)
+            .collect::<Vec<_>>()
+    };
+    for tensor in &model.tensors {
+        let other = by_name
+            .get(&tensor.name)
+            .ok_or_else(|| Error::tensor(&tensor.name, "it was not saved"))?;
+        if let Some((there, here)) = facts(other).iter().zip(facts(tensor)).find(|(a, b)| *a != b) {
+            return Err(Error::tensor(
+                &tensor.name,
+                format!("it was saved with {there}, but has {here} here"),
+            ));
+        }
+    }
+    let names: HashSet<&String> = model.tensors.iter().map(|tensor| &tensor.name).collect();
+    match saved.tensors.iter().find(|tensor| !names.contains(&tensor.name)) {
+        Some(extra) => Err(Error::tensor(&extra.name, "it was saved, but is not here")),
+        None => Ok(()),
+    }
+}

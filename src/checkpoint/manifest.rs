@@ -1,0 +1,200 @@
+//! The manifest: what a checkpoint holds, and a digest of each of its files and of itself.
+
+use std::collections::HashSet;
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use sha2::{Digest, Sha256};
+
+use super::options::SavedOptions;
+use super::tensor_file::open_regular;
+use super::{Held, Part, folder};
+use crate::{DType, Error, Result, Route};
+
+pub(super) const FILE: &str = "manifest.json";
+pub(super) const FORMAT: &str = "orthostep-checkpoint";
+const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 1 << 30;
+
+/// The same in every version.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    format: String,
+    version: u64,
+    /// Of the text of `contents` without its white space, so that line endings do not matter.
+    sha256: String,
+    #[serde(borrow)]
+    contents: &'a RawValue,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Manifest {
+    /// Each distinct set once.
+    pub options: Vec<SavedOptions>,
+    pub tensors: Vec<SavedTensor>,
+    /// One for each rank that had anything to write.
+    pub files: Vec<SavedFile>,
+    /// The command's tensors that no step touches, as they were in its weights file.
+    pub extra: Option<SavedFile>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedTensor {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub route: String,
+    /// An index into the manifest's.
+    pub options: usize,
+    pub steps: u64,
+    pub weight: DType,
+    pub master: Option<DType>,
+    pub momentum: DType,
+    pub variance: Option<DType>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedFile {
+    pub name: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+impl SavedTensor {
+    pub(super) fn of(Held { spec, weight, state, .. }: &Held, options: usize) -> Self {
+        Self {
+            name: spec.name.clone(),
+            shape: spec.shape.clone(),
+            route: spec.route.to_string(),
+            options,
+            steps: state.steps,
+            weight: weight.dtype(),
+            master: state.master.as_ref().map(|master| master.dtype()),
+            momentum: state.momentum.dtype(),
+            variance: state.variance.as_ref().map(|variance| variance.dtype()),
+        }
+    }
+
+    pub(super) fn dtype(&self, part: Part) -> Option<DType> {
+        [Some(self.weight), self.master, Some(self.momentum), self.variance][part as usize]
+    }
+}
+
+impl SavedFile {
+    /// Checks that the file is there, with its size.
+    pub(super) fn find(&self, folder: &Path) -> Result<std::fs::File> {
+        let (path, saved) = (folder.join(&self.name), self.bytes);
+        if !path.exists() {
+            return Err(Error::file(&path, "it is missing from the checkpoint"));
+        }
+        match open_regular(&path)? {
+            (file, bytes) if bytes == saved => Ok(file),
+            (_, bytes) => {
+                let fate = if bytes < saved { "is cut short" } else { "has been altered" };
+                Err(Error::file(&path, format!("it {fate}: it has {bytes} bytes, not {saved}")))
+            }
+        }
+    }
+
+    /// Checks its contents too.
+    pub fn verify(&self, folder: &Path) -> Result<()> {
+        let (path, mut hash) = (folder.join(&self.name), Sha256::new());
+        let mut file = std::io::BufReader::with_capacity(1 << 20, self.find(folder)?);
+        std::io::copy(&mut file, &mut hash).map_err(|error| Error::file(&path, error))?;
+        if format!("{:x}", hash.finalize()) != self.sha256 {
+            return Err(Error::file(
+                &path,
+                "it has been altered: its SHA-256 is not the manifest's",
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Manifest {
+    /// With its digest.
+    pub fn read(folder: &Path) -> Result<(Self, String)> {
+        let (path, mut text) = (folder.join(FILE), String::new());
+        let refuse = |reason: String| Error::file(&path, reason);
+        if !path.exists() {
+            let reason = if folder.is_dir() {
+                "its folder holds no checkpoint"
+            } else {
+                "there is no such folder"
+            };
+            return Err(refuse(format!("it is missing: {reason}")));
+        }
+        let (file, _) = open_regular(&path)?;
+        let damaged = |error: &dyn ToString| {
+            refuse(format!("it is cut, altered or not a checkpoint's: {}", error.to_string()))
+        };
+        file.take(MAX_BYTES).read_to_string(&mut text).map_err(|error| damaged(&error))?;
+        let envelope: Envelope = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| damaged(&error))?;
+        if envelope.format != FORMAT {
+            return Err(damaged(&format!("its format is {:?}", envelope.format)));
+        }
+        if envelope.version != VERSION {
+            let version = envelope.version;
+            return Err(refuse(format!(
+                "it has version {version}, and this release reads version {VERSION}"
+            )));
+        }
+        if digest(envelope.contents.get()) != envelope.sha256 {
+            return Err(refuse(
+                "it has been altered: its SHA-256 is not that of its contents".into(),
+            ));
+        }
+        let manifest: Self =
+            serde_json::from_str(envelope.contents.get()).map_err(|error| damaged(&error))?;
+        manifest.check().map_err(|error| damaged(&error))?;
+        Ok((manifest, envelope.sha256))
+    }
+
+    /// A digest shows damage, but anyone can write a manifest with a good one.
+    fn check(&self) -> Result<()> {
+        self.options.iter().try_for_each(|options| options.to_options().map(drop))?;
+        let mut names = HashSet::new();
+        for SavedTensor { name, shape, route, options, steps, .. } in &self.tensors {
+            crate::model::checked_len(name, shape).and(route.parse::<Route>())?;
+            if *options >= self.options.len() || *steps >= 1 << 63 || !names.insert(name) {
+                return Err(Error::tensor(
+                    name,
+                    "it is listed twice, or with impossible steps or options",
+                ));
+            }
+        }
+        match self.all_files().find(|file| folder::save_number(&file.name).is_none()) {
+            Some(file) => Err(Error::file(Path::new(&file.name), "no save writes such a file")),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn all_files(&self) -> impl Iterator<Item = &SavedFile> {
+        self.files.iter().chain(&self.extra)
+    }
+
+    /// One entry a line.
+    pub(super) fn to_text(&self) -> serde_json::Result<String> {
+        fn list(items: &[impl Serialize]) -> serde_json::Result<String> {
+            let lines = items.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?;
+            Ok(format!("[\n    {}\n  ]", lines.join(",\n    ")))
+        }
+        let (options, tensors, files) =
+            (list(&self.options)?, list(&self.tensors)?, list(&self.files)?);
+        let extra = serde_json::to_string(&self.extra)?;
+        let contents = format!(
+            "{{\n  \"options\": {options},\n  \"tensors\": {tensors},\n  \"files\": {files},\n  \"extra\": {extra}\n}}"
+        );
+        let sha256 = digest(&contents);
+        Ok(format!(
+            "{{\"format\": \"{FORMAT}\", \"version\": {VERSION},\n\"sha256\": \"{sha256}\",\n\"contents\": {contents}}}\n"
+        ))
+    }
+}
+
+fn digest(contents: &str) -> String {
+    let hash = contents.split_ascii_whitespace().fold(Sha256::new(), Sha256::chain_update);
+    format!("{:x}", hash.finalize())
+}

@@ -1,0 +1,74 @@
+//! The ranks that share a checkpoint: one optimizer's, or with a guard group, several optimizers'.
+
+use std::collections::HashSet;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Held;
+use super::manifest::{Manifest, SavedTensor};
+use super::options::SavedOptions;
+use crate::transport::Team;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ranks<'a> {
+    /// This optimizer's.
+    pub own: &'a Team,
+    pub all: &'a Team,
+}
+
+impl Ranks<'_> {
+    /// The values of the ranks that have one, in rank order.
+    pub(super) fn share<T: Serialize + DeserializeOwned>(
+        &self,
+        value: Option<T>,
+    ) -> Result<Vec<T>> {
+        let garbled =
+            |error| Error::Transport(format!("the ranks are not making the same call: {error}"));
+        let texts = self.all.share(&serde_json::to_string(&value).map_err(garbled)?)?;
+        texts
+            .iter()
+            .filter_map(|text| serde_json::from_str::<Option<T>>(text).map_err(garbled).transpose())
+            .collect()
+    }
+
+    /// The options and tensors of all the optimizers, as a manifest with no files.
+    pub(super) fn roll_call(&self, held: &[Held]) -> Result<Manifest> {
+        let mut own = Manifest::default();
+        if self.own.rank() == 0 {
+            held.iter().for_each(|held| {
+                own.add(SavedTensor::of(held, 0), &SavedOptions::of(held.options))
+            });
+        }
+        let optimizers = self.share((self.own.rank() == 0).then_some((self.own.size(), own)))?;
+        if optimizers.iter().map(|(size, _)| size).sum::<usize>() != self.all.size() {
+            return Err(Error::option(
+                "guard group",
+                "for a checkpoint, it must hold every rank of its optimizers",
+            ));
+        }
+        let (mut all, mut names) = (Manifest::default(), HashSet::new());
+        for (_, Manifest { options, tensors, .. }) in &optimizers {
+            for tensor in tensors {
+                if !names.insert(&tensor.name) {
+                    return Err(Error::tensor(
+                        &tensor.name,
+                        "two optimizers of the guard group have this name",
+                    ));
+                }
+                all.add(tensor.clone(), &options[tensor.options]);
+            }
+        }
+        Ok(all)
+    }
+}
+
+impl Manifest {
+    fn add(&mut self, tensor: SavedTensor, options: &SavedOptions) {
+        let index =
+            self.options.iter().position(|known| known == options).unwrap_or(self.options.len());
+        self.options.extend((index == self.options.len()).then(|| options.clone()));
+        self.tensors.push(SavedTensor { options: index, ..tensor });
+    }
+}

@@ -1,0 +1,110 @@
+//! Writes a checkpoint. Each rank streams its own file, and the first then writes the manifest.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, json};
+use sha2::{Digest, Sha256};
+
+use super::folder::{Draft, cannot_write};
+use super::key::Key;
+use super::manifest::{Manifest, SavedFile};
+use super::tensor_file::stored_as;
+use super::{Held, PIECE, Ranks};
+use crate::{Error, Result, Tensor};
+
+/// Every rank gets an error if any has one. Only the first rank's `extra` counts.
+pub(crate) fn save(target: &Path, held: &[Held], extra: Option<&[u8]>, ranks: Ranks) -> Result<()> {
+    let (manifest, rank) = (ranks.roll_call(held)?, ranks.all.rank());
+    let draft = ranks.all.together((rank == 0).then(|| Draft::begin(target)).transpose())?;
+    let saves = ranks.share(draft.as_ref().map(|draft| draft.save))?;
+    let save = *saves.first().ok_or_else(|| Error::Plan("no rank leads the save".into()))?;
+
+    let folder = save.folder(target);
+    let file = entries(held, ranks.own.rank()).and_then(|entries| {
+        let write = || write_entries(Writer::new(&folder, save.file_of(rank))?, &entries);
+        (!entries.is_empty()).then(write).transpose()
+    });
+    let files = ranks.share(ranks.all.together(file)?)?;
+    let commit = |draft: Draft| {
+        let extra = extra.map(|bytes| {
+            let mut writer = Writer::new(&folder, save.extra_file())?;
+            writer.write(bytes).and_then(|()| writer.finish())
+        });
+        draft.commit(&Manifest { files, extra: extra.transpose()?, ..manifest })
+    };
+    ranks.all.together(draft.map_or(Ok(()), commit))
+}
+
+/// What this rank writes. Replicas take the tensors in turn.
+fn entries<'a>(held: &[Held<'a>], rank: usize) -> Result<Vec<(Key<'a>, &'a Tensor)>> {
+    let mut entries = Vec::new();
+    for (index, held) in held.iter().enumerate() {
+        let (name, sharding) = (&held.spec.name, &held.spec.sharding);
+        let block = sharding.block(&held.spec.shape, rank)?;
+        if block.len() > 0 && sharding.replica_and_piece(rank).0 == index % sharding.replicas() {
+            entries.extend(
+                held.parts()
+                    .map(|(part, tensor)| (Key { part, name, block: block.clone() }, tensor)),
+            );
+        }
+    }
+    // Wider types first, so that every entry is aligned for readers that map the file.
+    entries.sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.dtype().bytes()));
+    Ok(entries)
+}
+
+/// The safetensors crate wants each tensor whole in memory, so the header is written here.
+fn write_entries(mut writer: Writer, entries: &[(Key, &Tensor)]) -> Result<SavedFile> {
+    let (mut header, mut end) = (Map::new(), 0);
+    for (key, tensor) in entries {
+        let (start, dtype) = (end, tensor.dtype());
+        end += key.block.len() * dtype.bytes();
+        let info =
+            json!({"dtype": stored_as(dtype), "shape": key.shape(), "data_offsets": [start, end]});
+        header.insert(key.to_string(), info);
+    }
+    let mut header = json!(header).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    writer.write(&(header.len() as u64).to_le_bytes())?;
+    writer.write(&header)?;
+    for (key, tensor) in entries {
+        let len = key.block.len();
+        for start in (0..len).step_by(PIECE) {
+            writer.write(&tensor.read_run(start..len.min(start + PIECE))?)?;
+        }
+    }
+    writer.finish()
+}
+
+struct Writer {
+    name: String,
+    path: PathBuf,
+    file: File,
+    hash: Sha256,
+    bytes: u64,
+}
+
+impl Writer {
+    fn new(folder: &Path, name: String) -> Result<Self> {
+        let path = folder.join(&name);
+        let file = File::create_new(&path).map_err(|error| cannot_write(&path, error))?;
+        Ok(Self { name, path, file, hash: Sha256::new(), bytes: 0 })
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hash.update(bytes);
+        self.bytes += bytes.len() as u64;
+        self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, error))
+    }
+
+    fn finish(self) -> Result<SavedFile> {
+        self.file.sync_all().map_err(|error| cannot_write(&self.path, error))?;
+        Ok(SavedFile {
+            name: self.name,
+            bytes: self.bytes,
+            sha256: format!("{:x}", self.hash.finalize()),
+        })
+    }
+}

@@ -1,0 +1,90 @@
+//! Moves bytes, in order with a device's other work.
+
+use std::ops::Range;
+
+use super::driver::Stream;
+use super::{Device, Memory};
+use crate::{Error, Result};
+
+impl Device {
+    /// The address of a range of memory that is on this device, or pinned for it.
+    fn locate(&self, memory: &Memory, range: &Range<usize>) -> Result<u64> {
+        if !self.is_with(memory.device()) {
+            return Err(Error::Plan(format!("{self} cannot reach memory on {}", memory.device())));
+        }
+        memory.address_of(range)
+    }
+
+    /// The stream to go through. If there is none, the host may touch the memory now.
+    fn stream_to(&self, memory: &Memory) -> Result<Option<&Stream>> {
+        if memory.is_pinned() { self.synchronize().map(|()| None) } else { Ok(self.stream()) }
+    }
+
+    pub(crate) fn write(&self, memory: &Memory, start: usize, bytes: &[u8]) -> Result<()> {
+        let range = start..start + bytes.len();
+        match self.stream_to(memory)? {
+            _ if bytes.is_empty() => Ok(()),
+            // SAFETY: `locate` checks the range.
+            Some(stream) => unsafe { stream.upload(self.locate(memory, &range)?, bytes) },
+            None => memory.with_host_mut(range, |target| target.copy_from_slice(bytes)),
+        }
+    }
+
+    pub(crate) fn read(&self, memory: &Memory, range: Range<usize>) -> Result<Vec<u8>> {
+        let Some(stream) = self.stream_to(memory)? else {
+            return memory.with_host(range, <[u8]>::to_vec);
+        };
+        let address = self.locate(memory, &range)?;
+        let mut bytes = vec![0; range.len()];
+        if !bytes.is_empty() {
+            // SAFETY: `locate` checked the range.
+            unsafe { stream.download(address, &mut bytes) }?;
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn fill(&self, memory: &Memory, byte: u8) -> Result<()> {
+        let all = 0..memory.len();
+        match self.stream_to(memory)? {
+            _ if all.is_empty() => Ok(()),
+            // SAFETY: `locate` checks the range.
+            Some(stream) => unsafe { stream.fill(self.locate(memory, &all)?, all.len(), byte) },
+            None => memory.with_host_mut(all, |bytes| bytes.fill(byte)),
+        }
+    }
+
+    /// Either side may be pinned. The host does not wait, unless both are.
+    pub(crate) fn copy(
+        &self,
+        target: &Memory,
+        start: usize,
+        source: &Memory,
+        range: Range<usize>,
+    ) -> Result<()> {
+        // Going through a vector holds one lock at a time, so opposite copies cannot deadlock.
+        let Some(stream) = self.stream().filter(|_| !range.is_empty()) else {
+            return self.write(target, start, &self.read(source, range)?);
+        };
+        let to = self.locate(target, &(start..start + range.len()))?;
+        // SAFETY: `locate` checks both ranges.
+        unsafe { stream.copy(to, self.locate(source, &range)?, range.len()) }
+    }
+
+    /// Cuts a range into rows, and puts them `stride` bytes apart from `start` on.
+    pub(crate) fn spread(
+        &self,
+        (target, start, stride): (&Memory, usize, usize),
+        (source, range): (&Memory, Range<usize>),
+        rows: usize,
+    ) -> Result<()> {
+        let width = range.len() / rows;
+        let Some(stream) = self.stream().filter(|_| rows > 1) else {
+            return range.step_by(width).enumerate().try_for_each(|(row, from)| {
+                self.copy(target, start + row * stride, source, from..from + width)
+            });
+        };
+        let to = self.locate(target, &(start..start + (rows - 1) * stride + width))?;
+        // SAFETY: `locate` checks both ranges.
+        unsafe { stream.spread((to, stride), self.locate(source, &range)?, width, rows) }
+    }
+}

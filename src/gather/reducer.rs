@@ -1,0 +1,122 @@
+//! The reduce-scatter of gradients.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use crate::backend::{Bindings, Engine, Program};
+use crate::plan::{Arena, plan_reduce};
+use crate::transport::{Team, Transport};
+use crate::{Block, DType, Device, Error, Ledger, Parameter, ProductKernel, Result, Tensor};
+
+/// What is made of the ranks' gradients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum, added in rank order in f32.
+    Sum,
+    /// That sum, divided by the number of ranks.
+    Mean,
+}
+
+/// Takes a whole gradient from every rank, and gives each its block of their sum. The bits depend on
+/// the gradients and their order, and never on the sharding.
+pub struct Reducer {
+    engine: Engine,
+    /// Parameters of one shape and sharding share one.
+    programs: Vec<Program>,
+    targets: HashMap<String, Target>,
+    dtype: DType,
+    team: Team,
+}
+
+struct Target {
+    shape: Vec<usize>,
+    block: Block,
+    program: usize,
+}
+
+impl Reducer {
+    /// For gradients of one type, which is the one that they travel in. It reserves at most 64 MiB
+    /// of exchange buffers, and larger gradients go through in slices.
+    pub fn new(
+        device: &Device,
+        transport: Arc<dyn Transport>,
+        parameters: &[Parameter],
+        dtype: DType,
+        reduction: Reduction,
+    ) -> Result<Self> {
+        let team = Team::new(device, Some(transport))?;
+        let (rank, ranks) = (team.rank(), team.size());
+        let divisor = if reduction == Reduction::Mean { ranks as f32 } else { 1.0 };
+        let (mut programs, mut targets) = (Vec::new(), HashMap::new());
+        let mut claim = vec![format!("a {reduction:?} of {dtype} gradients")];
+        let engine = Engine::new(device, ProductKernel::Auto, 1, 0).and_then(|mut engine| {
+            let mut known = HashMap::new();
+            for parameter in parameters {
+                let Parameter { name, shape, .. } = parameter;
+                let (sharding, block) = parameter.place(device, rank, ranks)?;
+                claim.push(parameter.describe(&sharding));
+                let program = match known.entry((shape, sharding)) {
+                    Entry::Occupied(entry) => *entry.get(),
+                    Entry::Vacant(entry) => {
+                        let plan = plan_reduce(shape, &entry.key().1, rank, dtype, divisor)?;
+                        programs.push(engine.prepare(plan)?);
+                        *entry.insert(programs.len() - 1)
+                    }
+                };
+                if targets
+                    .insert(name.clone(), Target { shape: shape.clone(), block, program })
+                    .is_some()
+                {
+                    return Err(Error::tensor(name, "two parameters have this name"));
+                }
+            }
+            Ok(engine)
+        });
+        let mut engine = team.agree_on(engine, |_| claim)?;
+        if let Some(largest) =
+            programs.iter().max_by_key(|program| program.plan.bytes(Arena::Exchange))
+        {
+            engine.prepare_exchanges(&largest.plan, &team)?;
+        }
+        Ok(Self { engine, programs, targets, dtype, team })
+    }
+
+    /// Queues one parameter's reduction on the device's stream. `block` is shaped like the rank's
+    /// weight, and the result is rounded to its type. Both tensors may have any strides.
+    pub fn reduce(&mut self, name: &str, gradient: &Tensor, block: &Tensor) -> Result<()> {
+        let refuse = |reason: String| Err(Error::tensor(name, reason));
+        let Some(target) = self.targets.get(name) else {
+            return refuse("the reducer was not given it".into());
+        };
+        let (device, dtype, shape) = (self.engine.device(), self.dtype, &target.shape);
+        if (gradient.dtype(), gradient.shape()) != (dtype, shape)
+            || !device.reaches(gradient.memory())
+        {
+            return refuse(format!(
+                "its gradient is {gradient:?}, not {dtype} {shape:?} on {device}"
+            ));
+        }
+        if !target.block.is_held_by(block.shape()) || !device.reaches(block.memory()) {
+            return refuse(format!(
+                "its block is {block:?}, not {:?} on {device}",
+                target.block.shape()
+            ));
+        }
+        if block.overlaps(gradient) || block.overlaps_itself() {
+            return refuse("its block must have elements of its own".into());
+        }
+        self.team.check()?;
+        let bindings = Bindings::input_and_output(gradient, block);
+        let run = self.engine.bind(&self.programs[target.program], &bindings);
+        run.and_then(|run| run.execute(self.team.transport()))
+            .inspect_err(|error| self.team.abort(error))
+    }
+
+    /// The memory that it holds on this rank.
+    pub fn ledger(&self) -> Ledger {
+        let ledger = self.engine.ledger(self.programs.iter());
+        Ledger { table_bytes: ledger.table_bytes + self.team.bytes(), ..ledger }
+    }
+}

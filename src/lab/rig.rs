@@ -1,0 +1,114 @@
+//! One rank's share of a model on a device by itself, with random weights and gradients, to measure.
+
+use std::sync::Arc;
+
+use super::{Array, Model};
+use crate::transport::{Exchange, Transport};
+use crate::{
+    Device, Error, Group, Layout, Ledger, Optimizer, Options, Outcome, Parameter, Result, Settings,
+    Tensor,
+};
+
+/// Stands in for the other ranks. Each seems to send what this one does, so all agree with it, and
+/// its matrices are made of real values. The results mean nothing.
+struct Echo {
+    rank: usize,
+    world_size: usize,
+}
+
+impl Transport for Echo {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn all_to_all(&self, Exchange { device, memory, sends, receives }: &Exchange) -> Result<()> {
+        let Some(sent) = sends.iter().map(|send| &send.bytes).max_by_key(|bytes| bytes.len())
+        else {
+            return Ok(());
+        };
+        receives.iter().try_for_each(|receive| {
+            let len = receive.bytes.len().min(sent.len());
+            device.copy(memory, receive.bytes.start, memory, sent.start..sent.start + len)
+        })
+    }
+}
+
+pub struct Rig {
+    pub device: Device,
+    layout: Layout,
+    rank: usize,
+    parameters: Vec<Parameter>,
+    gradients: Vec<Tensor>,
+}
+
+impl Rig {
+    pub fn new(device: &Device, model: &Model, layout: &Layout, rank: usize) -> Result<Self> {
+        let (size, mut parameters, mut gradients) = (layout.stage_size(), Vec::new(), Vec::new());
+        for ((seed, entry), placed) in
+            (0..).step_by(2).zip(&model.tensors).zip(model.place(layout)?)
+        {
+            if placed.stage == rank / size {
+                let shape = placed.sharding.block(&entry.shape, rank % size)?.shape();
+                let noise = |seed, deviation| {
+                    Array::noise(entry.dtype, &shape, seed, deviation).upload(device)
+                };
+                let parameter =
+                    Parameter::new(&entry.name, &noise(seed, 0.02)?).route(entry.route.clone());
+                parameters.push(parameter.sharded(&entry.shape, placed.sharding));
+                gradients.push(noise(seed + 1, 1.0)?);
+            }
+        }
+        Ok(Self { device: device.clone(), layout: layout.clone(), rank, parameters, gradients })
+    }
+
+    /// The whole model on one rank.
+    pub fn whole(device: &Device, model: &Model) -> Result<Self> {
+        Self::new(device, model, &"single".parse()?, 0)
+    }
+
+    pub fn optimizer(&self, options: &Options, settings: &Settings) -> Result<Optimizer> {
+        let echo = |world_size: usize| Arc::new(Echo { rank: self.rank % world_size, world_size });
+        let mut builder =
+            Optimizer::builder(&self.device).transport(echo(self.layout.stage_size()));
+        if self.layout.stages() > 1 {
+            builder = builder.guard_group(echo(self.layout.world_size()));
+        }
+        builder
+            .settings(settings.clone())
+            .group(Group::new(options.clone(), self.parameters.clone()))
+            .build()
+    }
+
+    pub fn step(&self, optimizer: &mut Optimizer) -> Result<()> {
+        match optimizer.step(&self.gradients.iter().map(Some).collect::<Vec<_>>())? {
+            Outcome::Stepped => Ok(()),
+            Outcome::Skipped { tensor } => {
+                Err(Error::tensor(&tensor, "the guard skipped a measured step"))
+            }
+        }
+    }
+
+    /// The device memory that is in use, by the driver's count. That includes other processes'.
+    pub fn driver_bytes(&self) -> Result<usize> {
+        let gpu = self
+            .device
+            .gpu()
+            .ok_or_else(|| Error::option("backend", "this measurement needs cuda"))?;
+        self.device.synchronize()?;
+        gpu.memory_bytes().map(|(free, total)| total - free)
+    }
+
+    /// An optimizer's ledger after a step, and what it adds to the driver's count. A first one has
+    /// come and gone by then, which leaves out the fixed cost of loading the kernels.
+    pub fn memory(&self, options: &Options, settings: &Settings) -> Result<(Ledger, usize)> {
+        self.step(&mut self.optimizer(options, settings)?)?;
+        let before = self.driver_bytes()?;
+        let mut optimizer = self.optimizer(options, settings)?;
+        self.step(&mut optimizer)?;
+        Ok((optimizer.ledger(), self.driver_bytes()?.saturating_sub(before)))
+    }
+}

@@ -1,0 +1,115 @@
+//! Checkpoints, as the optimizer offers them.
+
+use std::path::Path;
+
+use super::{Optimizer, Rank};
+use crate::checkpoint::{self, Held, Ranks, Reader, Wanted};
+use crate::{Error, Options, Result};
+
+impl Optimizer {
+    /// Writes the weights, master weights, state, step counts and options to a folder that all ranks
+    /// share, in place of any checkpoint there. That one stays whole unless this succeeds.
+    ///
+    /// Every rank must call it, and with a guard group every rank of that, which gives one checkpoint
+    /// for all its optimizers. A failure on any is an error on all.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.save_with(folder.as_ref(), None)
+    }
+
+    /// With a file of the command's own in it.
+    pub(crate) fn save_with(&self, folder: &Path, extra: Option<&[u8]>) -> Result<()> {
+        self.ranks().all.together(self.check_trusted())?;
+        checkpoint::save(folder, &self.rank.held(), extra, self.ranks())
+    }
+
+    /// Replaces all that [`Self::save`] writes, whatever layout, backend and offload mode wrote it.
+    /// A damaged checkpoint, or one of other tensors, routes or types, is refused and changes nothing.
+    /// The same ranks must call it as for a save.
+    pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let (folder, ranks) = (folder.as_ref(), self.ranks());
+        let reader = Reader::open(folder, &self.rank.held(), Wanted::Everything, ranks)?;
+        let options = self.rank.options_by_group(&reader.saved);
+        let options = ranks.all.together(options.map_err(|error| Error::file(folder, error)))?;
+        let steps: Vec<u64> = reader.saved.iter().map(|&(_, steps)| steps).collect();
+        let read = ranks.all.together(reader.read());
+        self.finish_loading(read, steps, options)
+    }
+
+    /// Replaces the weights alone, and widens them into their master copies. The state, its step counts
+    /// and the options stay, and need not be like the checkpoint's.
+    pub fn load_weights(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let reader =
+            Reader::open(folder.as_ref(), &self.rank.held(), Wanted::Weights, self.ranks())?;
+        let read = self.ranks().all.together(reader.read().and_then(|()| self.rank.fill_masters()));
+        read.map_err(|error| self.broken.insert(stopped_part_way(&error)).clone())
+    }
+
+    /// Widens the weights into their master copies. Call it after writing to weights that have them,
+    /// or the next step would undo that.
+    pub fn refresh_masters(&mut self) -> Result<()> {
+        self.rank.fill_masters()
+    }
+
+    /// Waits for the steps so far, and fails if one of them may have stopped part-way.
+    pub(super) fn check_trusted(&self) -> Result<()> {
+        self.broken.clone().map_or_else(|| self.synchronize(), Err)
+    }
+
+    /// Once every buffer has been overwritten, or that has failed.
+    pub(super) fn finish_loading(
+        &mut self,
+        written: Result<()>,
+        steps: Vec<u64>,
+        options: Vec<Options>,
+    ) -> Result<()> {
+        self.broken = written.err().map(|error| stopped_part_way(&error));
+        self.broken.clone().map_or(Ok(()), Err)?;
+        self.rank.store.states.iter_mut().zip(steps).for_each(|(state, steps)| state.steps = steps);
+        options.into_iter().enumerate().try_for_each(|(group, options)| {
+            // Every buffer has its type already. These two can differ only where they have no effect.
+            let Options { momentum_type, master_weights, .. } = self.options()[group];
+            self.set_options(group, Options { momentum_type, master_weights, ..options })
+        })
+    }
+
+    fn ranks(&self) -> Ranks<'_> {
+        Ranks { own: &self.team, all: self.guard_group.as_ref().unwrap_or(&self.team) }
+    }
+}
+
+fn stopped_part_way(cause: &Error) -> Error {
+    Error::driver(
+        "loading",
+        format!("{cause}; it stopped part-way, so weights and state cannot be trusted"),
+    )
+}
+
+impl Rank {
+    pub(super) fn held(&self) -> Vec<Held<'_>> {
+        let of_tensor = |tensor| Held {
+            spec: &self.roster.specs[tensor],
+            options: self.roster.options_of(tensor),
+            weight: &self.roster.weights[tensor],
+            state: &self.store.states[tensor],
+        };
+        (0..self.roster.specs.len()).map(of_tensor).collect()
+    }
+
+    /// From each tensor's saved options. A group with no tensors keeps its own.
+    fn options_by_group(&self, saved: &[(Options, u64)]) -> Result<Vec<Options>> {
+        let (mut options, specs) = (self.roster.options.clone(), &self.roster.specs);
+        let mut firsts = vec![None; options.len()];
+        for (tensor, (&group, (own, _))) in self.roster.groups.iter().zip(saved).enumerate() {
+            let first = *firsts[group].get_or_insert(tensor);
+            if *own != saved[first].0 {
+                let reason = format!(
+                    "it was saved with other options than {}, but is in its group",
+                    specs[first].name
+                );
+                return Err(Error::tensor(&specs[tensor].name, reason));
+            }
+            options[group] = own.clone();
+        }
+        Ok(options)
+    }
+}

@@ -1,0 +1,110 @@
+//! A copy of one rank's weights and state in host memory.
+
+use super::Optimizer;
+use crate::checkpoint::Held;
+use crate::device::host;
+use crate::{Device, Error, Options, Result, State, Tensor};
+
+/// What [`Optimizer::snapshot`] copied. Later steps do not change it.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    tensors: Vec<Copied>,
+    options: Vec<Options>,
+}
+
+#[derive(Clone, Debug)]
+struct Copied {
+    name: String,
+    /// All that must be the same wherever it is restored.
+    description: String,
+    weight: Tensor,
+    state: State,
+}
+
+impl Snapshot {
+    /// The rank's block of a weight, and its state, on the CPU. A tied weight has its first name.
+    pub fn get(&self, name: &str) -> Option<(&Tensor, &State)> {
+        self.tensors
+            .iter()
+            .find(|copied| copied.name == name)
+            .map(|copied| (&copied.weight, &copied.state))
+    }
+}
+
+impl Optimizer {
+    /// Copies this rank's weights, state, step counts and options to the host, once the steps so far
+    /// are done. Other ranks take no part.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.check_trusted()?;
+        let held = self.rank.held();
+        let all = held.iter().flat_map(|held| buffers(held.weight, held.state));
+        host::require_bytes(
+            "host",
+            all.map(|buffer| buffer.len() * buffer.dtype().bytes()).sum(),
+            "",
+        )?;
+        let copy =
+            |t: &Tensor| Tensor::from_bytes(&Device::cpu(), t.dtype(), t.shape(), &t.to_bytes()?);
+        let of_tensor = |(held, description): (&Held, String)| {
+            let State { momentum, variance, master, steps } = held.state;
+            let [variance, master] =
+                [variance, master].map(|buffer| buffer.as_ref().map(copy).transpose());
+            let state = State {
+                momentum: copy(momentum)?,
+                variance: variance?,
+                master: master?,
+                steps: *steps,
+            };
+            Ok(Copied {
+                name: held.spec.name.clone(),
+                description,
+                weight: copy(held.weight)?,
+                state,
+            })
+        };
+        let tensors = held.iter().zip(self.descriptions()).map(of_tensor).collect::<Result<_>>()?;
+        Ok(Snapshot { tensors, options: self.options().into() })
+    }
+
+    /// Goes back to a snapshot of this rank under this layout, whatever its backend and offload mode.
+    /// Any other is refused and changes nothing. Every rank must restore its own.
+    pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
+        let (own, groups) =
+            (self.descriptions(), |count: usize| format!("{count} groups and no more tensors"));
+        let theirs = snapshot.tensors.iter().map(|copied| copied.description.clone());
+        let theirs = theirs.chain([groups(snapshot.options.len())]);
+        let mut pairs = theirs.zip(own.into_iter().chain([groups(self.options().len())]));
+        if let Some((theirs, own)) = pairs.find(|(theirs, own)| theirs != own) {
+            return Err(Error::option(
+                "snapshot",
+                format!("it has {theirs}, but the optimizer has {own}"),
+            ));
+        }
+        let written =
+            self.rank.held().iter().zip(&snapshot.tensors).try_for_each(|(held, copied)| {
+                let mut pairs =
+                    buffers(held.weight, held.state).zip(buffers(&copied.weight, &copied.state));
+                pairs.try_for_each(|(own, copy)| own.write_bytes(&copy.to_bytes()?))
+            });
+        let steps = snapshot.tensors.iter().map(|copied| copied.state.steps).collect();
+        self.finish_loading(written, steps, snapshot.options.clone())
+    }
+
+    fn descriptions(&self) -> Vec<String> {
+        let describe = |(Held { spec, weight, state, .. }, group): (Held, &usize)| {
+            let types: Vec<&str> =
+                buffers(weight, state).map(|buffer| buffer.dtype().name()).collect();
+            let (name, shape, route, sharding, rank) =
+                (&spec.name, &spec.shape, &spec.route, &spec.sharding, self.team.rank());
+            format!(
+                "tensor {name} ({} {shape:?}, {route}, group {group}, rank {rank} of {sharding})",
+                types.join("/")
+            )
+        };
+        self.rank.held().into_iter().zip(&self.rank.roster.groups).map(describe).collect()
+    }
+}
+
+fn buffers<'a>(weight: &'a Tensor, state: &'a State) -> impl Iterator<Item = &'a Tensor> {
+    [weight].into_iter().chain(state.buffers().into_iter().flatten())
+}

@@ -1,0 +1,219 @@
+//! The ledger, against the forecast, the allocator and the driver; and too little memory.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use orthostep::lab::forecast::Setup;
+use orthostep::lab::{Model, Rig};
+use orthostep::*;
+
+use crate::support::*;
+
+on_each_backend!(
+    the_allocator_the_ledger_and_the_forecast_agree,
+    offload_gives_the_device_memory_back,
+    nothing_grows_over_a_thousand_steps,
+    state_just_over_a_power_of_two_pins_that_much,
+    too_little_memory_is_an_error_that_loses_nothing,
+    too_much_memory_is_an_error,
+);
+
+/// Counts the bytes that are held, on the device and pinned, and refuses those over a limit.
+struct Meter {
+    this: Weak<Self>,
+    held: [AtomicUsize; 2],
+    limits: [AtomicUsize; 2],
+    peak: AtomicUsize,
+    calls: AtomicUsize,
+}
+
+/// Keeps the real memory until the counted handle is dropped.
+struct Receipt(Arc<Meter>, Memory);
+
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.0.held[0].fetch_sub(self.1.len(), Relaxed);
+    }
+}
+
+impl Meter {
+    fn on(device: &Device) -> (Arc<Self>, Device) {
+        let meter = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            held: Default::default(),
+            limits: [usize::MAX; 2].map(AtomicUsize::new),
+            peak: 0.into(),
+            calls: 0.into(),
+        });
+        (meter.clone(), device.clone().with_allocator(meter))
+    }
+
+    fn take(&self, kind: usize, bytes: usize) -> Result<()> {
+        if self.held[kind].load(Relaxed) + bytes > self.limits[kind].load(Relaxed) {
+            let place = ["device", "pinned host"][kind].into();
+            return Err(Error::OutOfMemory { place, bytes, detail: String::new() });
+        }
+        self.calls.fetch_add(1, Relaxed);
+        self.held[kind].fetch_add(bytes, Relaxed);
+        self.peak.fetch_max(self.device_bytes(), Relaxed);
+        Ok(())
+    }
+
+    fn device_bytes(&self) -> usize {
+        self.held[0].load(Relaxed)
+    }
+}
+
+impl Allocator for Meter {
+    fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
+        self.take(0, bytes)?;
+        let memory = device.allocate(bytes)?;
+        let (address, receipt) = (memory.address(), Receipt(self.this.upgrade().unwrap(), memory));
+        // SAFETY: the receipt keeps the bytes, and nothing else uses them.
+        Ok(unsafe { Memory::from_raw(device, address, bytes, receipt) })
+    }
+
+    fn allocate_pinned(&self, device: &Device, bytes: usize) -> Result<Memory> {
+        self.take(1, bytes).and_then(|()| device.allocate_pinned(bytes))
+    }
+}
+
+const STATE_BYTES: usize = 2 * 4 * 200 * 48 * 64;
+
+fn model() -> Model {
+    Model::of(&[("experts.w", &[200, 48, 64])]).with_type(DType::Bf16)
+}
+
+fn options() -> Options {
+    with(|options: &mut Options| (options.master_weights, options.iteration.steps) = (true, 1))
+}
+
+fn settings(offload: Offload) -> Settings {
+    with(|s: &mut Settings| (s.workspace_bytes, s.offload) = (2 << 20, offload))
+}
+
+fn the_allocator_the_ledger_and_the_forecast_agree(device: &Device) {
+    for (&offload, pinned_bytes) in Offload::ALL.iter().zip([0, STATE_BYTES / 2, STATE_BYTES]) {
+        let ((meter, device), settings) = (Meter::on(device), &settings(offload));
+        let rig = Rig::whole(&device, &model()).unwrap();
+        let before = meter.device_bytes();
+        let mut optimizer = rig.optimizer(&options(), settings).unwrap();
+        rig.step(&mut optimizer).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        optimizer.save(folder.path()).and_then(|()| optimizer.load(folder.path())).unwrap();
+
+        let (ledger, layout) = (optimizer.ledger(), &"single".parse().unwrap());
+        let setup = Setup { model: &model(), layout, options: &[options()], settings };
+        assert_eq!(setup.totals_on(&device, None).unwrap()[0].ledger, ledger);
+        assert_eq!(meter.device_bytes() - before, ledger.device_bytes());
+        assert_eq!([meter.held[1].load(Relaxed), ledger.pinned_bytes], [pinned_bytes; 2]);
+        assert_eq!(ledger.state_bytes, STATE_BYTES - pinned_bytes);
+        assert!(ledger.staging_bytes <= pinned_bytes / 16 && ledger.workspace_bytes() <= 2 << 20);
+        // Not even building, saving or loading brought the state to the device.
+        assert!(meter.peak.load(Relaxed) - before < ledger.device_bytes() + (64 << 10));
+    }
+}
+
+fn offload_gives_the_device_memory_back(device: &Device) {
+    let (meter, device) = Meter::on(device);
+    let rig = Rig::whole(&device, &model()).unwrap();
+    let before = meter.device_bytes();
+    let mut optimizer = rig.optimizer(&options(), &settings(Offload::None)).unwrap();
+    for offload in [Offload::All, Offload::State, Offload::None] {
+        optimizer.set_offload(offload).unwrap();
+        let held = meter.device_bytes() - before;
+        let built_so = rig.optimizer(&options(), &settings(offload)).unwrap().ledger();
+        assert_eq!((optimizer.ledger(), held), (built_so, built_so.device_bytes()));
+    }
+}
+
+fn nothing_grows_over_a_thousand_steps(device: &Device) {
+    let (meter, device) = Meter::on(device);
+    let model = Model::of(&[("w", &[8, 16]), ("norm", &[20_000])]).with_type(DType::Bf16);
+    let rig = Rig::whole(&device, &model).unwrap();
+    let mut optimizer = rig.optimizer(&options(), &settings(Offload::All)).unwrap();
+    let before = (optimizer.ledger(), meter.calls.load(Relaxed));
+    for step in 1..=1000 {
+        let mut options = options();
+        options.lr /= f64::from(step);
+        optimizer.set_options(0, options).and_then(|()| rig.step(&mut optimizer)).unwrap();
+    }
+    assert_eq!((optimizer.ledger(), meter.calls.load(Relaxed)), before);
+}
+
+fn state_just_over_a_power_of_two_pins_that_much(device: &Device) {
+    const BYTES: usize = (64 << 20) + (4 << 10);
+    let (meter, device) = Meter::on(device);
+    let rig = Rig::whole(&device, &Model::of(&[("norm", &[BYTES / 8])])).unwrap();
+    let ledger = rig.optimizer(&options(), &settings(Offload::State)).unwrap().ledger();
+    assert_eq!([ledger.pinned_bytes, meter.held[1].load(Relaxed)], [BYTES; 2]);
+}
+
+fn too_little_memory_is_an_error_that_loses_nothing(device: &Device) {
+    let momentum =
+        |optimizer: &Optimizer| optimizer.state("experts.w").unwrap().momentum.to_bytes().unwrap();
+    let [unhindered, hindered] = [false, true].map(|hindered| {
+        let (meter, device) = Meter::on(device);
+        let rig = Rig::whole(&device, &model()).unwrap();
+        let mut optimizer = rig.optimizer(&options(), &settings(Offload::State)).unwrap();
+        rig.step(&mut optimizer).unwrap();
+        for (kind, wanted, words) in [(0, Offload::None, "device"), (1, Offload::All, "pinned")] {
+            if hindered {
+                meter.limits[kind].store(meter.held[kind].load(Relaxed), Relaxed);
+                assert_refused(optimizer.set_offload(wanted), &["not enough", words, "MiB needed"]);
+                assert_refused(rig.optimizer(&options(), &settings(wanted)), &["not enough"]);
+                assert_eq!(optimizer.offload(), Offload::State);
+            }
+            rig.step(&mut optimizer).unwrap();
+            meter.limits[kind].store(usize::MAX, Relaxed);
+        }
+        momentum(&optimizer)
+    });
+    assert!(unhindered == hindered);
+}
+
+fn too_much_memory_is_an_error(device: &Device) {
+    let built_in =
+        if backend_name(device) == "cuda" { Device::cuda(0).unwrap() } else { Device::cpu() };
+    assert_refused(built_in.allocate(1 << 60), &["not enough", "MiB needed"]);
+    assert_refused(built_in.allocate_pinned(1 << 60), &["not enough", "MiB needed"]);
+}
+
+/// The driver counts every process's memory, so these need the GPU to themselves.
+mod alone_on_a_gpu {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a GPU that nothing else uses"]
+    fn the_driver_counts_what_the_ledger_does() {
+        let model = Model::built_in("llama-1b").unwrap().with_type(DType::Bf16);
+        let rig = Rig::whole(&Device::cuda(0).unwrap(), &model).unwrap();
+        for &offload in Offload::ALL {
+            let settings = with(|settings: &mut Settings| settings.offload = offload);
+            let (ledger, counted) = rig.memory(&options(), &settings).unwrap();
+            let ratio = counted as f64 / ledger.device_bytes() as f64;
+            println!("{offload}: the driver counts {counted} bytes, {ratio:.4} of {ledger:?}");
+            assert!((0.98..=1.02).contains(&ratio));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU that nothing else uses"]
+    fn the_drivers_count_stays_over_a_thousand_steps() {
+        let rig = Rig::whole(&Device::cuda(0).unwrap(), &model()).unwrap();
+        let mut optimizer = rig.optimizer(&options(), &settings(Offload::All)).unwrap();
+        let [early, late] = [10, 1000].map(|steps| {
+            (0..steps).for_each(|_| rig.step(&mut optimizer).unwrap());
+            rig.driver_bytes().unwrap()
+        });
+        assert_eq!(early, late);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn offload_takes_little_more_host_memory_than_it_pins() {
+        let records = Finished::of(&mut orthostep("bench host --json")).records();
+        let ratios: Vec<f64> = records.iter().filter_map(|line| line["ratio"].as_f64()).collect();
+        assert!(ratios.len() == 2 && ratios.iter().all(|r| (0.9..=1.1).contains(r)), "{ratios:?}");
+    }
+}
