@@ -54,8 +54,9 @@ fn a_dropped_wait() {
     };
     assert!((0..3).all(|seed| judge(&run(&problem(), seed, |_, _| {})).is_none()));
     let caught: Vec<_> =
-        (0..3).filter_map(|seed| judge(&run(&problem(), seed, drop_wait))).collect();
-    assert_at(caught.first().cloned(), "c", "weight", 0, [0, 0]);
+        (0..8).filter_map(|seed| judge(&run(&problem(), seed, drop_wait))).collect();
+    // In some orders it also overwrites what it has yet to send, which spoils the others' matrices.
+    assert_at(caught.into_iter().find(|found| found.tensor == "c"), "c", "weight", 0, [0, 0]);
 }
 
 #[test]
