@@ -1,0 +1,172 @@
+//! A list of shapes and measured text, which can be checked before it becomes pixels.
+
+use std::f64::consts::TAU;
+
+use super::{
+    colour::{Colour, PAPER},
+    font::Style,
+};
+
+pub const WIDTH: f64 = 1400.0;
+
+pub type Point = (f64, f64);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Area {
+    pub left: f64,
+    pub top: f64,
+    pub right: f64,
+    pub bottom: f64,
+}
+
+impl Area {
+    pub fn new([left, right]: [f64; 2], [top, bottom]: [f64; 2]) -> Self {
+        Self { left, top, right, bottom }
+    }
+
+    pub fn around((x, y): Point, width: f64, height: f64) -> Self {
+        Self::new([x - width / 2.0, x + width / 2.0], [y - height / 2.0, y + height / 2.0])
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.left.max(other.left) < self.right.min(other.right)
+            && self.top.max(other.top) < self.bottom.min(other.bottom)
+    }
+
+    pub fn across(self) -> [f64; 2] {
+        [self.left, self.right]
+    }
+
+    pub fn down(self) -> [f64; 2] {
+        [self.top, self.bottom]
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Align {
+    Left,
+    Centre,
+    Right,
+}
+
+pub enum Shape {
+    Rectangle(Area),
+    Polygon(Vec<Point>),
+}
+
+#[derive(Debug)]
+pub struct Text {
+    pub area: Area,
+    pub style: Style,
+    pub words: String,
+}
+
+#[derive(Default)]
+pub struct Canvas {
+    pub height: f64,
+    pub shapes: Vec<(Shape, Colour)>,
+    /// Drawn over all the shapes.
+    pub texts: Vec<Text>,
+}
+
+impl Canvas {
+    pub fn fill(&mut self, area: Area, colour: Colour) {
+        self.shapes.push((Shape::Rectangle(area), colour));
+    }
+
+    /// Stripes, which mark a figure that was worked out and not measured.
+    pub fn hatch(&mut self, area: Area, colour: Colour) {
+        self.fill(area, colour);
+        let mut x = area.left.round() + 3.0;
+        while x + 3.0 < area.right {
+            self.fill(Area::new([x, x + 2.0], [area.top + 1.0, area.bottom - 1.0]), PAPER);
+            x += 5.0;
+        }
+    }
+
+    pub fn level(&mut self, across: [f64; 2], y: f64, colour: Colour) {
+        self.fill(Area::new(across, [y, y + 1.0]), colour);
+    }
+
+    pub fn upright(&mut self, x: f64, down: [f64; 2], colour: Colour) {
+        self.fill(Area::new([x, x + 1.0], down), colour);
+    }
+
+    pub fn polygon(&mut self, corners: Vec<Point>, colour: Colour) {
+        self.shapes.push((Shape::Polygon(corners), colour));
+    }
+
+    /// One quadrilateral a stretch: plotters' own thick lines grow spikes at sharp turns.
+    pub fn line(&mut self, points: &[Point], thickness: f64, colour: Colour) {
+        for &[(x0, y0), (x1, y1)] in points.array_windows() {
+            let (sine, cosine) = (y1 - y0).atan2(x1 - x0).sin_cos();
+            // A filled polygon includes its edge, which adds half a pixel.
+            let half = (thickness - 0.5) / 2.0;
+            let (x, y) = (sine * half, -cosine * half);
+            let corners = [(x0 + x, y0 + y), (x1 + x, y1 + y), (x1 - x, y1 - y), (x0 - x, y0 - y)];
+            self.polygon(corners.into(), colour);
+        }
+    }
+
+    /// The marker of series `index`: a circle, square, triangle, diamond or upturned triangle.
+    pub fn marker(&mut self, (x, y): Point, index: usize, colour: Colour) {
+        let forms =
+            [(16, 0.0, 4.2), (4, 0.125, 5.2), (3, 0.75, 6.0), (4, 0.0, 5.5), (3, 0.25, 6.0)];
+        let (sides, turn, radius) = forms[index % forms.len()];
+        let corner = |side| {
+            let (sine, cosine) = (TAU * (turn + f64::from(side) / f64::from(sides))).sin_cos();
+            (x + radius * cosine, y + radius * sine)
+        };
+        self.polygon((0..sides).map(corner).collect(), colour);
+    }
+
+    /// Whether `area` has no text in it yet.
+    pub fn is_free(&self, area: Area) -> bool {
+        self.texts.iter().all(|text| !text.area.overlaps(area))
+    }
+
+    /// One line, shortened to fit `across`, and centred on the height `y`.
+    pub fn text(&mut self, across: [f64; 2], y: f64, align: Align, style: Style, text: &str) {
+        let room = across[1] - across[0];
+        let words = style.shorten(text, room);
+        let width = style.width(&words);
+        let left = match align {
+            Align::Left => across[0],
+            Align::Centre => across[0] + (room - width) / 2.0,
+            Align::Right => across[1] - width,
+        };
+        if !words.is_empty() {
+            let area = Area::around((left + width / 2.0, y), width, style.size * 1.15);
+            self.texts.push(Text { area, style, words });
+        }
+    }
+
+    /// Up to `most_lines` lines from `top` down. Returns where they end.
+    pub fn paragraph(
+        &mut self,
+        across: [f64; 2],
+        top: f64,
+        most_lines: usize,
+        style: Style,
+        text: &str,
+    ) -> f64 {
+        let mut y = top;
+        for line in style.wrap(text, across[1] - across[0], most_lines) {
+            self.text(across, y + style.line_height() / 2.0, Align::Left, style, &line);
+            y += style.line_height();
+        }
+        y
+    }
+}
+
+/// The largest of some lengths or amounts, or 0.
+pub fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
+    values.into_iter().fold(0.0, f64::max)
+}
+
+/// Splits `across` into `count` equal columns with `gap` between them.
+pub fn columns([left, right]: [f64; 2], count: usize, gap: f64) -> Vec<[f64; 2]> {
+    let pitch = (right - left + gap) / count as f64;
+    let start = |index: usize| (left + pitch * index as f64).round();
+    (0..count).map(|index| [start(index), start(index + 1) - gap]).collect()
+}

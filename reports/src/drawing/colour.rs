@@ -1,0 +1,55 @@
+//! Colours that stay apart under the common kinds of colour blindness.
+//!
+//! The strong ones are Okabe and Ito's, the muted ones Paul Tol's.
+
+pub use plotters::style::RGBColor as Colour;
+
+const fn hex(rgb: u32) -> Colour {
+    let [_, red, green, blue] = rgb.to_be_bytes();
+    Colour(red, green, blue)
+}
+
+pub const PAPER: Colour = hex(0xffffff);
+pub const INK: Colour = hex(0x1b1f24);
+pub const FAINT_INK: Colour = hex(0x57606a);
+pub const RULE: Colour = hex(0xd5dae0);
+pub const GRID: Colour = hex(0xe8ebee);
+pub const WASH: Colour = hex(0xf4f5f7);
+pub const PALE_GREY: Colour = hex(0xc9ced4);
+pub const GREY: Colour = hex(0x9099a3);
+
+pub const BLUE: Colour = hex(0x0072b2);
+pub const ORANGE: Colour = hex(0xe69f00);
+/// Vermilion, darkened to be legible as text. It always comes with words that say the same.
+pub const ALARM: Colour = hex(0xb84400);
+pub const ALARM_WASH: Colour = hex(0xfdeadd);
+pub const BLUE_WASH: Colour = hex(0xe2f0f9);
+
+pub const INDIGO: Colour = hex(0x332288);
+pub const CYAN: Colour = hex(0x88ccee);
+pub const TEAL: Colour = hex(0x44aa99);
+pub const GREEN: Colour = hex(0x117733);
+pub const OLIVE: Colour = hex(0x999933);
+pub const SAND: Colour = hex(0xddcc77);
+pub const ROSE: Colour = hex(0xcc6677);
+pub const WINE: Colour = hex(0x882255);
+pub const PURPLE: Colour = hex(0xaa4499);
+
+/// In an order that puts dark beside light.
+pub const SERIES: [Colour; 9] = [INDIGO, CYAN, GREEN, SAND, ROSE, TEAL, WINE, OLIVE, PURPLE];
+
+/// From light at 0 to dark at 1, so that order survives with no hue at all.
+pub fn ramp(share: f64) -> Colour {
+    let stops = [hex(0xf0b429), hex(0x35a97c), hex(0x2c6e9e), hex(0x3b0a57)];
+    let place = share.clamp(0.0, 1.0) * 3.0;
+    let index = (place as usize).min(2);
+    let (from, to) = (stops[index], stops[index + 1]);
+    let mix = |a: u8, b: u8| f64::from(a) + (f64::from(b) - f64::from(a)) * (place - index as f64);
+    Colour(mix(from.0, to.0) as u8, mix(from.1, to.1) as u8, mix(from.2, to.2) as u8)
+}
+
+/// The colour for text on `ground`.
+pub fn ink_on(Colour(red, green, blue): Colour) -> Colour {
+    let luma = 0.299 * f64::from(red) + 0.587 * f64::from(green) + 0.114 * f64::from(blue);
+    if luma > 128.0 { INK } else { PAPER }
+}

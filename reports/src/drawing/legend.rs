@@ -1,0 +1,60 @@
+//! Says what each colour and mark stands for.
+
+use super::{
+    bars,
+    canvas::{Align, Area, Canvas, Point},
+    colour::{Colour, INK},
+    font::BODY,
+    page::{ACROSS, Page},
+};
+
+#[derive(Clone, Copy)]
+pub enum Key {
+    Solid(Colour),
+    Hatched(Colour),
+    Line(Colour),
+    /// A line with the marker of this series.
+    Series(usize, Colour),
+    Marker(usize, Colour),
+    /// The upright mark of a limit.
+    Mark,
+    Spread,
+}
+
+pub const SPREAD: (Key, &str) = (Key::Spread, "10th to 90th percentile");
+
+impl Key {
+    fn draw(self, canvas: &mut Canvas, centre: Point) {
+        let (swatch, dash) = (Area::around(centre, 18.0, 14.0), Area::around(centre, 20.0, 2.0));
+        match self {
+            Self::Solid(colour) => canvas.fill(swatch, colour),
+            Self::Hatched(colour) => canvas.hatch(swatch, colour),
+            Self::Line(colour) => canvas.fill(dash, colour),
+            Self::Series(index, colour) => {
+                canvas.fill(dash, colour);
+                canvas.marker(centre, index, colour);
+            }
+            Self::Marker(index, colour) => canvas.marker(centre, index, colour),
+            Self::Mark => canvas.fill(Area::around(centre, 2.0, 18.0), INK),
+            Self::Spread => bars::whisker(canvas, swatch.across(), centre.1),
+        }
+    }
+}
+
+impl Page {
+    /// Keys from left to right, on as many lines as they need.
+    pub fn legend(&mut self, keys: impl IntoIterator<Item = (Key, impl AsRef<str>)>) {
+        let mut x = ACROSS[0];
+        for (key, label) in keys {
+            let width = 26.0 + BODY.width(label.as_ref()).min(420.0);
+            if x + width > ACROSS[1] {
+                (x, self.y) = (ACROSS[0], self.y + 24.0);
+            }
+            let y = self.y + 12.0;
+            key.draw(&mut self.canvas, (x + 10.0, y));
+            self.canvas.text([x + 26.0, x + width], y, Align::Left, BODY, label.as_ref());
+            x += width + 22.0;
+        }
+        self.y += 38.0;
+    }
+}

@@ -1,0 +1,88 @@
+//! The jobs, and what tells two records of one job apart.
+
+use serde::de::IgnoredAny;
+use serde_json::Value;
+
+use super::*;
+use crate::drawing::units::{bytes, counted};
+
+macro_rules! jobs {
+    ($($variant:ident($fields:ty) = $word:literal,)+) => {
+        #[derive(Debug)]
+        pub enum Job {
+            $($variant($fields)),+
+        }
+
+        impl Job {
+            pub const NAMES: &[&str] = &[$($word),+];
+
+            pub fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$variant(_) => $word),+
+                }
+            }
+
+            pub(super) fn parse(name: &str, value: &Value) -> Result<Self, String> {
+                let job = match name {
+                    $($word => Self::$variant(fields(value)?),)+
+                    _ => {
+                        let known = Self::NAMES.join(", ");
+                        return Err(format!("unknown job {name:?}, expected one of {known}"));
+                    }
+                };
+                job.check().map(|()| job)
+            }
+        }
+    };
+}
+
+jobs! {
+    Orthogonalize(Timing) = "orthogonalize",
+    Step(Timing) = "step",
+    Oracle(IgnoredAny) = "oracle",
+    Offload(Streaming) = "offload",
+    Segments(Segments) = "segments",
+    Memory(Memory) = "memory",
+    Host(Host) = "host",
+    Pinning(Pinning) = "pinning",
+    Timeline(Timeline) = "timeline",
+    Layout(Layout) = "layout",
+    Parity(Parity) = "parity",
+    Quality(Quality) = "quality",
+    Kernel(Kernel) = "kernel",
+}
+
+impl Job {
+    /// The rules that span more than one field.
+    fn check(&self) -> Result<(), String> {
+        match self {
+            Self::Memory(memory) => memory.check(),
+            Self::Host(host) => host.check(),
+            Self::Timeline(timeline) => timeline.check(),
+            Self::Quality(quality) => quality.check(),
+            _ => Ok(()),
+        }
+    }
+
+    /// The fields that say what was measured, worded for a reader.
+    pub fn identity(&self) -> Vec<String> {
+        macro_rules! parts {
+            ($($part:expr),*) => { vec![$($part.to_string()),*] };
+        }
+        match self {
+            Self::Orthogonalize(it) | Self::Step(it) => parts![it.workload, it.peer],
+            Self::Oracle(_) => parts![],
+            Self::Offload(it) => parts![it.workload, it.weights, it.offload.label()],
+            Self::Segments(it) => parts![counted(it.segments.0, "segment"), it.setting()],
+            Self::Memory(it) => parts![it.workload, it.layout, it.offload.label(), it.types()],
+            Self::Host(it) => parts![it.workload, counted(it.ranks.0, "rank")],
+            // The rounded size alone would make two sizes one.
+            Self::Pinning(it) => parts![bytes(it.bytes.0), format!("{} bytes", it.bytes.0)],
+            Self::Timeline(it) => parts![it.setting(), format!("rank {}", it.rank)],
+            Self::Layout(it) => parts![it.workload, it.layout, it.mode.name()],
+            Self::Parity(it) => parts![it.case, it.backend, it.transport, it.against],
+            Self::Quality(it) => parts![it.input, it.size(), it.setting()],
+            Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! No text leaves its picture or touches other text, whatever the records hold.
+
+use std::{env, path::PathBuf};
+
+use rstest::rstest;
+use serde_json::{Value, json};
+
+use super::{each_leaf, everything, made_up, with};
+use crate::{drawing::canvas::WIDTH, files, pictures::Picture};
+
+fn changed(records: Vec<Value>, mut change: impl FnMut(&str, &mut Value)) -> Vec<Value> {
+    let mut all = Value::Array(records);
+    each_leaf("", &mut all, &mut change);
+    serde_json::from_value(all).unwrap()
+}
+
+fn ordinary() -> Vec<Picture> {
+    let after = changed(made_up::full_run(), |key, leaf| match key {
+        "ms" | "spread_ms" => *leaf = json!(leaf.as_f64().unwrap().powf(0.97)),
+        "run" | "kernels" | "build" => *leaf = json!("edited"),
+        "workload" if leaf == "ragged" => *leaf = json!("new"),
+        _ => {}
+    });
+    everything(&made_up::full_run(), &after)
+}
+
+fn least() -> Vec<Picture> {
+    everything(&made_up::one_of_each(), &[])
+}
+
+fn long_names() -> Vec<Picture> {
+    let fixed = ["job", "offload", "mode", "stream", "build", "registration"];
+    let all = changed(made_up::full_run(), |key, leaf| {
+        if let Some(name) = leaf.as_str().filter(|it| !fixed.contains(&key) && *it != "orthostep") {
+            *leaf = json!(format!("Größe-модель-模型/{}\n{name}", "WideWords_".repeat(12)));
+        }
+    });
+    let all = Vec::from_iter(all.into_iter().map(|it| with(it, &[("/inexact", json!(true))])));
+    everything(&all, &all)
+}
+
+/// Every size and time at one value, except what must not be zero.
+fn uniform(bytes: u64, amount: f64) -> Vec<Picture> {
+    let mut all = made_up::one_of_each();
+    all.push(made_up::timing("step", "dense-1b", "peer", 1.0));
+    let extreme = changed(all.clone(), |key, leaf| match key {
+        _ if key.ends_with("capacity_bytes") => *leaf = json!(1),
+        _ if key.ends_with("bytes") => *leaf = json!(bytes),
+        "singular_values" | "error" => *leaf = json!(amount.powi(25)),
+        _ if key.ends_with("ms") || key.ends_with("_ns") => *leaf = json!(amount),
+        _ => {}
+    });
+    everything(&extreme, &all)
+}
+
+fn empty_lists() -> Vec<Picture> {
+    let quality = made_up::quality("classic", "gram", "f16");
+    let all = [
+        with(made_up::timeline(0, 1, 1), &[("/spans", json!([]))]),
+        with(quality, &[("/error", json!([])), ("/singular_values", json!([[]]))]),
+        made_up::timing("step", "", "peer", 1.0),
+    ];
+    everything(&all, &all)
+}
+
+#[rstest]
+#[case::ordinary(ordinary())]
+#[case::least(least())]
+#[case::long_names(long_names())]
+#[case::zeros(uniform(0, 0.0))]
+#[case::tiny(uniform(1, 1e-12))]
+#[case::huge(uniform(1 << 53, 1e12))]
+#[case::empty_lists(empty_lists())]
+fn text_stays_inside_and_apart(#[case] pictures: Vec<Picture>) {
+    assert!(!pictures.is_empty());
+    for Picture { name, canvas } in pictures {
+        for (place, text) in canvas.texts.iter().enumerate() {
+            let area = text.area;
+            let inside = area.left >= 8.0 && area.right <= WIDTH - 8.0;
+            assert!(inside && area.top >= 0.0 && area.bottom <= canvas.height, "{name}: {text:?}");
+            let touched = canvas.texts[..place].iter().find(|other| other.area.overlaps(area));
+            assert!(touched.is_none(), "{name}: {text:?} touches {touched:?}");
+            let mut words = text.words.split(|letter: char| !letter.is_alphabetic());
+            assert!(words.all(|word| word != "NaN" && word != "inf"), "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "writes pictures to look at, into the folder ORTHOSTEP_GALLERY"]
+fn gallery() {
+    let Some(folder) = env::var_os("ORTHOSTEP_GALLERY").map(PathBuf::from) else { return };
+    let sets = [("ordinary", ordinary()), ("least", least()), ("long", long_names())];
+    for (name, pictures) in sets.into_iter().chain([("zeros", uniform(0, 0.0))]) {
+        files::save(&pictures, &[], &folder.join(name)).unwrap();
+    }
+}
