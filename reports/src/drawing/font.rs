@@ -61,7 +61,7 @@ impl Style {
         for letter in text.chars() {
             match self.face().glyph_id(letter).0 {
                 _ if letter.is_whitespace() => letters.push(' '),
-                0 => letters.extend(format!("‹{:04X}›", u32::from(letter)).chars()),
+                0 => letters.extend(format!("[{:04X}]", u32::from(letter)).chars()),
                 _ => letters.push(letter),
             }
         }

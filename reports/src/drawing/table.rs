@@ -169,7 +169,7 @@ impl Page {
             self.canvas.paragraph(across, y, 3, SMALL, &panel.remark)
         }));
         let has_axis = panels.iter().any(|panel| !matches!(panel.scale, Scale::EachGroup));
-        bottom + if has_axis { 26.0 } else { 6.0 }
+        bottom.max(self.y) + if has_axis { 26.0 } else { 6.0 }
     }
 
     /// Draws a panel's axis if it has one, and returns where that ends.
