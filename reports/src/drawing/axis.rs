@@ -64,7 +64,7 @@ impl Axis {
             };
             return powers.filter(|power| power % stride == 0).map(tick).collect();
         }
-        let (divisor, _) = self.unit.suited_to(self.high / 2.0);
+        let (divisor, _) = self.unit.suited_to(self.high);
         // plotters looks for round numbers by absolute tolerances, so hand it a range near 1.
         let decade = 10_f64.powf((self.high / divisor).log10().floor());
         let range = self.low.max(0.0) / divisor / decade..self.high / divisor / decade;
@@ -73,7 +73,7 @@ impl Axis {
         if let Spacing::Whole = self.spacing {
             values.retain(|value| (value - value.round()).abs() < 1e-6);
         }
-        values.iter().map(|v| (v * divisor, self.label(v * divisor, self.high / 2.0))).collect()
+        values.iter().map(|v| (v * divisor, self.label(v * divisor, self.high))).collect()
     }
 
     fn label(self, value: f64, typical: f64) -> String {

@@ -62,7 +62,7 @@ impl<'a> Origin<'a> {
         }
         if self.repeats > 0 {
             let repeats = counted(self.repeats, "repeated record");
-            lines.push(format!("Not drawn: {repeats}. The last of each is, or one that failed."));
+            lines.push(format!("Left out: {repeats}. The last counts, but never hides a failure."));
         }
         lines
             .into_iter()

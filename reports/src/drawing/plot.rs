@@ -7,7 +7,7 @@ use super::{
     font::SMALL,
 };
 
-const LABEL_ROOM: f64 = 64.0;
+const LABEL_ROOM: f64 = 72.0;
 /// What a plot takes below its area, for ticks and the name of its axis.
 pub const FOOT: f64 = 44.0;
 

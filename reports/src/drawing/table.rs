@@ -96,24 +96,24 @@ fn lay_out(panels: &[Panel], groups: &[Group], mut left: f64) -> Vec<Columns> {
         let cells = || groups.iter().flat_map(move |group| group.cells(panel));
         let figures = cells().map(|(row, cell)| row.style().width(&cell.figure) + 8.0);
         let remarks = cells().filter_map(|(_, cell)| cell.remark.as_ref());
-        [
-            largest(figures),
-            largest(remarks.map(|(text, style)| style.width(text) + 10.0)).min(330.0),
-        ]
+        [largest(figures), largest(remarks.map(|(text, style)| style.width(text) + 10.0))]
     };
     let widths: Vec<_> = (0..panels.len()).map(widths).collect();
     let room = ACROSS[1] - left - PANEL_GAP * (panels.len() as f64 - 1.0);
-    let wanted: f64 = widths.as_flattened().iter().sum();
-    let squeeze = (0.8 * room / wanted).min(1.0);
+    // Only the longest remarks give way. A shortened figure would be a wrong one.
+    let wanted = |most: f64| widths.iter().map(|it| it[0] + it[1].min(most)).sum::<f64>();
+    let mut limits = (1..=33).rev().map(|tens| 10.0 * f64::from(tens));
+    let most = limits.find(|&most| wanted(most) <= 0.8 * room).unwrap_or(0.0);
+    let for_bars = (room - wanted(most)).max(0.0);
     let weights = panels.iter().map(|panel| panel.weight).sum::<f64>().max(1.0);
     let mut take = |width: f64| {
         left += width;
         [left - width, left]
     };
     let columns = |(panel, [figure, remark]): (&Panel, [f64; 2])| {
-        let figure = take(figure * squeeze);
-        let bar = take((room - wanted * squeeze) * panel.weight / weights).map(f64::round);
-        let remark = take(remark * squeeze);
+        let figure = take(figure);
+        let bar = take(for_bars * panel.weight / weights).map(f64::round);
+        let remark = take(remark.min(most));
         take(PANEL_GAP);
         Columns { figure: [figure[0], figure[1] - 8.0], bar, remark: [remark[0] + 10.0, remark[1]] }
     };
@@ -164,7 +164,9 @@ impl Page {
     /// Returns where the rows may start.
     fn panel_titles(&mut self, panels: &[Panel], columns: &[Columns]) -> f64 {
         let bottom = largest(panels.iter().zip(columns).map(|(panel, columns)| {
-            let across = [columns.figure[0], columns.remark[1]];
+            // A panel with no bars is only its remarks, so its title stands over them.
+            let left = if panel.weight > 0.0 { columns.figure[0] } else { columns.remark[0] };
+            let across = [left, columns.remark[1]];
             let y = self.canvas.paragraph(across, self.y, 2, HEADING, &panel.title);
             self.canvas.paragraph(across, y, 3, SMALL, &panel.remark)
         }));

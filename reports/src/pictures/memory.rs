@@ -47,7 +47,7 @@ pub fn draw(entries: &[Entry<Memory>]) -> Canvas {
         Some(_) => format!("Capacity {}", range(hosts.clone(), bytes)),
         None => "No capacity given".into(),
     };
-    let purposes = "Without other bytes. Each layout has its own scale";
+    let purposes = "Without other bytes. A scale for each layout";
     let panels = [
         Panel::new("Fullest card", &card, up_to(largest(cards)), 1.0),
         Panel::new("What it holds", purposes, Scale::EachGroup, 2.6),
@@ -57,7 +57,8 @@ pub fn draw(entries: &[Entry<Memory>]) -> Canvas {
     page.table(&panels, &groups);
 
     let given = format!(
-        "Other bytes in use: {} on each card, {} on each host. {} ranks a host, filled in order.",
+        "Other bytes in use: {} on each card, {} on each host. Ranks a host: {}, filled in order. \
+         A percentage is of the capacity.",
         range(entries.iter().map(|it| it.other_device_bytes.0), bytes),
         range(entries.iter().map(|it| it.other_host_bytes.0), bytes),
         range(entries.iter().map(|it| it.ranks_a_host.0 as f64), |it| Unit::Plain.show(it)),
@@ -96,8 +97,8 @@ pub fn method(entries: &[Entry<Memory>]) -> String {
     }
     format!(
         "Forecasts are worked out from the plan. What is marked {} comes from the ledger of a \
-         real optimizer, with weights and gradients added as forecast. The driver counts the \
-         optimizer's device memory for itself.",
+         real optimizer, with weights and gradients added as forecast. \"Driver\" is how far the \
+         driver's own count is from that ledger.",
         kinds.join(" or ")
     )
 }
@@ -158,7 +159,7 @@ fn against(ours: Segment, other_bytes: f64, capacity_bytes: Option<f64>) -> Cell
     let total = ours.amount + other_bytes;
     let cell = Cell::stack(bytes(total), [Segment::new(other_bytes, PALE_GREY), ours]);
     let Some(capacity) = capacity_bytes else { return cell };
-    let over = if total > capacity { " over" } else { "" };
+    let over = if total > capacity { ", OVER" } else { "" };
     cell.mark(Some(capacity)).verdict(percent(total, capacity) + over, total <= capacity)
 }
 

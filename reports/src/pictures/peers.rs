@@ -127,9 +127,9 @@ fn draw(title: &str, entries: &[Entry<Timing>]) -> Canvas {
         page.warn("RUN UNKNOWN: these records name no run, so the ratios may span several.");
     }
     let mut keys = vec![(Key::Solid(BLUE), "orthostep")];
-    if entries.iter().any(|it| !it.is_ours()) {
-        keys.extend([(Key::Solid(ORANGE), "best peer"), (Key::Solid(GREY), "other peers")]);
-    }
+    let most_peers = contests.iter().map(|it| it.peers.len()).max().unwrap_or(0);
+    let peers = [(Key::Solid(ORANGE), "best peer"), (Key::Solid(GREY), "other peers")];
+    keys.extend(peers.into_iter().take(most_peers));
     page.legend(keys.into_iter().chain([(Key::Hatched(GREY), "floor, worked out"), SPREAD]));
 
     let remark = format!("As a multiple of orthostep's; shorter is better. Cut at {LONGEST_BAR}×");

@@ -23,7 +23,7 @@ use crate::{
 const DEVICE_HEIGHT: f64 = 104.0;
 const HOST_HEIGHT: f64 = 48.0;
 /// As many as have two pixels each in the narrowest plot.
-const MOST_COLUMNS: usize = 172;
+const MOST_COLUMNS: usize = 168;
 const DIAMOND: usize = 3;
 
 /// One rank or host.
