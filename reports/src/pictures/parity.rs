@@ -23,7 +23,7 @@ fn column(parity: &Parity) -> [&str; 3] {
 
 pub fn draw(entries: &[Entry<Parity>]) -> Canvas {
     let origin = Origin::of(entries);
-    let cases = grouped(entries.iter().map(|it| &**it), |it| it.case.clone());
+    let cases = grouped(entries.iter().map(|it| &**it), |it| (it.case.clone(), it.model.clone()));
     let headings = distinct(entries.iter().map(|it| column(it)));
     let equal = entries.iter().filter(|it| it.equal).count();
     let finding = format!(

@@ -80,7 +80,7 @@ impl Job {
             Self::Pinning(it) => parts![bytes(it.bytes.0), format!("{} bytes", it.bytes.0)],
             Self::Timeline(it) => parts![it.setting(), format!("rank {}", it.rank)],
             Self::Layout(it) => parts![it.workload, it.layout, it.mode.name()],
-            Self::Parity(it) => parts![it.case, it.backend, it.transport, it.against],
+            Self::Parity(it) => parts![it.case, it.model, it.backend, it.transport, it.against],
             Self::Quality(it) => parts![it.input, it.size(), it.setting()],
             Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
         }
