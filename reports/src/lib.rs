@@ -42,6 +42,8 @@ pub enum Report {
     Parity,
     /// Singular values and error after each iteration: the job `quality`.
     Quality,
+    /// Loss curves, with the optimizer's time and the peak memory: the job `training`.
+    Training,
 }
 
 impl Report {
@@ -51,6 +53,7 @@ impl Report {
             Self::Timing => &["orthogonalize", "step", "offload", "timeline", "layout", "segments"],
             Self::Parity => &["parity"],
             Self::Quality => &["quality"],
+            Self::Training => &["training"],
         }
     }
 }

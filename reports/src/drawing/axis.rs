@@ -3,7 +3,7 @@
 use plotters::coord::{ranged1d::Ranged, types::RangedCoordf64};
 
 use super::{
-    canvas::{Align, Area, Canvas, largest},
+    canvas::{Align, Area, Canvas, ends, largest},
     colour::GRID,
     font::SMALL,
     units::{Unit, significant},
@@ -32,6 +32,14 @@ impl Axis {
         Self { low: 0.0, high, spacing: Spacing::Linear, unit }
     }
 
+    /// Around `values`, wherever zero is.
+    pub fn spanning(values: impl Iterator<Item = f64>) -> Self {
+        let (low, high) = ends(values.map(|value| value.clamp(-1e30, 1e30))).unwrap_or((0.0, 1.0));
+        // Wide enough for neighbouring ticks to differ in their four digits.
+        let margin = largest([(high - low) * 0.04, high.abs() * 0.01, 1e-12]);
+        Self { low: low - margin, high: high + margin, spacing: Spacing::Linear, unit: Unit::Plain }
+    }
+
     /// Equal places for the numbers `first..=last`.
     pub fn whole(first: usize, last: usize) -> Self {
         let (low, high) = (first as f64 - 0.5, last.max(first) as f64 + 0.5);
@@ -41,8 +49,7 @@ impl Axis {
     /// The decades that hold the positive `values`, but no more than `limits`.
     pub fn logarithmic(values: impl Iterator<Item = f64>, limits: [f64; 2], unit: Unit) -> Self {
         let powers = values.filter(|&v| v > 0.0).map(|v| v.clamp(limits[0], limits[1]).log10());
-        let range = powers.map(|p| (p, p)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-        let (low, high) = range.unwrap_or((0.0, 0.0));
+        let (low, high) = ends(powers).unwrap_or((0.0, 0.0));
         let (low, high) = (low.floor(), (high + 0.15).max(low.floor() + 1.0));
         Self { low, high, spacing: Spacing::Logarithmic, unit }
     }
@@ -66,8 +73,8 @@ impl Axis {
         }
         let (divisor, _) = self.unit.suited_to(self.high);
         // plotters looks for round numbers by absolute tolerances, so hand it a range near 1.
-        let decade = 10_f64.powf((self.high / divisor).log10().floor());
-        let range = self.low.max(0.0) / divisor / decade..self.high / divisor / decade;
+        let decade = 10_f64.powf(((self.high - self.low) / divisor).log10().floor());
+        let range = self.low / divisor / decade..self.high / divisor / decade;
         let points = RangedCoordf64::from(range).key_points(most).into_iter();
         let mut values: Vec<_> = points.map(|point| (point * 1e6).round() * decade / 1e6).collect();
         if let Spacing::Whole = self.spacing {

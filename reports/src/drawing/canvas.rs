@@ -164,6 +164,11 @@ pub fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
     values.into_iter().fold(0.0, f64::max)
 }
 
+/// The least and the greatest of some values.
+pub fn ends(values: impl IntoIterator<Item = f64>) -> Option<(f64, f64)> {
+    values.into_iter().map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+}
+
 /// Splits `across` into `count` equal columns with `gap` between them.
 pub fn columns([left, right]: [f64; 2], count: usize, gap: f64) -> Vec<[f64; 2]> {
     let pitch = (right - left + gap) / count as f64;

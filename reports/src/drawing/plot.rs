@@ -32,12 +32,12 @@ impl Plot {
         (self.x.place(x, self.area.across()), self.y.place(y, [self.area.bottom, self.area.top]))
     }
 
-    pub fn curve(&self, canvas: &mut Canvas, points: &[Point], colour: Colour) {
+    pub fn curve(&self, canvas: &mut Canvas, points: &[Point], thickness: f64, colour: Colour) {
         let mut placed: Vec<_> = points.iter().map(|&point| self.place(point)).collect();
         placed.dedup_by(|a, b| (a.0 - b.0).hypot(a.1 - b.1) < 1.5);
         match placed[..] {
             [only] => canvas.marker(only, 0, colour),
-            _ => canvas.line(&placed, 2.0, colour),
+            _ => canvas.line(&placed, thickness, colour),
         }
     }
 

@@ -91,7 +91,7 @@ struct Columns {
     remark: [f64; 2],
 }
 
-fn lay_out(panels: &[Panel], groups: &[Group], mut left: f64) -> Vec<Columns> {
+fn lay_out(panels: &[Panel], groups: &[Group], [mut left, right]: [f64; 2]) -> Vec<Columns> {
     let widths = |panel| {
         let cells = || groups.iter().flat_map(move |group| group.cells(panel));
         let figures = cells().map(|(row, cell)| row.style().width(&cell.figure) + 8.0);
@@ -99,7 +99,7 @@ fn lay_out(panels: &[Panel], groups: &[Group], mut left: f64) -> Vec<Columns> {
         [largest(figures), largest(remarks.map(|(text, style)| style.width(text) + 10.0))]
     };
     let widths: Vec<_> = (0..panels.len()).map(widths).collect();
-    let room = ACROSS[1] - left - PANEL_GAP * (panels.len() as f64 - 1.0);
+    let room = right - left - PANEL_GAP * (panels.len() as f64 - 1.0);
     // Only the longest remarks give way. A shortened figure would be a wrong one.
     let wanted = |most: f64| widths.iter().map(|it| it[0] + it[1].min(most)).sum::<f64>();
     let mut limits = (1..=33).rev().map(|tens| 10.0 * f64::from(tens));
@@ -122,13 +122,17 @@ fn lay_out(panels: &[Panel], groups: &[Group], mut left: f64) -> Vec<Columns> {
 
 impl Page {
     pub fn table(&mut self, panels: &[Panel], groups: &[Group]) {
+        self.table_within(ACROSS, panels, groups);
+    }
+
+    pub fn table_within(&mut self, across: [f64; 2], panels: &[Panel], groups: &[Group]) {
         let captions = groups.iter().flat_map(Group::captions);
         let caption_width = largest(captions.map(|(style, text)| style.width(text))).min(230.0);
         let rows = groups.iter().flat_map(|group| &group.rows);
         let label_width = largest(rows.map(|row| row.style().width(&row.label))).min(210.0);
-        let caption = [ACROSS[0], ACROSS[0] + caption_width];
+        let caption = [across[0], across[0] + caption_width];
         let label = [caption[1] + 18.0, caption[1] + 18.0 + label_width];
-        let columns = lay_out(panels, groups, label[1] + 18.0);
+        let columns = lay_out(panels, groups, [label[1] + 18.0, across[1]]);
 
         // Captions go first, as they decide each group's height, and the grid must lie under bars.
         let mut edges = vec![self.panel_titles(panels, &columns)];
@@ -149,7 +153,7 @@ impl Page {
             .collect();
 
         for (group, &edge) in groups.iter().zip(&edges) {
-            self.canvas.level(ACROSS, edge, RULE);
+            self.canvas.level(across, edge, RULE);
             for (row, place) in group.rows.iter().zip(0..) {
                 let y = edge + PADDING + ROW_HEIGHT * (f64::from(place) + 0.5);
                 self.canvas.text(label, y, Align::Left, row.style(), &row.label);

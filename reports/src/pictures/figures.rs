@@ -80,6 +80,11 @@ pub fn figures(job: &Job) -> Vec<Figure> {
             figure("Spills", Bytes, it.spill_bytes.0),
             figure("Shared memory", Bytes, it.shared_bytes.0),
         ],
+        Job::Training(it) => vec![
+            figure("Final loss", Plain, it.final_loss()),
+            figure("Optimizer time", Ms, it.optimizer_ms.0),
+            figure("Peak memory", Bytes, it.peak_bytes.0),
+        ],
     }
 }
 
@@ -105,11 +110,13 @@ pub fn verdict(job: &Job) -> Option<(String, bool)> {
             Some((format!("{outcome}, digest {}", it.short_digest()), it.equal))
         }
         Job::Quality(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
+        Job::Training(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
         Job::Kernel(it) => {
+            let differs = it.verdict.iter().any(|words| words.to_lowercase().contains("differ"));
             let share =
                 it.floor_ms.zip(it.ms).map(|(floor, ms)| percent(floor.0, ms.0) + " of floor");
             let parts: Vec<_> = it.verdict.iter().cloned().chain(share).collect();
-            (!parts.is_empty()).then(|| (parts.join("; "), true))
+            (!parts.is_empty()).then(|| (parts.join("; "), !differs))
         }
         _ => None,
     }

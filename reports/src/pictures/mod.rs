@@ -13,10 +13,14 @@ mod quality;
 mod ranks;
 mod segments;
 mod timeline;
+mod training;
 
 use crate::{
     Records, Report,
-    drawing::{canvas::Canvas, font::BODY},
+    drawing::{
+        canvas::{Canvas, ends},
+        font::BODY,
+    },
     files,
     records::{Entry, grouped, select},
 };
@@ -53,6 +57,7 @@ pub fn of(report: Report, records: &Records) -> Vec<Picture> {
         Report::Quality => {
             vec![each("quality", select!(records, Quality), |it| vec![&it.input], quality::draw)]
         }
+        Report::Training => vec![one("training", select!(records, Training), training::draw)],
     };
     kinds.into_iter().flatten().collect()
 }
@@ -85,8 +90,7 @@ fn basis(simulated: bool) -> &'static str {
 
 /// "a", or "a to b", for the least and greatest of `values`.
 fn range(values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String) -> String {
-    let ends = values.into_iter().map(|v| (v, v)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-    match ends.map(|(least, most)| (show(least), show(most))) {
+    match ends(values).map(|(least, most)| (show(least), show(most))) {
         None => "n/a".into(),
         Some((least, most)) if least == most => least,
         Some((least, most)) => format!("{least} to {most}"),

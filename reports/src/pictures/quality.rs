@@ -99,7 +99,7 @@ fn spectra(page: &mut Page, named: &[(String, &Quality)], last: usize) {
                 let values = quality.spectrum(iteration).unwrap_or_default();
                 let pitch = 100.0 / (values.len().max(2) - 1) as f64;
                 let points: Vec<_> = (0..).map(|it| f64::from(it) * pitch).zip(values).collect();
-                plot.curve(canvas, &points, iteration_colour(iteration, last));
+                plot.curve(canvas, &points, 2.0, iteration_colour(iteration, last));
             }
         }
         page.y = down[1] + FOOT + 12.0;

@@ -50,6 +50,7 @@ jobs! {
     Parity(Parity) = "parity",
     Quality(Quality) = "quality",
     Kernel(Kernel) = "kernel",
+    Training(Training) = "training",
 }
 
 impl Job {
@@ -60,7 +61,17 @@ impl Job {
             Self::Host(host) => host.check(),
             Self::Timeline(timeline) => timeline.check(),
             Self::Quality(quality) => quality.check(),
+            Self::Training(training) => training.check(),
             _ => Ok(()),
+        }
+    }
+
+    /// Whether another program made it, which need not know orthostep's version.
+    pub(super) fn is_from_peer(&self) -> bool {
+        match self {
+            Self::Orthogonalize(timing) | Self::Step(timing) => !timing.is_ours(),
+            Self::Training(training) => !training.is_ours(),
+            _ => false,
         }
     }
 
@@ -83,6 +94,7 @@ impl Job {
             Self::Parity(it) => parts![it.case, it.model, it.backend, it.transport, it.against],
             Self::Quality(it) => parts![it.input, it.size(), it.setting()],
             Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
+            Self::Training(it) => parts![it.model, it.optimizer, format!("seed {}", it.seed)],
         }
     }
 }

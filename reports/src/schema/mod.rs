@@ -23,6 +23,7 @@ mod memory;
 mod number;
 mod timeline;
 mod timing;
+mod training;
 mod verdicts;
 
 pub use job::Job;
@@ -32,6 +33,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 pub use timeline::*;
 pub use timing::*;
+pub use training::*;
 pub use verdicts::*;
 
 const FORMAT: u64 = 1;
@@ -104,8 +106,8 @@ impl Record {
         }
         let Common { job, environment, inexact } = fields(&value)?;
         let job = Job::parse(&job, &value)?;
-        let from_peer = matches!(&job, Job::Orthogonalize(it) | Job::Step(it) if !it.is_ours());
-        ensure(from_peer || environment.version.is_some(), "environment: missing field `version`")?;
+        let versioned = job.is_from_peer() || environment.version.is_some();
+        ensure(versioned, "environment: missing field `version`")?;
         Ok(Self { line: line.into(), environment, inexact: inexact.unwrap_or(false), job })
     }
 }

@@ -147,6 +147,19 @@ pub fn kernel(kernel: &str, build: &str, ms: f64) -> Value {
     record("kernel", fields)
 }
 
+pub fn training(model: &str, optimizer: &str, seed: u32, steps: u32) -> Value {
+    let (drift, ms, mib) =
+        if optimizer == "orthostep" { (0.0, 2.8, 900) } else { (0.02, 9.1, 1200) };
+    let loss = |step: u32| {
+        let noise = 0.08 * f64::from(step * step + 977 * seed).sin();
+        let rate = (20.0 + f64::from(seed)) / f64::from(steps);
+        2.4 + 7.0 / (1.0 + rate * f64::from(step)) + noise + drift
+    };
+    let fields = json!({"model": model, "optimizer": optimizer, "seed": seed, "steps": steps,
+        "loss": Vec::from_iter((0..steps).map(loss)), "optimizer_ms": ms, "peak_bytes": mib * MIB});
+    record("training", fields)
+}
+
 /// One small record of each job.
 pub fn one_of_each() -> Vec<Value> {
     vec![
@@ -163,6 +176,7 @@ pub fn one_of_each() -> Vec<Value> {
         parity("dp8", "cpu", "local", true),
         quality("classic", "gram", "f16"),
         kernel("product", "shipped", 0.5),
+        training("dense", "orthostep", 0, 1),
     ]
 }
 
@@ -188,10 +202,21 @@ pub fn full_run() -> Vec<Value> {
     all.extend([8, 16, 32, 64, 128].map(pinning));
     all.extend([10, 50, 100, 200, 500, 1000].map(segments));
     all.extend((0..8).map(|rank| timeline(rank, 8, 16)));
+    all.extend((0..1024).step_by(93).map(|rank| timeline(rank, 1024, 2)));
     for table in ["classic", "polar-express"] {
         let ways = [("standard", "bf16"), ("standard", "f16"), ("gram", "f16")];
         all.extend(ways.map(|(method, operand)| quality(table, method, operand)));
     }
+    for (optimizer, seed) in
+        ["torch.optim.Muon", "orthostep"].map(|it| [0, 1, 2].map(|seed| (it, seed))).concat()
+    {
+        all.extend(
+            [("dense", 150), ("experts", 2000)].map(|it| training(it.0, optimizer, seed, it.1)),
+        );
+    }
+    let blown = [("/loss/38", json!(1e9)), ("/loss/39", Value::Null)];
+    all.push(with(training("unstable", "torch.optim.Muon", 0, 60), &blown));
+    all.push(training("unstable", "orthostep", 0, 60));
     let lost = [("/error/4", Value::Null), ("/singular_values/5", Value::Null)];
     all.push(with(quality("classic", "gram", "bf16"), &lost));
     all
