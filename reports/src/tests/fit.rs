@@ -6,7 +6,11 @@ use rstest::rstest;
 use serde_json::{Value, json};
 
 use super::{each_leaf, everything, made_up, with};
-use crate::{drawing::canvas::WIDTH, files, pictures::Picture};
+use crate::{
+    drawing::canvas::{Canvas, Shape, WIDTH},
+    files,
+    pictures::Picture,
+};
 
 fn changed(records: Vec<Value>, mut change: impl FnMut(&str, &mut Value)) -> Vec<Value> {
     let mut all = Value::Array(records);
@@ -47,6 +51,7 @@ fn uniform(bytes: u64, amount: f64) -> Vec<Picture> {
         _ if key.ends_with("capacity_bytes") => *leaf = json!(1),
         _ if key.ends_with("bytes") => *leaf = json!(bytes),
         "singular_values" | "error" => *leaf = json!(amount.powi(25)),
+        "loss" => *leaf = json!(-amount.powi(8)),
         _ if key.ends_with("ms") || key.ends_with("_ns") => *leaf = json!(amount),
         _ => {}
     });
@@ -63,6 +68,23 @@ fn empty_lists() -> Vec<Picture> {
     everything(&all, &all)
 }
 
+/// Whether every shape lies on the page, which a coordinate that is not a number does not.
+pub fn is_on_page(canvas: &Canvas) -> bool {
+    let inside =
+        |&(x, y): &(f64, f64)| (0.0..WIDTH).contains(&x) && (0.0..canvas.height).contains(&y);
+    canvas.shapes.iter().all(|(shape, _)| match shape {
+        Shape::Rectangle(area) => {
+            [(area.left, area.top), (area.right, area.bottom)].iter().all(inside)
+        }
+        Shape::Polygon(corners) => corners.iter().all(inside),
+    })
+}
+
+/// Names may be shortened to fit, and they are never this short.
+fn is_cut_figure(words: &str) -> bool {
+    words.contains('…') && words.chars().count() < 10
+}
+
 #[rstest]
 #[case::ordinary(ordinary())]
 #[case::least(least())]
@@ -74,12 +96,14 @@ fn empty_lists() -> Vec<Picture> {
 fn text_stays_inside_and_apart(#[case] pictures: Vec<Picture>) {
     assert!(!pictures.is_empty());
     for Picture { name, canvas } in pictures {
+        assert!(is_on_page(&canvas), "{name}");
         for (place, text) in canvas.texts.iter().enumerate() {
             let area = text.area;
             let inside = area.left >= 8.0 && area.right <= WIDTH - 8.0;
             assert!(inside && area.top >= 0.0 && area.bottom <= canvas.height, "{name}: {text:?}");
             let touched = canvas.texts[..place].iter().find(|other| other.area.overlaps(area));
             assert!(touched.is_none(), "{name}: {text:?} touches {touched:?}");
+            assert!(!is_cut_figure(&text.words), "{name}: {text:?}");
             let mut words = text.words.split(|letter: char| !letter.is_alphabetic());
             assert!(words.all(|word| word != "NaN" && word != "inf"), "{name}: {text:?}");
         }
@@ -89,9 +113,9 @@ fn text_stays_inside_and_apart(#[case] pictures: Vec<Picture>) {
 #[test]
 #[ignore = "writes pictures to look at, into the folder ORTHOSTEP_GALLERY"]
 fn gallery() {
-    let Some(folder) = env::var_os("ORTHOSTEP_GALLERY").map(PathBuf::from) else { return };
+    let folder = PathBuf::from(env::var_os("ORTHOSTEP_GALLERY").expect("set ORTHOSTEP_GALLERY"));
     let sets = [("ordinary", ordinary()), ("least", least()), ("long", long_names())];
     for (name, pictures) in sets.into_iter().chain([("zeros", uniform(0, 0.0))]) {
-        files::save(&pictures, &[], &folder.join(name)).unwrap();
+        assert_eq!(files::save(&pictures, &[], &folder.join(name)).unwrap().len(), pictures.len());
     }
 }

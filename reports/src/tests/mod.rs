@@ -10,7 +10,8 @@ use serde_json::Value;
 
 use crate::{Records, Report, pictures, pictures::Picture};
 
-const REPORTS: [Report; 4] = [Report::Memory, Report::Timing, Report::Parity, Report::Quality];
+const REPORTS: [Report; 5] =
+    [Report::Memory, Report::Timing, Report::Parity, Report::Quality, Report::Training];
 
 fn text(values: &[Value]) -> String {
     values.iter().map(|value| format!("{value}\n")).collect()
@@ -30,6 +31,12 @@ fn everything(before: &[Value], after: &[Value]) -> Vec<Picture> {
     let mut all = reports(&before);
     all.extend(pictures::compare::draw(&before, &records(after)));
     all
+}
+
+/// All that the pictures say, with wrapped lines joined again.
+fn words(pictures: &[Picture]) -> String {
+    let texts = pictures.iter().flat_map(|picture| &picture.canvas.texts);
+    Vec::from_iter(texts.map(|text| text.words.as_str())).join(" ")
 }
 
 /// `value` with the field at each JSON pointer set, whether or not it was there.
