@@ -36,7 +36,7 @@ pub const WINE: Colour = hex(0x882255);
 pub const PURPLE: Colour = hex(0xaa4499);
 
 /// In an order that puts dark beside light.
-pub const SERIES: [Colour; 9] = [INDIGO, CYAN, GREEN, SAND, ROSE, TEAL, WINE, OLIVE, PURPLE];
+pub const SERIES: [Colour; 9] = [INDIGO, CYAN, GREEN, SAND, ROSE, WINE, TEAL, PURPLE, OLIVE];
 
 /// From light at 0 to dark at 1, so that order survives with no hue at all.
 pub fn ramp(share: f64) -> Colour {

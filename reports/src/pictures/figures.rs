@@ -93,6 +93,7 @@ pub fn standing(job: &Job) -> Option<&'static str> {
     let simulated = match job {
         Job::Kernel(it) => return Some(it.build.name()),
         Job::Layout(it) => return it.forecast.then_some("forecast"),
+        Job::Memory(it) if it.fullest(Source::Measured).is_none() => return Some("forecast"),
         Job::Memory(it) => it.simulated == Some(true),
         Job::Host(it) => it.simulated == Some(true),
         Job::Timeline(it) => it.simulated,

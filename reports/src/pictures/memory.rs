@@ -97,8 +97,8 @@ pub fn method(entries: &[Entry<Memory>]) -> String {
     }
     format!(
         "Forecasts are worked out from the plan. What is marked {} comes from the ledger of a \
-         real optimizer, with weights and gradients added as forecast. \"Driver\" is how far the \
-         driver's own count is from that ledger.",
+         real optimizer, with weights and gradients added as forecast. The driver's own count of \
+         the optimizer's device memory is set against that ledger.",
         kinds.join(" or ")
     )
 }
