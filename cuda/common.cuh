@@ -2,6 +2,7 @@
 // with --fmad=false, so each operation written here is one rounding.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;

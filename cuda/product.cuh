@@ -1,23 +1,35 @@
-// What both product kernels compute, for each matrix of a batch:
+// What every product computes, for each matrix of a batch:
 //
 //   D = round(alpha·(A·B) + beta·C)
 //
-// The host defines:
-//   OPERAND                     F16 or BF16: the type of A, B, C and D
-//   A_TRANSPOSED, B_TRANSPOSED  0 where memory holds that operand with K contiguous (A as M by K,
-//                               B as N by K), and 1 where it holds the transpose of that
-//   SYMMETRIC                   1 to compute the lower triangle only, and mirror it
+// Without C, beta·C is +0. A symmetric product computes the lower triangle and mirrors it, and may
+// also write round(D + shift·I). The host defines OPERAND, F16 or BF16: the type of A, B, C and D.
 #pragma once
 #include "common.cuh"
 
-struct Problem {
-  int rows, columns, depth;  // M, N and K.
-  float alpha, beta;
-  u32 has_c;        // Without C, beta·C is +0.
-  u32 has_shifted;  // Also write round(D + shift·I). Symmetric products only.
-  float shift;
+constexpr int SIDE = 64;
+
+enum Form : u8 {
+  GRAM,        // X·Xᵀ of a wide X.
+  GRAM_TALL,   // Xᵀ·X of a tall one.
+  SQUARE,      // S·S', of two symmetric matrices.
+  APPLY,       // S·X
+  APPLY_TALL,  // X·S
 };
 
-DEVICE float finish(const Problem& problem, float sum, float c) {
-  return fmaf(problem.alpha, sum, problem.beta * c);
-}
+constexpr u8 NONE = 0xff;
+
+// src/backend/cuda/chain.rs writes this.
+struct Product {
+  int rows, columns, depth;  // M, N and K.
+  float alpha, beta, shift;
+  u8 a, b, c, d, shifted;  // Indices of buffers. C and the shifted D may be NONE.
+  Form form;
+  u16 unused;
+  u32 tiles_before, tiles,
+      first_tile;  // For one matrix: the earlier products', its own, and where they are listed.
+
+  DEVICE bool is_symmetric() const { return form <= SQUARE; }
+
+  DEVICE float finish(float sum, float c) const { return fmaf(alpha, sum, beta * c); }
+};

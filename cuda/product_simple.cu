@@ -1,10 +1,14 @@
 // The product with mma.sync, for compute capability 8.0 and up. product.cuh says what it computes.
 // On Hopper it gives the bits of product.cu, which it checks at sizes too large for a CPU.
 //
-// One block of four warps computes one tile of 64 by 64, each warp 16 rows of it.
+// One block of four warps computes one tile of 64 by 64, each warp 16 rows of it. The host defines
+// THREADS, and FORM, which is that of the product.
 #include "product.cuh"
 
-constexpr int SIDE = 64, THREADS = 128;
+static_assert(THREADS == 128);
+constexpr bool SYMMETRIC = FORM <= SQUARE;
+// Whether K runs down the rows in memory, instead of along them.
+constexpr bool A_TRANSPOSED = FORM == GRAM_TALL, B_TRANSPOSED = FORM == GRAM_TALL || FORM == APPLY;
 
 struct Matrices {
   u16* address;
@@ -71,21 +75,21 @@ DEVICE void store(const Matrices& to, u64 matrix, int row, int column, u16 value
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    product_simple(const Operands operands, const Problem problem) {
+    product_simple(const Operands operands, const Product product) {
   __shared__ Panel<A_TRANSPOSED> a_panel;
   __shared__ Panel<B_TRANSPOSED> b_panel;
   follow_previous_kernel();
 
-  const u32 across = (problem.columns + SIDE - 1) / SIDE, down = (problem.rows + SIDE - 1) / SIDE;
+  const u32 across = (product.columns + SIDE - 1) / SIDE, down = (product.rows + SIDE - 1) / SIDE;
   const u64 matrix = blockIdx.x / across / down;
   const int first_row = blockIdx.x / across % down * SIDE, first_column = blockIdx.x % across * SIDE;
   if (SYMMETRIC && first_column > first_row) return;
 
   const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 32 * 16;
   float sums[SIDE / 8][4] = {};
-  for (int k = 0; k < problem.depth; k += SIDE) {
-    a_panel.load(operands.a, matrix, first_row, problem.rows, k, problem.depth);
-    b_panel.load(operands.b, matrix, first_column, problem.columns, k, problem.depth);
+  for (int k = 0; k < product.depth; k += SIDE) {
+    a_panel.load(operands.a, matrix, first_row, product.rows, k, product.depth);
+    b_panel.load(operands.b, matrix, first_column, product.columns, k, product.depth);
     __syncthreads();
 #pragma unroll
     for (int slice = 0; slice < SIDE; slice += 16) {
@@ -105,13 +109,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int i = 0; i < SIDE / 2; i++) {
     const int row = first_row + warp_row + lane / 4 + i / 2 % 2 * 8;
     const int column = first_column + i / 4 * 8 + lane % 4 * 2 + i % 2;
-    if (row >= problem.rows || column >= problem.columns || (SYMMETRIC && column > row)) continue;
-    const float c = problem.has_c ? widen(OPERAND, *operands.c.at(matrix, row, column)) : 0.0f;
-    const u16 d = narrow(OPERAND, finish(problem, sums[i / 4][i % 4], c));
+    if (row >= product.rows || column >= product.columns || (SYMMETRIC && column > row)) continue;
+    const float c = product.c != NONE ? widen(OPERAND, *operands.c.at(matrix, row, column)) : 0.0f;
+    const u16 d = narrow(OPERAND, product.finish(sums[i / 4][i % 4], c));
     store(operands.d, matrix, row, column, d);
-    if (SYMMETRIC && problem.has_shifted) {
+    if (SYMMETRIC && product.shifted != NONE) {
       store(operands.shifted, matrix, row, column,
-            row == column ? narrow(OPERAND, widen(OPERAND, d) + problem.shift) : d);
+            row == column ? narrow(OPERAND, widen(OPERAND, d) + product.shift) : d);
     }
   }
 }

@@ -17,8 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) update(const Launch<Ite
   follow_previous_kernel();
 
   Values w, u;
-  weights.load(w);
   source.load_halves(u);
+  weights.load(w);
   EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * rates.decay);
   weights.store(w);
 }

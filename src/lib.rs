@@ -24,6 +24,7 @@
 // Each module depends only on those before it.
 mod error;
 mod random;
+mod text;
 
 mod options;
 

@@ -1,20 +1,37 @@
 //! The same mathematics in f64 with no rounding steps, to measure error against.
 
-use ndarray::{Array2, ArrayD, ArrayView2, ArrayViewD, Dimension, Zip};
+use ndarray::parallel::prelude::*;
+use ndarray::{Array2, ArrayD, ArrayView2, ArrayViewD, Axis, Dimension, Zip};
 
 use crate::{AdamW, Iteration, Matrices, Muon};
 
 /// Normalises and iterates. Both methods are this polynomial, so only the table and eps matter.
 pub fn orthogonalize(d: ArrayView2<f64>, iteration: &Iteration) -> Array2<f64> {
-    if d.nrows() > d.ncols() {
-        return orthogonalize(d.t(), iteration).reversed_axes();
+    iteration.coefficients.iter().fold(normalise(d, iteration.eps), |x, &row| step(x.view(), row))
+}
+
+/// d / max(‖d‖, eps)
+pub fn normalise(d: ArrayView2<f64>, eps: f64) -> Array2<f64> {
+    &d / norm(d).max(eps).max(f64::MIN_POSITIVE)
+}
+
+/// One Newton-Schulz step.
+pub fn step(x: ArrayView2<f64>, [a, b, c]: [f64; 3]) -> Array2<f64> {
+    if x.nrows() > x.ncols() {
+        return step(x.t(), [a, b, c]).reversed_axes();
     }
-    let mut x = &d / norm(d).max(iteration.eps).max(f64::MIN_POSITIVE);
-    for &[a, b, c] in &iteration.coefficients {
-        let r = x.dot(&x.t());
-        x = a * &x + (b * &r + c * r.dot(&r)).dot(&x);
-    }
-    x
+    let r = product(x, x.t());
+    a * &x + product((b * &r + c * product(r.view(), r.view())).view(), x)
+}
+
+/// A·B, on all threads.
+pub fn product(a: ArrayView2<f64>, b: ArrayView2<f64>) -> Array2<f64> {
+    const ROWS: usize = 64;
+    let mut d = Array2::zeros((a.nrows(), b.ncols()));
+    let parts: Vec<_> =
+        d.axis_chunks_iter_mut(Axis(0), ROWS).zip(a.axis_chunks_iter(Axis(0), ROWS)).collect();
+    parts.into_par_iter().for_each(|(mut d, a)| d.assign(&a.dot(&b)));
+    d
 }
 
 /// [`Muon::step`], unrounded.

@@ -8,9 +8,10 @@ mod probe;
 pub(crate) use bindings::{Bindings, Rates};
 pub(crate) use probe::Arithmetic;
 
-use crate::plan::{Arena, Plan, Work};
+use crate::kernel::Kit;
+use crate::plan::{Arena, Plan, Queue, Work};
 use crate::transport::{Exchange, Team, Transport};
-use crate::{Device, Error, Ledger, Memory, ProductKernel, Result};
+use crate::{Device, Error, Ledger, Memory, Result};
 
 /// What the guard leaves in its word if every gradient is good.
 pub(crate) const NO_BAD_TENSOR: u32 = Team::NO_VERDICT;
@@ -36,7 +37,7 @@ impl Program {
 /// One rank's backend, with the workspace that all its programs share.
 pub(crate) struct Engine {
     device: Device,
-    product: ProductKernel,
+    kit: Kit,
     workspace: Workspace,
     /// What was asked for. An allocator may give more on one rank than on another.
     asked_bytes: [usize; Arena::COUNT],
@@ -45,17 +46,15 @@ pub(crate) struct Engine {
 
 impl Engine {
     /// Has room to bind this many tensors and clip factors.
-    pub fn new(
-        device: &Device,
-        product: ProductKernel,
-        tensors: usize,
-        clip_factors: usize,
-    ) -> Result<Self> {
+    pub fn new(device: &Device, kit: Kit, tensors: usize, clip_factors: usize) -> Result<Self> {
+        if let (Some(folder), None) = (&kit.sources.folder, device.stream()) {
+            return Err(Error::file(folder, "its kernels need the cuda backend"));
+        }
         let cuda =
             device.stream().map(|stream| cuda::Runner::new(device, stream, tensors, clip_factors));
         Ok(Self {
             device: device.clone(),
-            product,
+            kit,
             workspace: std::array::from_fn(|_| Memory::empty(device)),
             asked_bytes: [0; Arena::COUNT],
             cuda: cuda.transpose()?,
@@ -64,6 +63,15 @@ impl Engine {
 
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    pub fn kit(&self) -> &Kit {
+        &self.kit
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn arena(&self, arena: Arena) -> &Memory {
+        &self.workspace[arena as usize]
     }
 
     /// Its own memory, and the tables of these programs.
@@ -78,7 +86,7 @@ impl Engine {
     /// [`Self::prepare_exchanges`].
     pub fn prepare(&mut self, plan: Plan) -> Result<Program> {
         let launches =
-            self.cuda.as_mut().map(|runner| runner.prepare(&plan, self.product)).transpose()?;
+            self.cuda.as_mut().map(|runner| runner.prepare(&plan, &self.kit)).transpose()?;
         for arena in [Arena::Scratch, Arena::Staging] {
             if self.lacks(&plan, arena) {
                 self.replace(arena, plan.bytes(arena), self.device.allocate(plan.bytes(arena))?);
@@ -138,10 +146,16 @@ impl Run<'_> {
 
     /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient.
     pub fn guard(&self, verdict: &Memory) -> Result<()> {
-        match self.on_gpu() {
-            Some((runner, launches)) => runner.guard(launches, verdict),
-            None => cpu::guard(&self.program.plan, self.bindings, verdict),
-        }
+        let device = &self.engine.device;
+        device.traced(
+            device,
+            Queue::Compute,
+            || ("guard", None),
+            || match self.on_gpu() {
+                Some((runner, launches)) => runner.guard(launches, verdict),
+                None => cpu::guard(&self.program.plan, self.bindings, verdict),
+            },
+        )
     }
 
     /// Issues the operations. When the device's stream has done them, so have all others.

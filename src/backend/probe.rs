@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::{Bindings, Engine};
-use crate::kernel::Form;
+use crate::kernel::{Form, Kit};
 use crate::plan::{Matrices, Op, Plan, Product, Role, Slot, Work};
 use crate::random::mix;
 use crate::{DType, Device, ProductKernel, Result, Tensor, digest, lock};
@@ -51,17 +51,14 @@ fn multiply(device: &Device, operand: DType) -> Result<Vec<u8>> {
     let input = Tensor::from_f32(device, operand, &[values.len()], &values)?;
     let output = Tensor::zeros(device, operand, &[ROWS, ROWS])?;
 
-    let matrix = |role, start, columns| Matrices {
-        slot: Slot::Tensor(0, role),
-        start,
-        rows: ROWS,
-        columns,
-        stride: columns,
+    let matrix = |role, start, columns| {
+        Matrices::packed(Slot::Tensor(0, role), start, ROWS, columns, columns)
     };
     let [a, b] = [0, ROWS * DEPTH].map(|start| matrix(Role::Gradient, start, DEPTH));
     let d = matrix(Role::Weight, 0, ROWS);
     let product = Product {
-        form: Form::DenseTall,
+        label: (0, "the probe"),
+        form: Form::ApplyTall,
         operand,
         batch: 1,
         alpha: 1.0,
@@ -73,7 +70,7 @@ fn multiply(device: &Device, operand: DType) -> Result<Vec<u8>> {
     };
     let ops = vec![Op { work: Work::Product(Box::new(product)), waits: Vec::new() }];
 
-    let mut engine = Engine::new(device, ProductKernel::Simple, 1, 0)?;
+    let mut engine = Engine::new(device, Kit::shipped(ProductKernel::Simple), 1, 0)?;
     let program = engine.prepare(Plan { ops, ..Plan::default() })?;
     engine.bind(&program, &Bindings::input_and_output(&input, &output))?.execute(None)?;
     output.to_bytes()

@@ -27,6 +27,7 @@ impl Wanted {
 pub(crate) struct Reader<'a> {
     /// For each tensor that is held: its options and its steps.
     pub saved: Vec<(Options, u64)>,
+    pub inexact: bool,
     /// Each buffer to fill, with the whole shape and the rank's block.
     targets: Vec<Target<'a>>,
 }
@@ -113,7 +114,7 @@ impl<'a> Reader<'a> {
                 return Err(Error::file(&folder.join(manifest::FILE), reason));
             }
         }
-        Ok(Self { saved, targets })
+        Ok(Self { saved, inexact: manifest.inexact, targets })
     }
 
     /// Fills this rank's buffers, a piece at a time. It fails only if the disk or the device does.

@@ -38,6 +38,9 @@ pub(crate) struct Manifest {
     pub files: Vec<SavedFile>,
     /// The command's tensors that no step touches, as they were in its weights file.
     pub extra: Option<SavedFile>,
+    /// Whether any step so far was taken by kernels that round otherwise on purpose.
+    #[serde(default)]
+    pub inexact: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -185,7 +188,8 @@ impl Manifest {
             (list(&self.options)?, list(&self.tensors)?, list(&self.files)?);
         let extra = serde_json::to_string(&self.extra)?;
         let contents = format!(
-            "{{\n  \"options\": {options},\n  \"tensors\": {tensors},\n  \"files\": {files},\n  \"extra\": {extra}\n}}"
+            "{{\n  \"options\": {options},\n  \"tensors\": {tensors},\n  \"files\": {files},\n  \"extra\": {extra},\n  \"inexact\": {}\n}}",
+            self.inexact
         );
         let sha256 = digest(&contents);
         Ok(format!(

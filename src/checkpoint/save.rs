@@ -15,7 +15,13 @@ use super::{Held, PIECE, Ranks};
 use crate::{Error, Result, Tensor};
 
 /// Every rank gets an error if any has one. Only the first rank's `extra` counts.
-pub(crate) fn save(target: &Path, held: &[Held], extra: Option<&[u8]>, ranks: Ranks) -> Result<()> {
+pub(crate) fn save(
+    target: &Path,
+    held: &[Held],
+    extra: Option<&[u8]>,
+    inexact: bool,
+    ranks: Ranks,
+) -> Result<()> {
     let (manifest, rank) = (ranks.roll_call(held)?, ranks.all.rank());
     let draft = ranks.all.together((rank == 0).then(|| Draft::begin(target)).transpose())?;
     let saves = ranks.share(draft.as_ref().map(|draft| draft.save))?;
@@ -27,12 +33,13 @@ pub(crate) fn save(target: &Path, held: &[Held], extra: Option<&[u8]>, ranks: Ra
         (!entries.is_empty()).then(write).transpose()
     });
     let files = ranks.share(ranks.all.together(file)?)?;
+    let inexact = !ranks.share(inexact.then_some(true))?.is_empty();
     let commit = |draft: Draft| {
         let extra = extra.map(|bytes| {
             let mut writer = Writer::new(&folder, save.extra_file())?;
             writer.write(bytes).and_then(|()| writer.finish())
         });
-        draft.commit(&Manifest { files, extra: extra.transpose()?, ..manifest })
+        draft.commit(&Manifest { files, extra: extra.transpose()?, inexact, ..manifest })
     };
     ranks.all.together(draft.map_or(Ok(()), commit))
 }

@@ -3,8 +3,8 @@
 use crate::backend::Arithmetic;
 use crate::backend::cuda::nvrtc::Nvrtc;
 use crate::device::driver;
-use crate::options::named;
-use crate::{Device, Result};
+use crate::options::{named, require};
+use crate::{Device, Result, Settings};
 
 named! {
     /// Where a command runs.
@@ -41,6 +41,12 @@ impl Backend {
         } else {
             Ok(Device::cpu())
         }
+    }
+
+    /// Edited kernels are never passed over in silence.
+    pub(super) fn check_kernels(self, settings: &Settings) -> Result<()> {
+        let usable = self == Self::Cuda || settings.kernel_dir.is_none();
+        require("backend", self, usable, "cuda for edited kernels")
     }
 
     pub(super) fn announce(self, device: &Device, reason: &str) -> Result<()> {

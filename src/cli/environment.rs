@@ -16,6 +16,10 @@ static RUN: LazyLock<(String, String)> = LazyLock::new(|| {
     (now[..10].into(), std::env::var("ORTHOSTEP_RUN").unwrap_or_else(|_| own()))
 });
 
+pub(super) fn run_name() -> &'static str {
+    &RUN.1
+}
+
 pub(super) fn environment(device: &Device) -> Value {
     let version = |(major, minor): (u32, u32)| format!("{major}.{minor}");
     json!({
@@ -24,7 +28,7 @@ pub(super) fn environment(device: &Device) -> Value {
         "driver": device.gpu().and_then(|_| driver_release()),
         "driver_cuda": device.gpu().and_then(|_| driver::version().ok()).map(version),
         "nvrtc": device.gpu().and_then(|_| Nvrtc::get().ok()).map(|nvrtc| version(nvrtc.version)),
-        "kernels": kernel::sources_digest(),
+        "kernels": kernel::Sources::shipped().digest,
         "run": RUN.1,
         "date": RUN.0,
     })

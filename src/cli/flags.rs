@@ -1,5 +1,6 @@
 //! The flags that several commands share.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
@@ -153,9 +154,18 @@ pub(super) struct KernelFlags {
     /// Scratch memory on each rank
     #[arg(long, value_name = "MIB", default_value_t = 1024)]
     workspace_mib: u32,
-    /// The GPU's product kernel: auto, simple, 64x64, 64x128, 128x128, 128x192 or 128x256
+    /// The GPU's product kernel: auto, simple, resident, 64x64, 64x128, 128x128 or 128x256
     #[arg(long, value_name = "KERNEL", default_value = "auto", value_parser = parse::<ProductKernel>)]
     product: ProductKernel,
+    /// A table from `orthostep tune`
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
+    /// Compile the kernels of this folder, from `orthostep kernels export`
+    #[arg(long, value_name = "DIR", help_heading = "Edited kernels")]
+    kernel_dir: Option<PathBuf>,
+    /// They round otherwise on purpose: judge them against f64, and mark every record and checkpoint
+    #[arg(long, requires = "kernel_dir", help_heading = "Edited kernels")]
+    inexact: bool,
 }
 
 impl KernelFlags {
@@ -163,6 +173,9 @@ impl KernelFlags {
         Settings {
             workspace_bytes: (self.workspace_mib as usize) << 20,
             product: self.product,
+            tuning: self.tuning.clone(),
+            kernel_dir: self.kernel_dir.clone(),
+            inexact: self.inexact,
             ..Settings::default()
         }
     }

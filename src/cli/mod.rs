@@ -6,12 +6,17 @@ mod doctor;
 mod environment;
 mod flags;
 mod inputs;
+mod kernels;
 mod orthogonalize;
 mod output;
 mod parity;
 mod plan;
+mod quality;
 mod ranks;
+mod report;
 mod step;
+mod timeline;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -51,6 +56,18 @@ enum Command {
     /// Measure the kernels, offload, registration or the oracle
     #[command(subcommand)]
     Bench(bench::Bench),
+    /// Export the kernels to edit them, and check the edits
+    #[command(subcommand)]
+    Kernels(kernels::Kernels),
+    /// Search tiles, stages, clusters and orders for given shapes, and save the best
+    Tune(tune::Tune),
+    /// Show singular values and the error against f64 after each iteration
+    Quality(quality::Quality),
+    /// Measure one step on each rank and stream, for Perfetto
+    Timeline(timeline::Timeline),
+    /// Draw records as PNG pictures
+    #[command(subcommand)]
+    Report(report::ReportCommand),
     /// Show what was found, what is missing and how to get it
     Doctor,
 }
@@ -58,13 +75,18 @@ enum Command {
 /// Runs the command that this process was given.
 pub fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
-    let output = Output { json };
+    let output = Output::new(json);
     let status = match command {
         Command::Step(step) => step.run(output),
         Command::Orthogonalize(orthogonalize) => orthogonalize.run(output),
         Command::Parity(parity) => parity.run(output),
         Command::Plan(plan) => plan.run(output),
         Command::Bench(bench) => bench.run(output),
+        Command::Kernels(kernels) => kernels.run(output),
+        Command::Tune(tune) => tune.run(output),
+        Command::Quality(quality) => quality.run(output),
+        Command::Timeline(timeline) => timeline.run(output),
+        Command::Report(report) => report.run(output),
         Command::Doctor => Ok(doctor::run(output)),
     };
     let status = status.and_then(|status| output::check_printed().map(|()| status));

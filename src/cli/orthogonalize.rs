@@ -49,9 +49,11 @@ impl Orthogonalize {
         let (backend, reason) = self.backend.resolve()?;
         let device = backend.open(0)?;
         backend.announce(&device, &reason)?;
+        let (settings, output) = (self.kernel.settings(), output.marked(&self.kernel.settings())?);
+        backend.check_kernels(&settings)?;
+        super::kernels::require_exact(&device, &iteration, &settings)?;
 
-        let mut orthogonalizer =
-            Orthogonalizer::new(&device, iteration.clone(), self.kernel.settings())?;
+        let mut orthogonalizer = Orthogonalizer::new(&device, iteration.clone(), settings)?;
         let (mut results, mut kernels) = (Vec::new(), BTreeSet::new());
         for (name, _) in file.tensors() {
             let Some(input) = file.array(&name)? else { continue };

@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::environment::environment;
-use crate::{Device, Error, Result};
+use crate::kernel::Kit;
+use crate::{Device, Error, Result, Settings};
 
 /// Of the records that reports are drawn from.
 const RECORD_FORMAT: u32 = 1;
@@ -34,19 +35,59 @@ pub(super) fn check_printed() -> Result<()> {
 #[derive(Clone, Copy)]
 pub(super) struct Output {
     pub json: bool,
+    /// The digest of edited kernels.
+    kernels: Option<&'static str>,
+    inexact: bool,
 }
 
 impl Output {
+    pub fn new(json: bool) -> Self {
+        Self { json, kernels: None, inexact: false }
+    }
+
+    /// For records that are made with these settings' kernels.
+    pub fn marked(self, settings: &Settings) -> Result<Self> {
+        let sources = Kit::load(settings)?.sources;
+        let kernels = sources.folder.as_ref().map(|folder| {
+            note(format!("kernels: from {}, with digest {}", folder.display(), sources.digest));
+            &*sources.digest.clone().leak()
+        });
+        Ok(Self { kernels, ..self }.inexact_if(settings.inexact))
+    }
+
+    pub fn inexact_if(self, inexact: bool) -> Self {
+        if inexact && !self.inexact {
+            note("inexact: these results come from kernels that round otherwise on purpose");
+        }
+        Self { inexact: self.inexact || inexact, ..self }
+    }
+
     /// Printed with `--json` only.
     pub fn record(self, record: &impl Serialize) {
-        if let Some(line) = self.json.then(|| serde_json::to_string(record).ok()).flatten() {
-            print(line);
+        if self.json {
+            print(self.with_mark(json!(record)));
         }
     }
 
-    /// [`Self::record`], for one that reports can draw.
-    pub fn measured(self, job: &str, device: &Device, fields: &impl Serialize) {
-        self.record(&labelled(job, device, fields));
+    /// [`Self::record`], for one that reports can draw. It says what it is, and where it was measured.
+    /// Returns its line.
+    pub fn measured(self, job: &str, device: &Device, fields: &impl Serialize) -> String {
+        let mut record = json!({"format": RECORD_FORMAT, "job": job});
+        if let (Value::Object(record), Value::Object(fields)) = (&mut record, json!(fields)) {
+            record.extend(fields);
+        }
+        record["environment"] = environment(device);
+        self.kernels.inspect(|digest| record["environment"]["kernels"] = json!(digest));
+        self.record(&record);
+        format!("{}\n", self.with_mark(record))
+    }
+
+    fn with_mark(self, mut record: Value) -> Value {
+        record
+            .as_object_mut()
+            .filter(|_| self.inexact)
+            .map(|fields| fields.insert("inexact".into(), true.into()));
+        record
     }
 
     /// Printed without `--json` only.
@@ -71,16 +112,6 @@ impl Output {
             self.text(cells.collect::<Vec<_>>().join("  ").trim_end());
         }
     }
-}
-
-/// A record: these fields, with what they are and where they were measured.
-pub(super) fn labelled(job: &str, device: &Device, fields: &impl Serialize) -> Value {
-    let mut record = json!({"format": RECORD_FORMAT, "job": job});
-    if let (Value::Object(record), Value::Object(fields)) = (&mut record, json!(fields)) {
-        record.extend(fields);
-    }
-    record["environment"] = environment(device);
-    record
 }
 
 pub(super) fn mib(bytes: usize) -> String {

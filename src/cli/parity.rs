@@ -58,6 +58,7 @@ impl Parity {
             "auto, cuda or cpu",
         )?;
         let (options, settings) = (self.options.options()?, self.pipeline.settings()?);
+        let output = output.marked(&settings)?;
         let model = Model::load(&self.model)?.routed(&self.options.routing())?;
         let mut sweep =
             Sweep { model, options, settings, steps: self.steps as usize, seed: self.seed.into() };

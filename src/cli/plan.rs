@@ -182,8 +182,7 @@ fn print_totals(modes: &[Vec<Totals>], offload: Offload, output: Output) {
         record["offload"] = json!(offload);
         for (mode, ranks) in Offload::ALL.iter().zip(modes) {
             let ledger = ranks[rank.rank].ledger;
-            record["modes"][mode.name()] =
-                json!({"device_bytes": ledger.device_bytes(), "pinned_bytes": ledger.pinned_bytes});
+            record["modes"][mode.name()] = json!({"device_bytes": ledger.device_bytes(), "driver_bytes": ledger.driver_bytes(), "pinned_bytes": ledger.pinned_bytes});
         }
         output.record(&record);
         let [a, b, c, d] =
@@ -229,14 +228,14 @@ fn print_modes(modes: &[Vec<Totals>], output: Output) {
     let row = |(mode, ranks): (&Offload, &Vec<Totals>)| {
         let ledgers = || ranks.iter().map(|rank| rank.ledger);
         let (device, pinned) = (
-            ledgers().map(|ledger| ledger.device_bytes()),
+            ledgers().map(|ledger| ledger.driver_bytes()),
             ledgers().map(|ledger| ledger.pinned_bytes),
         );
         let [device, most, all] =
             [device.max().unwrap_or(0), pinned.clone().max().unwrap_or(0), pinned.sum()].map(mib);
         [mode.to_string(), device, most, all]
     };
-    output.text("\nForecast of the optimizer's own memory in each mode, in MiB:");
+    output.text("\nForecast of the optimizer's own memory in each mode, with the driver's page tables, in MiB:");
     let headings =
         ["offload", ">device, fullest rank", ">pinned, fullest rank", ">pinned, all ranks"];
     output.table(headings, &Offload::ALL.iter().zip(modes).map(row).collect::<Vec<_>>());

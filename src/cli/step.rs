@@ -8,6 +8,7 @@ use serde_json::json;
 use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::inputs::Inputs;
+use super::kernels;
 use super::output::{Output, count, note};
 use super::ranks::RankFlags;
 use super::{FAILED_CHECK, SUCCESS};
@@ -47,6 +48,9 @@ impl Step {
             (&self.layout, self.inputs.problem(&self.options, self.save.is_some())?);
         let settings = Settings { guard: !self.no_guard, ..self.pipeline.settings()? };
         let ranks = self.ranks.resolve()?;
+        let output = output
+            .marked(&settings)?
+            .inexact_if(problem.resume.as_deref().map_or(Ok(false), Stored::is_inexact)?);
         problem.save = self.save.clone().map(|folder| (folder, None));
         if ranks.seat.as_ref().is_none_or(|seat| seat.rank == 0) {
             self.out.as_deref().map_or(Ok(()), files::check_writable)?;
@@ -74,6 +78,7 @@ impl Step {
                     "the oracle works on whole tensors, in one process; use cpu for a layout",
                 ));
             }
+            Backend::Oracle.check_kernels(&settings)?;
             note("backend: oracle");
             return self.finish(
                 &problem,
@@ -92,6 +97,9 @@ impl Step {
             )));
         }
         let work = |world: &crate::lab::World| {
+            if world.leads() {
+                kernels::require_exact(&world.device, &problem.options()[0].iteration, &settings)?;
+            }
             let endings = world.run(&problem, layout, &settings)?;
             if !world.leads() {
                 return Ok(SUCCESS);

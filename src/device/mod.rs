@@ -5,6 +5,7 @@ pub(crate) mod host;
 mod library;
 mod memory;
 mod tensor;
+pub(crate) mod trace;
 mod transfer;
 
 use std::fmt;
@@ -29,12 +30,14 @@ pub struct Device {
     /// Holds one of a plan's streams back: on a GPU by this time before each operation, and in a
     /// seeded order for as long as is legal.
     pub(crate) lag: Option<(Queue, Duration)>,
+    /// Where to note the operations of the plans that it runs.
+    pub(crate) trace: Option<trace::Trace>,
 }
 
 impl Device {
     /// The CPU backend, which runs the GPU's plans and gives a Hopper GPU's bits.
     pub fn cpu() -> Self {
-        Self { stream: None, allocator: None, order_seed: None, lag: None }
+        Self { stream: None, allocator: None, order_seed: None, lag: None, trace: None }
     }
 
     /// A new stream on this GPU.

@@ -5,6 +5,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use crate::backend::{Bindings, Engine, Program};
+use crate::kernel::Kit;
 use crate::plan::{Arena, plan_reduce};
 use crate::transport::{Team, Transport};
 use crate::{Block, DType, Device, Error, Ledger, Parameter, ProductKernel, Result, Tensor};
@@ -51,29 +52,30 @@ impl Reducer {
         let divisor = if reduction == Reduction::Mean { ranks as f32 } else { 1.0 };
         let (mut programs, mut targets) = (Vec::new(), HashMap::new());
         let mut claim = vec![format!("a {reduction:?} of {dtype} gradients")];
-        let engine = Engine::new(device, ProductKernel::Auto, 1, 0).and_then(|mut engine| {
-            let mut known = HashMap::new();
-            for parameter in parameters {
-                let Parameter { name, shape, .. } = parameter;
-                let (sharding, block) = parameter.place(device, rank, ranks)?;
-                claim.push(parameter.describe(&sharding));
-                let program = match known.entry((shape, sharding)) {
-                    Entry::Occupied(entry) => *entry.get(),
-                    Entry::Vacant(entry) => {
-                        let plan = plan_reduce(shape, &entry.key().1, rank, dtype, divisor)?;
-                        programs.push(engine.prepare(plan)?);
-                        *entry.insert(programs.len() - 1)
+        let engine =
+            Engine::new(device, Kit::shipped(ProductKernel::Auto), 1, 0).and_then(|mut engine| {
+                let mut known = HashMap::new();
+                for parameter in parameters {
+                    let Parameter { name, shape, .. } = parameter;
+                    let (sharding, block) = parameter.place(device, rank, ranks)?;
+                    claim.push(parameter.describe(&sharding));
+                    let program = match known.entry((shape, sharding)) {
+                        Entry::Occupied(entry) => *entry.get(),
+                        Entry::Vacant(entry) => {
+                            let plan = plan_reduce(shape, &entry.key().1, rank, dtype, divisor)?;
+                            programs.push(engine.prepare(plan)?);
+                            *entry.insert(programs.len() - 1)
+                        }
+                    };
+                    if targets
+                        .insert(name.clone(), Target { shape: shape.clone(), block, program })
+                        .is_some()
+                    {
+                        return Err(Error::tensor(name, "two parameters have this name"));
                     }
-                };
-                if targets
-                    .insert(name.clone(), Target { shape: shape.clone(), block, program })
-                    .is_some()
-                {
-                    return Err(Error::tensor(name, "two parameters have this name"));
                 }
-            }
-            Ok(engine)
-        });
+                Ok(engine)
+            });
         let mut engine = team.agree_on(engine, |_| claim)?;
         if let Some(largest) =
             programs.iter().max_by_key(|program| program.plan.bytes(Arena::Exchange))

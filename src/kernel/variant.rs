@@ -1,32 +1,9 @@
-//! Each kernel's source, and the definitions that make one variant of it.
+//! The variants of each kernel, and the definitions that make them.
 
 use std::fmt;
 
-use super::TileShape;
-use crate::{DType, ProductKernel};
-
-macro_rules! source {
-    ($name:literal, $extension:literal) => {
-        ($name, include_str!(concat!("../../cuda/", $name, $extension)))
-    };
-}
-
-/// The name and text of every header.
-pub(crate) const HEADERS: [(&str, &str); 5] = [
-    source!("common.cuh", ""),
-    source!("elementwise.cuh", ""),
-    source!("hopper.cuh", ""),
-    source!("product.cuh", ""),
-    source!("tree_sum.cuh", ""),
-];
-
-/// Of every kernel and header.
-#[cfg(feature = "cli")]
-pub(crate) fn sources_digest() -> String {
-    let sources = Variant::all(true).into_iter().map(Variant::source).chain(HEADERS);
-    let texts: std::collections::BTreeMap<_, _> = sources.collect();
-    crate::digest(&texts.values().map(|text| text.as_bytes()).collect::<Vec<_>>())[..12].into()
-}
+use super::{LANES, ResidentShape, TileShape};
+use crate::DType;
 
 /// The kernels other than products. Each has one variant, which reads types from its bindings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,120 +20,144 @@ pub(crate) enum Elementwise {
     Reduce,
 }
 
-/// The products that an iteration needs, by how their operands lie in memory.
+/// The products that an iteration needs, in the order of `cuda/product.cuh`. S is symmetric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Form {
-    /// A·Bᵀ, symmetric: X·Xᵀ, and all products of symmetric matrices.
-    Symmetric,
-    /// Aᵀ·B, symmetric: Xᵀ·X of a tall matrix.
-    SymmetricTall,
-    /// A·B: a symmetric matrix times a wide one.
-    Dense,
-    /// A·Bᵀ: a tall matrix times a symmetric one.
-    DenseTall,
+    /// X·Xᵀ of a wide X.
+    Gram,
+    /// Xᵀ·X of a tall one.
+    GramTall,
+    /// S·S'
+    Square,
+    /// S·X
+    Apply,
+    /// X·S
+    ApplyTall,
 }
 
 impl Form {
     pub fn is_symmetric(self) -> bool {
-        matches!(self, Self::Symmetric | Self::SymmetricTall)
+        !matches!(self, Self::Apply | Self::ApplyTall)
     }
 
     /// For A and for B, whether K runs down the rows in memory instead of along them.
     pub fn transposed(self) -> [bool; 2] {
-        [self == Self::SymmetricTall, matches!(self, Self::SymmetricTall | Self::Dense)]
+        [self == Self::GramTall, matches!(self, Self::GramTall | Self::Apply)]
     }
 }
 
-/// One compiled kernel.
+/// One compiled kernel. The types are those of a product's operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Variant {
     Elementwise(Elementwise),
-    /// Without a tile shape, the simple kernel.
-    Product {
-        form: Form,
-        operand: DType,
-        tile: Option<TileShape>,
-    },
+    Simple(Form, DType),
+    Tiled(TileShape, DType),
+    Resident(ResidentShape, DType),
 }
 
 impl Variant {
-    /// Every variant that a GPU may be asked to run.
-    #[cfg(any(test, feature = "cli"))]
+    /// Every variant that a GPU may be asked to run, with its usual number of stages.
+    #[cfg(test)]
     pub fn all(hopper: bool) -> Vec<Self> {
         use Elementwise::*;
+        use Form::*;
         let elementwise =
             [Guard, Momentum, SumSquares, Norms, Normalise, Copy, Update, AdamW, QkClip, Reduce];
         let mut all = elementwise.map(Self::Elementwise).to_vec();
-        let tiles = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
-        for tile in tiles.filter(|_| hopper).map(Some).chain([None]) {
-            for form in [Form::Symmetric, Form::SymmetricTall, Form::Dense, Form::DenseTall] {
-                all.extend([DType::F16, DType::Bf16].map(|operand| Self::Product {
-                    form,
-                    operand,
-                    tile,
-                }));
+        for operand in [DType::F16, DType::Bf16] {
+            all.extend(
+                [Gram, GramTall, Square, Apply, ApplyTall].map(|form| Self::Simple(form, operand)),
+            );
+            if hopper {
+                let tiles =
+                    crate::ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
+                let tiles = tiles.flat_map(|shape| [shape, TileShape { cluster: 2, ..shape }]);
+                all.extend(tiles.map(|shape| Self::Tiled(shape, operand)));
+                let sides = [(64, 999), (999, 64), (128, 999), (999, 128)].into_iter();
+                let shapes = sides.filter_map(|(rows, columns)| ResidentShape::of(rows, columns));
+                all.extend(shapes.map(|shape| Self::Resident(shape, operand)));
             }
         }
         all
     }
 
-    /// The kernel's name, which is also its file's stem, and that file's text.
-    pub fn source(self) -> (&'static str, &'static str) {
+    /// The kernel's name, which is also its file's stem.
+    pub fn name(self) -> &'static str {
         match self {
-            Self::Elementwise(Elementwise::Guard) => source!("guard", ".cu"),
-            Self::Elementwise(Elementwise::Momentum) => source!("momentum", ".cu"),
-            Self::Elementwise(Elementwise::SumSquares) => source!("sum_squares", ".cu"),
-            Self::Elementwise(Elementwise::Norms) => source!("norms", ".cu"),
-            Self::Elementwise(Elementwise::Normalise) => source!("normalise", ".cu"),
-            Self::Elementwise(Elementwise::Copy) => source!("copy", ".cu"),
-            Self::Elementwise(Elementwise::Update) => source!("update", ".cu"),
-            Self::Elementwise(Elementwise::AdamW) => source!("adamw", ".cu"),
-            Self::Elementwise(Elementwise::QkClip) => source!("qk_clip", ".cu"),
-            Self::Elementwise(Elementwise::Reduce) => source!("reduce", ".cu"),
-            Self::Product { tile: Some(_), .. } => source!("product", ".cu"),
-            Self::Product { tile: None, .. } => source!("product_simple", ".cu"),
+            Self::Elementwise(Elementwise::Guard) => "guard",
+            Self::Elementwise(Elementwise::Momentum) => "momentum",
+            Self::Elementwise(Elementwise::SumSquares) => "sum_squares",
+            Self::Elementwise(Elementwise::Norms) => "norms",
+            Self::Elementwise(Elementwise::Normalise) => "normalise",
+            Self::Elementwise(Elementwise::Copy) => "copy",
+            Self::Elementwise(Elementwise::Update) => "update",
+            Self::Elementwise(Elementwise::AdamW) => "adamw",
+            Self::Elementwise(Elementwise::QkClip) => "qk_clip",
+            Self::Elementwise(Elementwise::Reduce) => "reduce",
+            Self::Simple(..) => "product_simple",
+            Self::Tiled(..) => "product",
+            Self::Resident(..) => "resident",
         }
     }
 
     /// The compiler's `-D` options.
     pub fn definitions(self) -> Vec<String> {
-        let Self::Product { form, operand, tile } = self else { return Vec::new() };
-        let [a, b] = form.transposed().map(usize::from);
-        let mut numbers = vec![
-            ("A_TRANSPOSED", a),
-            ("B_TRANSPOSED", b),
-            ("SYMMETRIC", form.is_symmetric().into()),
-        ];
-        if let Some(TileShape { consumers, pieces, stages, resident }) = tile {
-            numbers.extend([
-                ("CONSUMERS", consumers),
-                ("MAX_PIECES", pieces),
-                ("STAGES", stages),
-                ("RESIDENT", resident),
-            ]);
-        }
+        let (operand, mut numbers) = match self {
+            Self::Elementwise(_) => return Vec::new(),
+            Self::Simple(form, operand) => (operand, vec![("FORM", form as usize)]),
+            Self::Tiled(shape, operand) => {
+                let TileShape { consumers, pieces, cluster, stages, .. } = shape;
+                let own = [("CONSUMERS", consumers), ("MAX_PIECES", pieces), ("CLUSTER", cluster)];
+                (
+                    operand,
+                    [&own[..], &[("STAGES", stages), ("RESIDENT", shape.resident())]].concat(),
+                )
+            }
+            Self::Resident(shape, operand) => {
+                let ResidentShape { boxes, tall, stages, .. } = shape;
+                (
+                    operand,
+                    vec![
+                        ("BOXES", boxes),
+                        ("TALL", tall.into()),
+                        ("STAGES", stages),
+                        ("RESIDENT", shape.resident()),
+                    ],
+                )
+            }
+        };
+        numbers.extend([("THREADS", self.threads()), ("SHARED_BYTES", self.shared_bytes())]);
         let numbers = numbers.iter().map(|(name, value)| format!("-D{name}={value}"));
         numbers.chain([format!("-DOPERAND={}", operand.name().to_uppercase())]).collect()
+    }
+
+    pub fn threads(self) -> usize {
+        match self {
+            Self::Elementwise(_) => LANES,
+            Self::Simple(..) => 128,
+            Self::Tiled(shape, _) => shape.threads(),
+            Self::Resident(shape, _) => shape.threads(),
+        }
     }
 
     /// Dynamic shared memory.
     pub fn shared_bytes(self) -> usize {
         match self {
-            Self::Product { tile: Some(tile), .. } => tile.shared_bytes(),
-            _ => 0,
+            Self::Elementwise(_) | Self::Simple(..) => 0,
+            Self::Tiled(shape, _) => shape.shared_bytes(),
+            Self::Resident(shape, _) => shape.shared_bytes(),
         }
     }
 }
 
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.source().0)?;
+        f.write_str(self.name())?;
         match self {
             Self::Elementwise(_) => Ok(()),
-            Self::Product { form, operand, tile: None } => write!(f, " {form:?} {operand}"),
-            Self::Product { form, operand, tile: Some(tile) } => {
-                write!(f, " {tile} {form:?} {operand}")
-            }
+            Self::Simple(form, operand) => write!(f, " {form:?} {operand}"),
+            Self::Tiled(shape, operand) => write!(f, " {shape} {operand}"),
+            Self::Resident(shape, operand) => write!(f, " {shape} {operand}"),
         }
     }
 }

@@ -66,10 +66,13 @@ pub fn serialize(
 /// Writes the arrays, and with them the metadata and all other tensors of `base`, byte for byte.
 pub fn write(path: &Path, arrays: &[(&str, &Array)], base: Option<&TensorFile>) -> Result<()> {
     let names: HashSet<&str> = arrays.iter().map(|&(name, _)| name).collect();
-    let bytes = serialize(path, arrays, base, |name| names.contains(name))?;
+    write_bytes(path, &serialize(path, arrays, base, |name| names.contains(name))?)
+}
+
+pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     let (temporary, target) = temporary_beside(path)?;
     let finish = || {
-        std::io::Write::write_all(&mut temporary.as_file(), &bytes)?;
+        std::io::Write::write_all(&mut temporary.as_file(), bytes)?;
         temporary.as_file().sync_all()?;
         if let Ok(old) = target.metadata() {
             temporary.as_file().set_permissions(old.permissions())?;

@@ -4,8 +4,10 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::{Entry, Model};
-use crate::backend::cuda::{self, Card, Tiler};
+use crate::backend::cuda::lowering::Lowering;
+use crate::backend::cuda::{self, card_of};
 use crate::device::host;
+use crate::kernel::{BatchShape, Card, Kit};
 use crate::plan::{self, Bank, Message, Plan, Request, Schedule, TensorSpec, Work};
 use crate::transport::Team;
 use crate::{Device, Layout, Ledger, Options, QkClip, Result, Settings};
@@ -47,7 +49,7 @@ impl Setup<'_> {
 
     /// The same on a device, which has launch tables if it is a GPU.
     pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
-        self.totals_with(device.gpu().map(Card::of), clip)
+        self.totals_with(device.gpu().map(card_of), clip)
     }
 
     /// The same on a card that need not be here.
@@ -56,16 +58,16 @@ impl Setup<'_> {
     }
 
     fn totals_with(&self, card: Option<Card>, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
-        let (size, tiler) =
-            (self.layout.stage_size(), card.map(|card| Tiler::new(card, self.settings.product)));
+        let (size, kit) = (self.layout.stage_size(), Kit::load(self.settings)?);
+        let lowering = card.map(|card| Lowering::new(card, &kit));
         let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());
         let record_bytes: usize = guard_group.into_iter().chain([size]).map(Team::bytes_for).sum();
         let stages = self.for_each_stage(clip, |stage, schedule, tensors| {
             let of_rank = |rank: usize| {
                 let (plan, state) = (schedule.plan(rank), schedule.state_map(rank));
                 let factors = schedule.request.clip.len();
-                let tables = tiler.as_ref().map_or(Ok(0), |tiler| {
-                    cuda::table_bytes(&plan, tiler, tensors.len(), factors)
+                let tables = lowering.as_ref().map_or(Ok(0), |lowering| {
+                    cuda::table_bytes(&plan, lowering, tensors.len(), factors)
                 })?;
                 let ledger = Ledger::of_workspace(plan.workspace_bytes, tables + record_bytes)
                     .with_state(Bank::ALL.map(|bank| state.bytes(bank)));
@@ -79,6 +81,15 @@ impl Setup<'_> {
                 Ok(totals)
             };
             (0..size).into_par_iter().map(of_rank).collect::<Result<Vec<_>>>()
+        })?;
+        Ok(stages.concat())
+    }
+
+    /// The batches that the ranks iterate.
+    pub(crate) fn batches(&self) -> Result<Vec<BatchShape>> {
+        let stages = self.for_each_stage(None, |_, schedule, _| {
+            let ranks = (0..self.layout.stage_size()).into_par_iter();
+            Ok(ranks.flat_map_iter(|rank| schedule.plan(rank).batches()).collect::<Vec<_>>())
         })?;
         Ok(stages.concat())
     }

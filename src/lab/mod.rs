@@ -6,13 +6,18 @@ pub mod bench;
 mod ending;
 pub mod files;
 pub mod forecast;
+mod mirror;
 mod model;
 pub mod parity;
 mod problem;
+pub(crate) mod quality;
 mod rank;
 pub mod reference;
 mod rig;
 mod stored;
+pub(crate) mod timeline;
+pub(crate) mod trial;
+pub(crate) mod tune;
 pub mod world;
 
 pub use array::Array;

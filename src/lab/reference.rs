@@ -213,7 +213,7 @@ fn format(dtype: DType) -> Format {
     }
 }
 
-fn iteration(options: &Iteration) -> oracle::Iteration {
+pub(super) fn iteration(options: &Iteration) -> oracle::Iteration {
     oracle::Iteration {
         coefficients: options.rows(),
         restarts: options.segments().iter().skip(1).map(|segment| segment.start).collect(),

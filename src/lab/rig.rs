@@ -42,7 +42,7 @@ pub struct Rig {
     layout: Layout,
     rank: usize,
     parameters: Vec<Parameter>,
-    gradients: Vec<Tensor>,
+    pub(super) gradients: Vec<Tensor>,
 }
 
 impl Rig {
@@ -72,10 +72,25 @@ impl Rig {
 
     pub fn optimizer(&self, options: &Options, settings: &Settings) -> Result<Optimizer> {
         let echo = |world_size: usize| Arc::new(Echo { rank: self.rank % world_size, world_size });
-        let mut builder =
-            Optimizer::builder(&self.device).transport(echo(self.layout.stage_size()));
+        self.optimizer_over(
+            echo(self.layout.stage_size()),
+            echo(self.layout.world_size()),
+            options,
+            settings,
+        )
+    }
+
+    /// With a transport to its stage's ranks, and one to all.
+    pub(super) fn optimizer_over(
+        &self,
+        stage: Arc<dyn Transport>,
+        all: Arc<dyn Transport>,
+        options: &Options,
+        settings: &Settings,
+    ) -> Result<Optimizer> {
+        let mut builder = Optimizer::builder(&self.device).transport(stage);
         if self.layout.stages() > 1 {
-            builder = builder.guard_group(echo(self.layout.world_size()));
+            builder = builder.guard_group(all);
         }
         builder
             .settings(settings.clone())
@@ -111,4 +126,24 @@ impl Rig {
         self.step(&mut optimizer)?;
         Ok((optimizer.ledger(), self.driver_bytes()?.saturating_sub(before)))
     }
+}
+
+/// A thread for each of `own`.
+pub(super) fn on_each_rank<T: Send, U: Send>(
+    own: Vec<T>,
+    work: impl Fn(usize, T) -> Result<U> + Sync,
+) -> Result<Vec<U>> {
+    std::thread::scope(|scope| {
+        let start = |(rank, own)| {
+            let work = &work;
+            std::thread::Builder::new().spawn_scoped(scope, move || work(rank, own))
+        };
+        let threads: Vec<_> = own.into_iter().enumerate().map(start).collect();
+        let threads = threads
+            .into_iter()
+            .map(|thread| thread.map_err(|error| Error::driver("starting a thread", error)));
+        threads
+            .map(|thread| thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
 }

@@ -54,6 +54,10 @@ impl Stored {
         })
     }
 
+    pub fn is_inexact(folder: &Path) -> Result<bool> {
+        Manifest::read(folder).map(|(manifest, _)| manifest.inexact)
+    }
+
     /// Fails now if a checkpoint could not be saved there later.
     pub fn check_writable(folder: &Path) -> Result<()> {
         Draft::begin(folder).map(drop)
@@ -110,5 +114,6 @@ pub(super) fn write_whole(problem: &Problem, ending: &Ending) -> Result<()> {
         .map(|(spec, options, weight, state)| Held { spec, options, weight, state })
         .collect();
     let team = Team::new(&device, None)?;
-    checkpoint::save(folder, &held, extra.as_deref(), Ranks { own: &team, all: &team })
+    let inexact = problem.resume.as_deref().map_or(Ok(false), Stored::is_inexact)?;
+    checkpoint::save(folder, &held, extra.as_deref(), inexact, Ranks { own: &team, all: &team })
 }

@@ -37,6 +37,12 @@ impl Ledger {
         self.state_bytes + self.staging_bytes + self.workspace_bytes() + gathers
     }
 
+    /// A forecast of what the driver counts, beyond its fixed overhead. It keeps 8 bytes of page table
+    /// on the device for every 4 KiB that are pinned.
+    pub fn driver_bytes(&self) -> usize {
+        self.device_bytes() + self.pinned_bytes / 512
+    }
+
     /// From the size of each arena, in their order.
     pub(crate) fn of_workspace(arenas: [usize; 3], table_bytes: usize) -> Self {
         let [scratch_bytes, exchange_bytes, staging_bytes] = arenas;

@@ -102,6 +102,12 @@ pub(crate) struct HeadRows {
 }
 
 impl HeadRows {
+    /// The first head of the first layer.
+    #[cfg(feature = "cli")]
+    pub fn first(tensor: usize, rows: Range<usize>) -> Self {
+        Self { tensor, rows, layer: 0, heads: 0..1, rotary: false }
+    }
+
     pub fn factor(&self, logits: &[&[f32]], threshold: f64) -> f32 {
         let logits = logits[self.layer][self.heads.clone()].iter();
         let gamma = threshold / logits.fold(threshold, |largest, &logit| largest.max(logit.into()));

@@ -6,6 +6,7 @@ use super::programs::Programs;
 use super::roster::Roster;
 use super::{Group, Optimizer, Rank, claims};
 use crate::backend::{Arithmetic, Bindings, Engine};
+use crate::kernel::Kit;
 use crate::memory::Store;
 use crate::plan::{Move, Op, Plan, Role, Work, spans};
 use crate::transport::{Team, Transport};
@@ -66,6 +67,7 @@ impl Builder {
                     &rank.settings,
                     rank.clip.as_ref(),
                     &Arithmetic::of(&device)?,
+                    &rank.programs.kit().sources,
                 ),
             };
             Ok((rank, claim))
@@ -77,7 +79,7 @@ impl Builder {
             Some(group) => group.together(built),
             None => built,
         }?;
-        Ok(Optimizer { rank, team, guard_group, broken: None })
+        Ok(Optimizer { inexact: rank.settings.inexact, rank, team, guard_group, broken: None })
     }
 }
 
@@ -97,7 +99,7 @@ impl Rank {
         let head_rows = clip.as_ref().map_or(Ok(Vec::new()), |clip| clip.head_rows(find))?;
         let programs = Programs::new(Engine::new(
             device,
-            settings.product,
+            Kit::load(&settings)?,
             roster.specs.len(),
             head_rows.len(),
         )?);
@@ -127,7 +129,8 @@ impl Rank {
         if moves.is_empty() {
             return Ok(());
         }
-        let mut engine = Engine::new(device, self.settings.product, bindings.tensors.len(), 0)?;
+        let mut engine =
+            Engine::new(device, self.programs.kit().clone(), bindings.tensors.len(), 0)?;
         let ops = vec![Op { work: Work::Copy(moves), waits: Vec::new() }];
         let program = engine.prepare(Plan { ops, ..Plan::default() })?;
         engine.bind(&program, &bindings)?.execute(None)

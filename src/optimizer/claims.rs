@@ -4,6 +4,7 @@ use std::fmt::Debug;
 
 use super::roster::Roster;
 use crate::backend::Arithmetic;
+use crate::kernel::Sources;
 use crate::transport::Claim;
 use crate::{QkClip, Settings};
 
@@ -12,6 +13,7 @@ pub(super) fn at_start(
     settings: &Settings,
     clip: Option<&QkClip>,
     arithmetic: &Arithmetic,
+    sources: &Sources,
 ) -> Vec<String> {
     let tensors = roster.specs.iter().enumerate().map(|(tensor, spec)| {
         let (dtype, group) = (roster.weights[tensor].dtype(), roster.groups[tensor]);
@@ -20,6 +22,9 @@ pub(super) fn at_start(
     });
     let mut lines: Vec<String> = tensors.collect();
     lines.push("no more tensors".into());
+    // Paths may differ between hosts, and no tuning changes a bit.
+    let settings = &Settings { tuning: None, kernel_dir: None, ..settings.clone() };
+    lines.push(format!("kernels whose digest is {}", sources.digest));
     lines.extend(
         options(roster).chain(fields("settings", settings)).chain(fields("QK-clip", &clip)),
     );

@@ -6,7 +6,7 @@ mod group;
 mod offload;
 mod orthogonalizer;
 mod programs;
-mod rates;
+pub(crate) mod rates;
 mod roster;
 mod saving;
 mod snapshot;
@@ -34,6 +34,8 @@ pub struct Optimizer {
     guard_group: Option<Team>,
     /// Set when a step stops part-way. Every later one then fails, until a load or a restore.
     broken: Option<Error>,
+    /// Whether its weights owe anything to kernels that round otherwise on purpose.
+    inexact: bool,
 }
 
 /// Everything that one rank has by itself.

@@ -2,22 +2,32 @@
 
 use super::programs::Programs;
 use crate::backend::{Bindings, Engine};
+use crate::kernel::Kit;
 use crate::plan::plan_orthogonalize;
-use crate::{Device, Error, Iteration, Result, Route, Settings, Tensor};
+use crate::{DType, Device, Error, Iteration, Result, Route, Settings, Tensor};
 
 /// Orthogonalises batches of matrices exactly as a step does, and keeps its plans and workspace.
 pub struct Orthogonalizer {
     iteration: Iteration,
     settings: Settings,
-    /// By the batch's size and shape, and whether products can write the output as it is.
-    programs: Programs<([usize; 3], bool)>,
+    /// By the batch's size and shape, and whether products can use the input and the output as they are.
+    programs: Programs<([usize; 3], [bool; 2])>,
 }
 
 impl Orthogonalizer {
-    /// Of the settings, only the workspace and the product kernel matter here.
+    /// Of the settings, only the workspace and the kernels matter here.
     pub fn new(device: &Device, iteration: Iteration, settings: Settings) -> Result<Self> {
+        Self::with_kit(device, iteration, Kit::load(&settings)?, settings)
+    }
+
+    pub(crate) fn with_kit(
+        device: &Device,
+        iteration: Iteration,
+        kit: Kit,
+        settings: Settings,
+    ) -> Result<Self> {
         iteration.validate()?;
-        let programs = Programs::new(Engine::new(device, settings.product, 1, 0)?);
+        let programs = Programs::new(Engine::new(device, kit, 1, 0)?);
         Ok(Self { iteration, settings, programs })
     }
 
@@ -41,9 +51,12 @@ impl Orthogonalizer {
         let matrices = Route::Stack.matrices("to orthogonalize", input.shape())?;
         let Some(first) = matrices.first() else { return Ok(()) };
         let size = [matrices.len(), first.rows, first.columns];
-        let aligned = first.columns.is_multiple_of(8) && output.address().is_multiple_of(16);
         let direct =
-            aligned && output.strides().is_none() && output.dtype() == self.iteration.operand;
+            [(input, DType::Bf16), (output, self.iteration.operand)].map(|(tensor, dtype)| {
+                let aligned =
+                    first.columns.is_multiple_of(8) && tensor.address().is_multiple_of(16);
+                aligned && tensor.strides().is_none() && tensor.dtype() == dtype
+            });
 
         self.programs.select(&(size, direct), || {
             Ok(plan_orthogonalize(size, &self.iteration, &self.settings, direct))

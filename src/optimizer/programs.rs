@@ -1,6 +1,7 @@
 //! An engine with the programs that it ran most recently.
 
 use crate::backend::{Bindings, Engine, Program, Run};
+use crate::kernel::Kit;
 use crate::plan::{Arena, Plan};
 use crate::transport::Team;
 use crate::{Device, Error, Ledger, Result};
@@ -21,6 +22,10 @@ impl<Key: Clone + PartialEq> Programs<Key> {
 
     pub fn device(&self) -> &Device {
         self.engine.device()
+    }
+
+    pub fn kit(&self) -> &Kit {
+        self.engine.kit()
     }
 
     /// Makes this the program that [`Self::bind`] takes, planning it unless it is kept.

@@ -7,7 +7,7 @@ const MUON_GUARD_LIMIT: f32 = 1e30;
 /// Lower, because AdamW squares the gradient.
 const ADAMW_GUARD_LIMIT: f32 = 1e18;
 
-pub(super) fn muon(options: &Options) -> Rates {
+pub(crate) fn muon(options: &Options) -> Rates {
     let average = options.momentum_form == MomentumForm::Average;
     Rates {
         lr: options.lr,
@@ -21,7 +21,7 @@ pub(super) fn muon(options: &Options) -> Rates {
 }
 
 /// `number` is 1 on a tensor's first step.
-pub(super) fn adamw(options: &Options, number: u64) -> Rates {
+pub(crate) fn adamw(options: &Options, number: u64) -> Rates {
     let ((lr, weight_decay), (beta1, beta2)) = (options.adamw_lr_and_decay(), options.adamw.betas);
     // By squaring, from the highest bit, because `pow` differs between platforms.
     let bias = |beta: f64| {

@@ -19,7 +19,7 @@ impl Optimizer {
     /// With a file of the command's own in it.
     pub(crate) fn save_with(&self, folder: &Path, extra: Option<&[u8]>) -> Result<()> {
         self.ranks().all.together(self.check_trusted())?;
-        checkpoint::save(folder, &self.rank.held(), extra, self.ranks())
+        checkpoint::save(folder, &self.rank.held(), extra, self.inexact, self.ranks())
     }
 
     /// Replaces all that [`Self::save`] writes, whatever layout, backend and offload mode wrote it.
@@ -32,6 +32,7 @@ impl Optimizer {
         let options = ranks.all.together(options.map_err(|error| Error::file(folder, error)))?;
         let steps: Vec<u64> = reader.saved.iter().map(|&(_, steps)| steps).collect();
         let read = ranks.all.together(reader.read());
+        self.inexact = reader.inexact || self.rank.settings.inexact;
         self.finish_loading(read, steps, options)
     }
 
@@ -41,6 +42,7 @@ impl Optimizer {
         let reader =
             Reader::open(folder.as_ref(), &self.rank.held(), Wanted::Weights, self.ranks())?;
         let read = self.ranks().all.together(reader.read().and_then(|()| self.rank.fill_masters()));
+        self.inexact |= reader.inexact;
         read.map_err(|error| self.broken.insert(stopped_part_way(&error)).clone())
     }
 

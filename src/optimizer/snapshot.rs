@@ -10,6 +10,7 @@ use crate::{Device, Error, Options, Result, State, Tensor};
 pub struct Snapshot {
     tensors: Vec<Copied>,
     options: Vec<Options>,
+    inexact: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -63,7 +64,7 @@ impl Optimizer {
             })
         };
         let tensors = held.iter().zip(self.descriptions()).map(of_tensor).collect::<Result<_>>()?;
-        Ok(Snapshot { tensors, options: self.options().into() })
+        Ok(Snapshot { tensors, options: self.options().into(), inexact: self.inexact })
     }
 
     /// Goes back to a snapshot of this rank under this layout, whatever its backend and offload mode.
@@ -87,6 +88,7 @@ impl Optimizer {
                 pairs.try_for_each(|(own, copy)| own.write_bytes(&copy.to_bytes()?))
             });
         let steps = snapshot.tensors.iter().map(|copied| copied.state.steps).collect();
+        self.inexact |= snapshot.inexact;
         self.finish_loading(written, steps, snapshot.options.clone())
     }
 

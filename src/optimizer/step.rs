@@ -17,7 +17,7 @@ impl Optimizer {
         logits: Logits,
     ) -> Result<Outcome> {
         self.broken.clone().map_or(Ok(()), Err)?;
-        let Self { rank, team, guard_group, broken } = self;
+        let Self { rank, team, guard_group, broken, .. } = self;
         let checked = rank.prepare(gradients, logits, team);
         let Rank { roster, store, settings, clip, head_rows, programs } = &mut *rank;
 

@@ -1,4 +1,6 @@
-//! How a step is run. Nothing here changes the bits of a step that is taken.
+//! How a step is run. Nothing here but edited kernels changes the bits of a step that is taken.
+
+use std::path::PathBuf;
 
 use super::{named, require};
 use crate::Result;
@@ -6,18 +8,18 @@ use crate::Result;
 named! {
     /// The kernel that multiplies matrices on a GPU.
     "product", enum ProductKernel {
-        /// On Hopper, a tile chosen from each product's shape. Elsewhere, the simple kernel.
+        /// On Hopper, chosen by rule from the batch's shape. Elsewhere, the simple kernel.
         Auto = "auto",
         /// The `mma.sync` kernel.
         Simple = "simple",
+        /// The Hopper kernel for matrices whose short side is at most 128. Others go by the rule.
+        Resident = "resident",
         /// The Hopper kernel with tiles of 64 by 64.
         Tile64x64 = "64x64",
         /// The Hopper kernel with tiles of 64 by 128.
         Tile64x128 = "64x128",
         /// The Hopper kernel with tiles of 128 by 128.
         Tile128x128 = "128x128",
-        /// The Hopper kernel with tiles of 128 by 192.
-        Tile128x192 = "128x192",
         /// The Hopper kernel with tiles of 128 by 256.
         Tile128x256 = "128x256",
     }
@@ -73,6 +75,13 @@ pub struct Settings {
     /// The device memory that offloaded state passes through, at least 128 KiB. `None` is a
     /// sixteenth of that state, and at most 256 MiB.
     pub staging_bytes: Option<usize>,
+    /// A table from `orthostep tune`. Shapes that are not in it go by the rule.
+    pub tuning: Option<PathBuf>,
+    /// A folder from `orthostep kernels export`, whose kernels run in place of the shipped ones.
+    /// Only `orthostep kernels check` can tell whether they keep the bits.
+    pub kernel_dir: Option<PathBuf>,
+    /// Says that those kernels round otherwise on purpose. It marks checkpoints for good.
+    pub inexact: bool,
 }
 
 impl Default for Settings {
@@ -86,6 +95,9 @@ impl Default for Settings {
             warmup_step: None,
             offload: Offload::None,
             staging_bytes: None,
+            tuning: None,
+            kernel_dir: None,
+            inexact: false,
         }
     }
 }

@@ -63,7 +63,8 @@ impl Accesses {
     }
 
     fn matrices(&mut self, writes: bool, matrices: Matrices, batch: usize) {
-        self.place(writes, matrices.matrix(0), batch * matrices.rows * matrices.columns);
+        let count = matrices.rows * matrices.columns;
+        (0..batch).for_each(|index| self.place(writes, matrices.matrix(index), count));
     }
 }
 

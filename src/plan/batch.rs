@@ -104,7 +104,7 @@ impl<'a> Batch<'a> {
             let (slot, stride) =
                 (Slot::Workspace(Arena::Scratch, kind.iteration.operand), padded(columns));
             let start = reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
-            Matrices { slot, start, rows, columns, stride }
+            Matrices::packed(slot, start, rows, columns, stride)
         };
         let x = [(); 2].map(|()| matrices(kind.rows, kind.columns));
         let own_squares =
@@ -126,17 +126,24 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// Every [`Self::direction`] as a batch, if that is laid out like X.
+    pub fn directions(&self) -> Option<Matrices> {
+        let slot = Slot::Workspace(Arena::Scratch, DType::Bf16);
+        Some(Matrices { slot, ..self.x[1] }).filter(|x| x.stride == x.columns)
+    }
+
     /// Where a matrix's block sums must be put.
     pub fn sums(&self, index: usize) -> usize {
         self.sums + index * self.kind.blocks() * SCALAR_BYTES
     }
 
     /// Normalises each matrix's d, read from `source`, and iterates. Returns where U is, which is
-    /// `output` if that is given.
+    /// `output` if that is given. [`Work::Normalise`] says what `sources` is.
     pub fn iterate(
         &self,
         builder: &mut Builder,
         source: impl Fn(usize) -> Place,
+        sources: Option<Matrices>,
         output: Option<Matrices>,
     ) -> Matrices {
         let Self { kind, count: matrices, sums, factors, .. } = *self;
@@ -144,7 +151,7 @@ impl<'a> Batch<'a> {
         builder.kernel(Work::Norms(Norms { matrices, blocks, sums, factors, eps }));
         let moves =
             (0..matrices).map(|i| Move { source: source(i), target: self.x[0].matrix(i), count });
-        builder.kernel(Work::Normalise { moves: moves.collect(), factors });
+        builder.kernel(Work::Normalise { moves: moves.collect(), factors, sources });
 
         let steps: Vec<[f32; 3]> =
             kind.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
@@ -162,8 +169,8 @@ impl<'a> Batch<'a> {
         std::array::from_fn(|index| match index.checked_sub(self.own_squares.len()) {
             None => self.own_squares[index],
             Some(guest) => {
-                let start = next_x.start + guest * self.count * self.kind.square_len();
-                Matrices { start, ..self.own_squares[0] }
+                let start = next_x.start + guest * self.kind.square_len();
+                Matrices { start, batch_stride: next_x.batch_stride, ..self.own_squares[0] }
             }
         })
     }
@@ -171,15 +178,15 @@ impl<'a> Batch<'a> {
     fn standard(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
         let [mut x, mut next_x] = self.x;
         let mut products = Vec::new();
-        for &[a, b, c] in steps {
+        for (step, &[a, b, c]) in steps.iter().enumerate() {
             let [z, r] = self.squares(next_x);
-            products.push(self.gram_matrix(r, x));
+            let polynomial = self.product((step, "Z = c·(R·R) + b·R"), Form::Square, z, r, r);
+            products.push(self.gram_matrix(step, r, x));
+            products.push(Product { alpha: c, c: Some((b, r)), ..polynomial });
             products.push(Product {
-                alpha: c,
-                c: Some((b, r)),
-                ..self.product(Form::Symmetric, z, r, r)
+                c: Some((a, x)),
+                ..self.apply((step, "X = Z·X + a·X"), next_x, z, x)
             });
-            products.push(Product { c: Some((a, x)), ..self.apply(next_x, z, x) });
             (x, next_x) = (next_x, x);
         }
         (products, x)
@@ -187,7 +194,6 @@ impl<'a> Batch<'a> {
 
     fn gram(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
         let [mut x, mut next_x] = self.x;
-        let square = |d, a, b| self.product(Form::Symmetric, d, a, b);
         let mut products = Vec::new();
         for segment in self.kind.iteration.segments() {
             // Q and T trade places at each step after the first, and Q must end in the first square.
@@ -195,47 +201,53 @@ impl<'a> Batch<'a> {
             if segment.len() % 2 == 0 {
                 (q, t) = (t, q);
             }
-            products.push(self.gram_matrix(r, x));
+            products.push(self.gram_matrix(segment.start, r, x));
             for step in segment.clone() {
                 let [a, b, c] = steps[step];
+                let square = |formula, d, [left, right]: [Matrices; 2], addend| Product {
+                    c: Some(addend),
+                    ..self.product((step, formula), Form::Square, d, left, right)
+                };
                 let shifted = (step == segment.start).then_some((a, q));
-                products.push(Product { alpha: c, c: Some((b, r)), shifted, ..square(z, r, r) });
+                products.push(Product {
+                    alpha: c,
+                    shifted,
+                    ..square("Z = c·(R·R) + b·R", z, [r, r], (b, r))
+                });
                 if step > segment.start {
-                    products.push(Product { c: Some((a, q)), ..square(t, q, z) });
+                    products.push(square("Q = Q·Z + a·Q", t, [q, z], (a, q)));
                     (q, t) = (t, q);
                 }
                 if step + 1 < segment.end {
-                    products.push(Product { c: Some((a, r)), ..square(t, r, z) });
-                    products.push(Product { c: Some((a, t)), ..square(r, z, t) });
+                    products.push(square("T = R·Z + a·R", t, [r, z], (a, r)));
+                    products.push(square("R = Z·T + a·T", r, [z, t], (a, t)));
                 }
             }
-            products.push(self.apply(next_x, q, x));
+            products.push(self.apply((segment.end - 1, "X = Q·X"), next_x, q, x));
             (x, next_x) = (next_x, x);
         }
         (products, x)
     }
 
-    /// R = X·Xᵀ. A tall X stays as it lies, and the kernel reads it as its transpose.
-    fn gram_matrix(&self, r: Matrices, x: Matrices) -> Product {
-        self.product(
-            if x.rows > x.columns { Form::SymmetricTall } else { Form::Symmetric },
-            r,
-            x,
-            x,
-        )
+    /// A tall X stays as it lies, and the kernel reads it as its transpose.
+    fn gram_matrix(&self, step: usize, r: Matrices, x: Matrices) -> Product {
+        let form = if x.rows > x.columns { Form::GramTall } else { Form::Gram };
+        self.product((step, "R = X·Xᵀ"), form, r, x, x)
     }
 
     /// D = S·X, which for a tall X is X·S.
-    fn apply(&self, d: Matrices, s: Matrices, x: Matrices) -> Product {
+    fn apply(&self, label: Label, d: Matrices, s: Matrices, x: Matrices) -> Product {
         if x.rows > x.columns {
-            self.product(Form::DenseTall, d, x, s)
+            self.product(label, Form::ApplyTall, d, x, s)
         } else {
-            self.product(Form::Dense, d, s, x)
+            self.product(label, Form::Apply, d, s, x)
         }
     }
 
-    fn product(&self, form: Form, d: Matrices, a: Matrices, b: Matrices) -> Product {
-        let operand = self.kind.iteration.operand;
-        Product { form, operand, batch: self.count, alpha: 1.0, a, b, c: None, d, shifted: None }
+    fn product(&self, label: Label, form: Form, d: Matrices, a: Matrices, b: Matrices) -> Product {
+        let (operand, batch) = (self.kind.iteration.operand, self.count);
+        Product { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
     }
 }
+
+type Label = (usize, &'static str);

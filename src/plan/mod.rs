@@ -50,6 +50,13 @@ impl Plan {
         self.workspace_bytes[arena as usize]
     }
 
+    /// Those that it iterates, in order.
+    #[cfg(feature = "cli")]
+    pub fn batches(&self) -> Vec<crate::kernel::BatchShape> {
+        let starts = self.ops.windows(2).filter(|pair| pair[0].product().is_none());
+        starts.filter_map(|pair| pair[1].product().map(Product::batch_shape)).collect()
+    }
+
     pub fn uses(&self, queue: Queue) -> bool {
         self.ops.iter().any(|op| op.queue() == queue)
     }
@@ -81,6 +88,10 @@ impl Queue {
 }
 
 impl Op {
+    pub fn product(&self) -> Option<&Product> {
+        if let Work::Product(product) = &self.work { Some(product) } else { None }
+    }
+
     pub fn queue(&self) -> Queue {
         match self.work {
             Work::Exchange(_) => Queue::Exchange,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::DType;
-use crate::kernel::{Form, ProductShape};
+use crate::kernel::{BatchShape, Form, ProductShape};
 
 /// One of the buffers that a tensor has on a rank. The order is that of `cuda/elementwise.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,16 +112,18 @@ pub(crate) struct Matrices {
     pub rows: usize,
     pub columns: usize,
     pub stride: usize,
+    pub batch_stride: usize,
 }
 
 impl Matrices {
-    pub fn batch_stride(&self) -> usize {
-        self.rows * self.stride
+    /// With no gaps between them.
+    pub fn packed(slot: Slot, start: usize, rows: usize, columns: usize, stride: usize) -> Self {
+        Self { slot, start, rows, columns, stride, batch_stride: rows * stride }
     }
 
     pub fn matrix(&self, index: usize) -> Place {
         let Self { slot, start, columns, stride, .. } = *self;
-        Place { slot, start: start + index * self.batch_stride(), columns, stride }
+        Place { slot, start: start + index * self.batch_stride, columns, stride }
     }
 }
 
@@ -134,6 +136,9 @@ pub(crate) enum Work {
     Normalise {
         moves: Vec<Move>,
         factors: usize,
+        /// The same sources, if they are a batch of bf16 that the products after this overwrite only
+        /// element for element, if at all. A kernel may then normalise as it loads.
+        sources: Option<Matrices>,
     },
     Product(Box<Product>),
     Copy(Vec<Move>),
@@ -219,8 +224,17 @@ pub(crate) struct Move {
 }
 
 /// D = round(alpha·(A·B) + beta·C) for each matrix of a batch.
+///
+/// Consecutive products are one batch's iteration. A backend may run them as one kernel, and then
+/// need not put in memory what only they read. No two matrices of a batch share any bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Product {
+    /// The Newton-Schulz step, from 0, and the formula.
+    #[cfg_attr(
+        not(feature = "cli"),
+        allow(dead_code, reason = "only the workbench names a product")
+    )]
+    pub label: (usize, &'static str),
     pub form: Form,
     pub operand: DType,
     pub batch: usize,
@@ -235,6 +249,11 @@ pub(crate) struct Product {
 }
 
 impl Product {
+    /// Of an iteration's first product, the matrices that are iterated.
+    pub fn batch_shape(&self) -> BatchShape {
+        BatchShape { batch: self.batch, rows: self.a.rows, columns: self.a.columns }
+    }
+
     pub fn shape(&self) -> ProductShape {
         let depth = if self.form.transposed()[0] { self.a.rows } else { self.a.columns };
         let Matrices { rows, columns, .. } = self.d;

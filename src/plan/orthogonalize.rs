@@ -4,12 +4,12 @@ use super::batch::{Batch, Kind};
 use super::{Builder, Matrices, Move, Place, Plan, Role, Slot, SumSquares, Work};
 use crate::{Iteration, Settings};
 
-/// With `direct`, the output can be a product's result as it is, and needs no copy.
+/// `direct` says, of the input and of the output, whether a product kernel can use it as it is.
 pub(crate) fn plan_orthogonalize(
     [matrices, rows, columns]: [usize; 3],
     iteration: &Iteration,
     settings: &Settings,
-    direct: bool,
+    direct: [bool; 2],
 ) -> Plan {
     let mut builder = Builder::default();
     let (kind, count) = (Kind { rows, columns, iteration }, rows * columns);
@@ -26,10 +26,13 @@ pub(crate) fn plan_orthogonalize(
         });
         builder.kernel(Work::SumSquares(sums.collect()));
 
-        let Place { slot, start, .. } = place(Role::Weight, 0);
-        let output = direct.then_some(Matrices { slot, start, rows, columns, stride: columns });
-        let u = batch.iterate(&mut builder, input, output);
-        if !direct {
+        let [sources, output] =
+            [(Role::Gradient, direct[0]), (Role::Weight, direct[1])].map(|(role, direct)| {
+                let Place { slot, start, .. } = place(role, 0);
+                direct.then_some(Matrices::packed(slot, start, rows, columns, columns))
+            });
+        let u = batch.iterate(&mut builder, input, sources, output);
+        if output.is_none() {
             let moves = (0..size).map(|i| Move {
                 source: u.matrix(i),
                 target: place(Role::Weight, i),

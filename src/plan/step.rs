@@ -120,7 +120,12 @@ impl Planner<'_> {
                 let members = &alike[done..done + size];
                 let batch = Batch::new(&mut self.builder, kind, size);
                 self.assemble(&batch, members, traffic);
-                let u = batch.iterate(&mut self.builder, |index| batch.direction(index), None);
+                let u = batch.iterate(
+                    &mut self.builder,
+                    |index| batch.direction(index),
+                    batch.directions(),
+                    None,
+                );
                 self.distribute(|index| u.matrix(index), members, traffic);
                 done += size;
             }

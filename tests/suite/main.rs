@@ -19,5 +19,8 @@ mod memory;
 mod offload;
 mod one_rank;
 mod processes;
+mod products;
 mod reference_data;
+mod reports;
 mod sweep;
+mod workbench;

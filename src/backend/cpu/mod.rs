@@ -47,11 +47,11 @@ pub(super) fn execute(
         None => (0..plan.ops.len()).collect(),
     };
     let kernels = Kernels { bindings, workspace };
-    order.into_iter().try_for_each(|op| match &plan.ops[op].work {
+    let run = |work: &Work| match work {
         Work::Momentum(items) => items.iter().try_for_each(|item| kernels.momentum(item)),
         Work::SumSquares(items) => items.iter().try_for_each(|item| kernels.sum_squares(item)),
         Work::Norms(norms) => kernels.norms(norms),
-        Work::Normalise { moves, factors } => kernels.normalise(moves, *factors),
+        Work::Normalise { moves, factors, .. } => kernels.normalise(moves, *factors),
         Work::Product(product) => kernels.product(product),
         Work::Copy(moves) => moves.iter().try_for_each(|item| kernels.copy(item)),
         Work::Update(items) => items.iter().try_for_each(|item| kernels.update(item)),
@@ -59,5 +59,8 @@ pub(super) fn execute(
         Work::QkClip(items) => items.iter().try_for_each(|item| kernels.qk_clip(item)),
         Work::Reduce(reduce) => kernels.reduce(reduce),
         work @ (Work::Exchange(_) | Work::Fetch(_) | Work::WriteBack(_)) => transfer(device, work),
+    };
+    order.into_iter().map(|index| &plan.ops[index]).try_for_each(|op| {
+        device.traced(device, op.queue(), || (op.work.name(), None), || run(&op.work))
     })
 }

@@ -7,10 +7,10 @@ use std::sync::{LazyLock, Mutex};
 
 use rayon::prelude::*;
 
-use super::nvrtc::{self, Nvrtc};
+use super::nvrtc::{self, Compiled, Nvrtc};
 use crate::device::driver::{Function, Gpu};
-use crate::kernel::{HEADERS, Variant};
-use crate::{Result, digest, lock};
+use crate::kernel::{Sources, Variant};
+use crate::{Error, Result, digest, lock};
 
 /// `ORTHOSTEP_CACHE`, or else `orthostep` in the user's cache folder.
 pub(crate) fn folder() -> Option<PathBuf> {
@@ -20,56 +20,72 @@ pub(crate) fn folder() -> Option<PathBuf> {
     variable("ORTHOSTEP_CACHE").or_else(|| Some(users()?.join("orthostep")))
 }
 
-/// Loads the variants, compiling side by side those that are not in a cache.
-pub(super) fn load(gpu: &Gpu, variants: HashSet<Variant>) -> Result<HashMap<Variant, Function>> {
-    static LOADED: LazyLock<Mutex<HashMap<(usize, Variant), Function>>> =
-        LazyLock::new(Mutex::default);
+/// Loads the variants, compiling those that are not in a cache.
+pub(crate) fn load(
+    gpu: &Gpu,
+    sources: &Sources,
+    variants: HashSet<Variant>,
+) -> Result<HashMap<Variant, Function>> {
+    type Loaded = HashMap<(usize, String), HashMap<Variant, Function>>;
+    static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
     // Held throughout, so that ranks in one process compile each variant once.
     let mut loaded = lock(&LOADED);
-    let missing: Vec<Variant> =
-        variants.iter().copied().filter(|&v| !loaded.contains_key(&(gpu.ordinal, v))).collect();
-    // Not rayon's shared pool: its threads may be among those that wait for the lock.
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(missing.len().clamp(1, 16));
-    let compile = || {
-        missing
-            .par_iter()
-            .map(|&variant| cubin(variant, gpu.capability))
-            .collect::<Result<Vec<_>>>()
-    };
-    let cubins = match missing.len() {
-        0 => Vec::new(),
-        _ => pool
-            .build()
-            .map_err(|error| crate::Error::driver("starting a thread", error))?
-            .install(compile)?,
-    };
-    for (&variant, cubin) in missing.iter().zip(cubins) {
+    let loaded = loaded.entry((gpu.ordinal, sources.digest.clone())).or_default();
+    let missing: Vec<_> =
+        variants.iter().filter(|v| !loaded.contains_key(v)).map(|&v| (sources, v)).collect();
+    for (&(_, variant), compiled) in missing.iter().zip(compile(&missing, gpu.capability)?) {
         // SAFETY: the CUBIN is fresh from the compiler, or from a file whose checksum holds.
-        let function =
-            unsafe { Function::load(gpu, &cubin, variant.source().0, variant.shared_bytes()) }?;
-        loaded.insert((gpu.ordinal, variant), function);
+        let function = unsafe {
+            Function::load(gpu, &compiled.cubin, variant.name(), variant.shared_bytes())
+        }?;
+        loaded.insert(variant, function);
     }
-    Ok(variants.into_iter().map(|variant| (variant, loaded[&(gpu.ordinal, variant)])).collect())
+    Ok(variants.into_iter().map(|variant| (variant, loaded[&variant])).collect())
 }
 
-fn cubin(variant: Variant, capability: (u32, u32)) -> Result<Vec<u8>> {
+/// Side by side. This needs no GPU.
+pub(crate) fn compile(
+    wanted: &[(&Sources, Variant)],
+    capability: (u32, u32),
+) -> Result<Vec<Compiled>> {
+    if wanted.is_empty() {
+        return Ok(Vec::new());
+    }
+    // Not rayon's shared pool: its threads may be among those that wait for the caller's lock.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(wanted.len().min(32)).build();
+    let pool = pool.map_err(|error| Error::driver("starting a thread", error))?;
+    let one = |&(sources, variant): &(&Sources, Variant)| compile_one(sources, variant, capability);
+    pool.install(|| wanted.par_iter().with_max_len(1).map(one).collect())
+}
+
+fn compile_one(sources: &Sources, variant: Variant, capability: (u32, u32)) -> Result<Compiled> {
     let (nvrtc, options) = (Nvrtc::get()?, nvrtc::options(variant, capability));
-    let (name, source) = variant.source();
     let settings = format!("{:?} {options:?}", nvrtc.version);
-    let texts =
-        [settings.as_str(), source].into_iter().chain(HEADERS.iter().map(|header| header.1));
-    let key = digest(&texts.map(str::as_bytes).collect::<Vec<_>>());
-    let path = folder().map(|folder| folder.join(format!("{name}-{}.cubin", &key[..32])));
-    if let Some(cubin) = path.as_deref().and_then(read) {
-        return Ok(cubin);
-    }
-    let cubin = nvrtc.compile(variant, &options)?.cubin;
-    // A cache that cannot be written only costs time. `orthostep doctor` reports it.
-    path.map(|path| write(&path, &cubin));
-    Ok(cubin)
+    let texts = sources.of(variant.name()).into_iter().flat_map(<[&str; 2]>::from);
+    let key = digest(&texts.chain([settings.as_str()]).map(str::as_bytes).collect::<Vec<_>>());
+    let path =
+        folder().map(|folder| folder.join(format!("{}-{}.kernel", variant.name(), &key[..32])));
+    let kept = path.as_deref().and_then(read).and_then(|entry| {
+        let end = entry.iter().position(|&byte| byte == 0)?;
+        Some(Compiled {
+            log: String::from_utf8_lossy(&entry[..end]).into(),
+            cubin: entry[end + 1..].into(),
+        })
+    });
+    kept.map_or_else(
+        || {
+            let compiled = nvrtc.compile(sources, variant, &options)?;
+            // A cache that cannot be written only costs time. `orthostep doctor` reports it.
+            path.map(|path| {
+                write(&path, &[compiled.log.as_bytes(), &[0], &compiled.cubin].concat())
+            });
+            Ok(compiled)
+        },
+        Ok,
+    )
 }
 
-/// An entry is the CUBIN followed by its digest. One that is cut or altered is not there.
+/// An entry is the compiler's log, a zero, the CUBIN and their digest. One that is cut or altered is not there.
 fn read(path: &Path) -> Option<Vec<u8>> {
     let mut cubin = std::fs::read(path).ok()?;
     let checksum = cubin.split_off(cubin.len().checked_sub(digest(&[]).len())?);

@@ -1,37 +1,40 @@
 //! The CUDA backend. It issues a plan's operations on their streams, and returns without waiting.
 
 pub(crate) mod cache;
+mod chain;
 mod elementwise;
 mod launches;
+pub(crate) mod lowering;
 pub(crate) mod nvrtc;
-mod product;
 mod table;
-mod tiling;
 
 use std::collections::HashMap;
 
 use bytemuck::{bytes_of, cast_slice};
-use launches::Launch;
+use chain::Addresses;
 pub(super) use launches::Launches;
-use product::Problem;
+use lowering::Launch;
 use table::BindingTable;
-pub(crate) use tiling::{Card, Tiler};
 
 use super::{Bindings, Mover, Workspace};
-use crate::device::driver::Stream;
-use crate::kernel::Variant;
+use crate::device::driver::{Gpu, Grid, Stream};
+use crate::kernel::{Card, Kit, Variant};
 use crate::plan::{Arena, Matrices, Plan, Queue, Slot, Work};
-use crate::{Device, Memory, ProductKernel, Result};
+use crate::{Device, Memory, Result};
+
+pub(crate) fn card_of(gpu: &Gpu) -> Card {
+    Card { hopper: gpu.capability == (9, 0), multiprocessors: gpu.multiprocessors }
+}
 
 /// The tables that an engine would hold for one plan, with this many tensors and clip factors.
 #[cfg(feature = "cli")]
 pub(crate) fn table_bytes(
     plan: &Plan,
-    tiler: &Tiler,
+    lowering: &lowering::Lowering,
     tensors: usize,
     factors: usize,
 ) -> Result<usize> {
-    let launches = size_of_val(launches::Tables::new(plan, tiler)?.words.as_slice());
+    let launches = size_of_val(lowering.lower(plan)?.words.as_slice());
     Ok(launches + BindingTable::lay_out(tensors, factors).1)
 }
 
@@ -57,14 +60,14 @@ impl Runner {
         self.table.bytes()
     }
 
-    pub fn prepare(&mut self, plan: &Plan, kernel: ProductKernel) -> Result<Launches> {
+    pub fn prepare(&mut self, plan: &Plan, kit: &Kit) -> Result<Launches> {
         let ([compute, others @ ..], gpu) = (&mut self.queues, self.compute.gpu());
         for (device, &queue) in others.iter_mut().zip(&Queue::ALL[1..]) {
             if device.raw_stream() == compute.raw_stream() && plan.uses(queue) {
                 *device = compute.fork(queue == Queue::Exchange)?;
             }
         }
-        Launches::new(plan, &Tiler::new(Card::of(gpu), kernel), compute, gpu)
+        Launches::new(plan, kit, compute, gpu)
     }
 
     pub fn bind(&mut self, bindings: &Bindings, workspace: &Workspace) -> Result<()> {
@@ -72,12 +75,9 @@ impl Runner {
     }
 
     pub fn guard(&self, launches: &Launches, verdict: &Memory) -> Result<()> {
-        let Some(launch) = &launches.guard else { return Ok(()) };
-        self.launch(
-            launches,
-            launch,
-            &[&self.list(launches, launch), bytes_of(&verdict.address_of(&(0..4))?)],
-        )
+        let Some(launch) = &launches.lowered.guard else { return Ok(()) };
+        let (list, verdict) = (self.list(launches, launch), verdict.address_of(&(0..4))?);
+        self.launch(launches, launch, false, &[&list, bytes_of(&verdict)])
     }
 
     pub fn execute(
@@ -94,14 +94,29 @@ impl Runner {
         others.iter().try_for_each(|other| other.wait_for(compute.mark()?.as_ref()))?;
 
         let mut marks = HashMap::new();
-        for (index, (op, launch)) in plan.ops.iter().zip(&launches.ops).enumerate() {
+        let mut kernels = launches.lowered.launches.iter().zip(&launches.start_early).peekable();
+        for (index, op) in plan.ops.iter().enumerate() {
             let queue = &self.queues[op.queue() as usize];
             op.waits.iter().try_for_each(|wait| queue.wait_for(marks.get(wait)))?;
             let lag = compute.lag.filter(|&(late, _)| late == op.queue());
             queue.stream().zip(lag).map_or(Ok(()), |(stream, (_, time))| stream.pause(time))?;
-            match launch {
-                Some(launch) => self.kernel(&op.work, launches, launch, bindings, workspace)?,
-                None => transfer(queue, &op.work)?,
+            // A launch that stands for several operations is issued with the last of them.
+            if let Some((launch, &early)) =
+                kernels.next_if(|(launch, _)| launch.ops.end == index + 1)
+            {
+                let label = || (op.work.name(), Some(launch.variant.to_string()));
+                let arguments = self.arguments(&op.work, launches, launch, bindings, workspace)?;
+                let arguments: Vec<&[u8]> = arguments.iter().map(Vec::as_slice).collect();
+                compute.traced(queue, op.queue(), label, || {
+                    self.launch(launches, launch, early, &arguments)
+                })?;
+            } else if op.queue() != Queue::Compute {
+                compute.traced(
+                    queue,
+                    op.queue(),
+                    || (op.work.name(), None),
+                    || transfer(queue, &op.work),
+                )?;
             }
             if launches.awaited[index] {
                 marks.extend(queue.mark()?.map(|event| (index, event)));
@@ -110,69 +125,67 @@ impl Runner {
         others.iter().try_for_each(|other| compute.wait_for(other.mark()?.as_ref()))
     }
 
-    fn kernel(
+    fn arguments(
         &self,
         work: &Work,
         launches: &Launches,
         launch: &Launch,
         bindings: &Bindings,
         workspace: &Workspace,
-    ) -> Result<()> {
+    ) -> Result<Vec<Vec<u8>>> {
         let scratch = |offset: usize| workspace[Arena::Scratch as usize].address() + offset as u64;
-        match work {
-            Work::Product(product) => {
+        let word = |word: u64| bytes_of(&word).to_vec();
+        Ok(match (work, &launch.chain) {
+            (Work::Product(product), Some(chain)) => {
                 let address = |matrices: &Matrices| {
-                    let start = (matrices.start * product.operand.bytes()) as u64;
-                    match matrices.slot {
-                        Slot::Workspace(arena, _) => {
-                            Ok(workspace[arena as usize].address() + start)
-                        }
-                        Slot::Tensor(tensor, role) => {
-                            Ok(bindings.get(tensor, role)?.address() + start)
-                        }
-                    }
+                    let base = match matrices.slot {
+                        Slot::Workspace(arena, _) => workspace[arena as usize].address(),
+                        Slot::Tensor(tensor, role) => bindings.get(tensor, role)?.address(),
+                    };
+                    Ok(base + (matrices.start * product.operand.bytes()) as u64)
                 };
-                let tiled = matches!(launch.variant, Variant::Product { tile: Some(_), .. });
-                let operands = product::operands(product, tiled, self.compute.gpu(), address)?;
-                let (problem, tiles) = (Problem::of(product), launches.table_address(launch));
-                let arguments = [&operands, bytes_of(&problem), bytes_of(&tiles)];
-                self.launch(launches, launch, &arguments[..if tiled { 3 } else { 2 }])
+                if let Variant::Simple(..) = launch.variant {
+                    return chain.simple_arguments(address).map(Vec::from);
+                }
+                let [tiles, counters, spare] =
+                    [0, launches.lowered.counters, launches.lowered.spare]
+                        .map(|word| launches.address_of(word));
+                let addresses =
+                    Addresses { tiles, counters, factors: chain.factors.map_or(0, scratch), spare };
+                chain.hopper_arguments(self.compute.gpu(), address, addresses)?.into()
             }
-            Work::Norms(norms) => {
-                let words = [
-                    scratch(norms.sums),
-                    scratch(norms.factors),
-                    norms.blocks as u64,
-                    norms.eps.to_bits(),
-                ];
-                self.launch(launches, launch, &words.each_ref().map(bytes_of))
+            (Work::Norms(norms), _) => [
+                scratch(norms.sums),
+                scratch(norms.factors),
+                norms.blocks as u64,
+                norms.eps.to_bits(),
+            ]
+            .map(word)
+            .into(),
+            (Work::Normalise { factors, .. }, _) => {
+                vec![self.list(launches, launch), word(scratch(*factors))]
             }
-            Work::Normalise { factors, .. } => self.launch(
-                launches,
-                launch,
-                &[&self.list(launches, launch), bytes_of(&scratch(*factors))],
-            ),
-            _ => self.launch(launches, launch, &[&self.list(launches, launch)]),
-        }
+            _ => vec![self.list(launches, launch)],
+        })
     }
 
     /// An elementwise kernel's `Launch` argument.
     fn list(&self, launches: &Launches, launch: &Launch) -> Vec<u8> {
-        let items = [launches.table_address(launch), launch.items as u64];
+        let items = [launches.address_of(launch.items.0), launch.items.1 as u64];
         [cast_slice::<_, u8>(&self.table.pointers()), cast_slice(&items)].concat()
     }
 
-    fn launch(&self, launches: &Launches, launch: &Launch, arguments: &[&[u8]]) -> Result<()> {
+    fn launch(
+        &self,
+        launches: &Launches,
+        launch: &Launch,
+        early: bool,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
+        let grid = Grid { blocks: launch.blocks, threads: launch.variant.threads() };
         // SAFETY: the arguments above follow the kernels' signatures. A plan stays within its
         // workspace and within the shapes that it was made for, and the bound tensors were checked
         // against those. Memory is freed only when the GPU is idle, or in stream order.
-        unsafe {
-            self.compute.launch(
-                launches.functions[&launch.variant],
-                launch.grid,
-                launch.starts_early,
-                arguments,
-            )
-        }
+        unsafe { self.compute.launch(launches.functions[&launch.variant], grid, early, arguments) }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use cudarc::nvrtc::sys::nvrtcProgram as Program;
 
 use crate::device::{Library, Wanted, c_functions, driver};
-use crate::kernel::{HEADERS, Variant};
+use crate::kernel::{Sources, Variant};
 use crate::{Error, Result};
 
 type Text = *const c_char;
@@ -38,8 +38,18 @@ pub(crate) struct Nvrtc {
 pub(crate) struct Compiled {
     pub cubin: Vec<u8>,
     /// Warnings, and the assembler's report of registers and spills.
-    #[cfg_attr(not(test), expect(dead_code, reason = "only the tests judge a kernel's resources"))]
     pub log: String,
+}
+
+impl Compiled {
+    /// The sum of the numbers that the assembler's report gives just before these words.
+    pub fn count(&self, words: &str) -> usize {
+        let before = self
+            .log
+            .match_indices(words)
+            .map(|(at, _)| self.log[..at].split_whitespace().next_back());
+        before.filter_map(|number| number?.parse::<usize>().ok()).sum()
+    }
 }
 
 /// The compiler's options for a variant on a GPU of this compute capability.
@@ -91,7 +101,12 @@ impl Nvrtc {
         Ok(Self { functions, path: library.path, version: (major as u32, minor as u32) })
     }
 
-    pub fn compile(&self, variant: Variant, options: &[String]) -> Result<Compiled> {
+    pub fn compile(
+        &self,
+        sources: &Sources,
+        variant: Variant,
+        options: &[String],
+    ) -> Result<Compiled> {
         let failed = |log: String| Error::Compile { kernel: variant.to_string(), log };
         let texts = |texts: &mut dyn Iterator<Item = &str>| {
             texts
@@ -99,10 +114,18 @@ impl Nvrtc {
                 .collect::<Result<Vec<_>, _>>()
                 .map_err(|error| failed(error.to_string()))
         };
-        let (name, source) = variant.source();
-        let main = texts(&mut [source, &format!("{name}.cu")].into_iter())?;
-        let header_names = texts(&mut HEADERS.iter().map(|header| header.0))?;
-        let headers = texts(&mut HEADERS.iter().map(|header| header.1))?;
+        // Messages then name the file that the user edited.
+        let path = |name: &str| {
+            sources.folder.as_deref().unwrap_or("".as_ref()).join(name).display().to_string()
+        };
+        let files = sources.of(variant.name()).into_iter();
+        let files: Vec<_> = files
+            .map(|(name, text)| (name, format!("#line 1 {:?}\n{text}\n", path(name))))
+            .collect();
+        let (name, source) = files.first().ok_or_else(|| failed("it has no source".into()))?;
+        let main = texts(&mut [source, *name].into_iter())?;
+        let header_names = texts(&mut files[1..].iter().map(|header| header.0))?;
+        let headers = texts(&mut files[1..].iter().map(|header| header.1.as_str()))?;
         let options = texts(&mut options.iter().map(String::as_str))?;
         let [main, header_names, headers, options] = [&main, &header_names, &headers, &options]
             .map(|texts| texts.iter().map(|text| text.as_ptr()).collect::<Vec<Text>>());
@@ -142,7 +165,20 @@ impl Nvrtc {
             (status, log, cubin)
         };
         let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
-        if status != 0 || cubin.is_empty() { Err(failed(log)) } else { Ok(Compiled { cubin, log }) }
+        if status != 0 || cubin.is_empty() {
+            return Err(failed(log));
+        }
+        let compiled = Compiled { cubin, log };
+        let moves_registers =
+            matches!(variant, Variant::Tiled(shape, _) if shape.moves_registers());
+        match compiled.count(" registers") {
+            used if moves_registers && used != 168 && files[0].1.contains("setmaxnreg") => {
+                Err(failed(format!(
+                    "it starts with {used} registers a thread, and setmaxnreg would hang with any number but 168"
+                )))
+            }
+            _ => Ok(compiled),
+        }
     }
 }
 
@@ -163,14 +199,10 @@ mod tests {
         println!("NVRTC {:?} at {}", nvrtc.version, nvrtc.path.display());
         let complaint = |variant: Variant| {
             let log = nvrtc
-                .compile(variant, &options(variant, capability))
+                .compile(&Sources::shipped(), variant, &options(variant, capability))
                 .map_or_else(|error| error.to_string(), |compiled| compiled.log);
             let no_spills = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
-            // A block that moves registers between its roles hangs unless it starts with all of them.
-            let moves_registers = matches!(variant, Variant::Product { tile: Some(tile), .. } if tile.threads() == 384);
-            let clean = log.matches("spill stores").count() == 1
-                && log.contains(no_spills)
-                && (!moves_registers || log.contains("Used 168 registers"));
+            let clean = log.matches("spill stores").count() == 1 && log.contains(no_spills);
             (!clean || log.contains("warning") || log.contains("Performance Loss"))
                 .then(|| format!("{variant}: {log}"))
         };

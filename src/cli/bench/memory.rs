@@ -32,6 +32,8 @@ impl OffloadBench {
             (names.iter().map(load).collect::<Result<Vec<_>>>()?, iteration.options()?);
         let (settings, device) =
             (Settings { staging_bytes: self.staging.bytes(), ..kernel.settings() }, gpu.open()?);
+        let output = output.marked(&settings)?;
+        crate::cli::kernels::require_exact(&device, &options.iteration, &settings)?;
         let mut rows = Vec::new();
         for (name, model) in names.iter().zip(&models) {
             note(format!("timing {name}"));

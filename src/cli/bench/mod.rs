@@ -1,5 +1,6 @@
 //! `orthostep bench`
 
+mod layouts;
 mod memory;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use serde_json::json;
 use super::SUCCESS;
 use super::backend::Backend;
 use super::flags::{IterationFlags, KernelFlags, parse};
+use super::kernels;
 use super::output::{Output, note};
 use crate::lab::bench::{self, Record, Workloads};
 use crate::lab::{Model, forecast};
@@ -29,6 +31,10 @@ pub(super) enum Bench {
     Segments(memory::Segments),
     /// The host memory that offload takes, by phase, and pinned against ordinary allocations
     Host(memory::Host),
+    /// A forecast for several GPUs: the busiest rank's share timed alone, plus its traffic
+    Layouts(layouts::Layouts),
+    /// The host's time for the first step of 1,000 tensors, and to issue each later one
+    Latency(GpuFlag),
     /// The oracle's product, on one core and on all
     Oracle {
         /// f16 or bf16 [default: both]
@@ -91,6 +97,18 @@ impl Bench {
             Self::Offload(bench) => bench.run(output),
             Self::Segments(bench) => bench.run(output),
             Self::Host(bench) => bench.run(output),
+            Self::Layouts(bench) => bench.run(output),
+            Self::Latency(gpu) => {
+                let record = bench::latency::measure(
+                    &gpu.open()?,
+                    &Default::default(),
+                    &Default::default(),
+                )?;
+                output.record(&record);
+                let bench::latency::Record { tensors, first_step_ms, issue } = record;
+                output.text(format!("{tensors} tensors: {first_step_ms:.0} ms to build and take the first step, {:.3} ms to issue a later one", issue.ms));
+                Ok(SUCCESS)
+            }
             Self::Oracle { names } => {
                 oracle(if names.is_empty() { &[DType::F16, DType::Bf16] } else { names }, output)
             }
@@ -110,6 +128,8 @@ impl OnGpu {
         let workloads = names.iter().map(|name| load(name)).collect::<Result<Vec<_>>>()?;
         let options = self.iteration.options()?;
         let device = self.gpu.open()?;
+        let output = output.marked(&self.kernel.settings())?;
+        kernels::require_exact(&device, &options.iteration, &self.kernel.settings())?;
         let bench = bench::Bench::new(&device, options, self.kernel.settings());
         bench.missing_baseline().inspect(|error| note(format!("no baseline: {error}")));
 

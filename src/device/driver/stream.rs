@@ -67,7 +67,6 @@ impl Stream {
     }
 
     /// As [`Self::mark`], for [`Event::milliseconds_since`].
-    #[cfg(feature = "cli")]
     pub fn timestamp(&self) -> Result<Event> {
         self.record(CUevent_flags::CU_EVENT_DEFAULT)
     }
@@ -190,7 +189,6 @@ impl Event {
     }
 
     /// Both events must be finished timestamps.
-    #[cfg(feature = "cli")]
     pub fn milliseconds_since(&self, earlier: &Self) -> Result<f32> {
         // cudarc panics on a missing symbol, and this one came with CUDA 12.8.
         if super::version()? < (12, 8) {

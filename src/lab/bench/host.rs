@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::host::resident_bytes;
 use crate::lab::Array;
+use crate::lab::rig::on_each_rank;
 use crate::options::named;
 use crate::transport::Local;
 use crate::{
-    DType, Device, Error, Group, Offload, Optimizer, Options, Parameter, Placement, Result,
-    Settings, Sharding, Tensor,
+    DType, Device, Group, Offload, Optimizer, Options, Parameter, Placement, Result, Settings,
+    Sharding, Tensor,
 };
 
 pub const RANKS: usize = 8;
@@ -97,25 +98,6 @@ pub fn phases(device: &Device, form: Form, offload: Offload) -> Result<Phases> {
     }
     let pinned_bytes = optimizers.iter().map(|optimizer| optimizer.ledger().pinned_bytes).sum();
     Ok(Phases { pinned_bytes, resident_bytes: noted })
-}
-
-fn on_each_rank<T: Send, U: Send>(
-    own: Vec<T>,
-    work: impl Fn(usize, T) -> Result<U> + Sync,
-) -> Result<Vec<U>> {
-    std::thread::scope(|scope| {
-        let start = |(rank, own)| {
-            let work = &work;
-            std::thread::Builder::new().spawn_scoped(scope, move || work(rank, own))
-        };
-        let threads: Vec<_> = own.into_iter().enumerate().map(start).collect();
-        let threads = threads
-            .into_iter()
-            .map(|thread| thread.map_err(|error| Error::driver("starting a thread", error)));
-        threads
-            .map(|thread| thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }
 
 /// A pinned allocation against an ordinary one, each written once.

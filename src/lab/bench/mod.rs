@@ -2,6 +2,8 @@
 
 mod cublas;
 pub mod host;
+pub mod latency;
+pub mod layouts;
 pub mod offload;
 pub mod segments;
 mod timing;
@@ -15,7 +17,8 @@ use ndarray::Array2;
 use orthostep_oracle::Format;
 use orthostep_oracle::tensor_core::{Part, product};
 use serde::Serialize;
-use timing::{Timing, time};
+pub use timing::Timing;
+pub(crate) use timing::{time, time_for};
 pub use workloads::Workloads;
 
 use super::{Array, Model, Rig};
@@ -23,7 +26,7 @@ use crate::{DType, Device, Error, Options, Orthogonalizer, Result, Settings, Ten
 
 /// An H100's f16 rate when it is held for seconds, and its memory's bandwidth.
 const H100_FLOPS_A_SECOND: f64 = 658e12;
-const H100_BYTES_A_SECOND: f64 = 3.02e12;
+pub(super) const H100_BYTES_A_SECOND: f64 = 3.02e12;
 
 /// A batch: matrices, rows, columns.
 pub type Shape = [usize; 3];
@@ -129,7 +132,7 @@ impl Bench {
 }
 
 /// The larger of the Gram method's five steps at an H100's rate, and the fewest bytes at its bandwidth.
-fn floor_ms(batches: &[Shape], bytes_an_element: f64) -> f64 {
+pub(super) fn floor_ms(batches: &[Shape], bytes_an_element: f64) -> f64 {
     let (mut flops, mut elements) = (0.0, 0.0);
     for [count, rows, columns] in batches.iter().map(|batch| batch.map(|size| size as f64)) {
         let (short, long) = (rows.min(columns), rows.max(columns));

@@ -18,8 +18,25 @@ pub struct Timing {
     pub runs: usize,
 }
 
+impl Timing {
+    /// Of one or more times.
+    pub(crate) fn of(mut times: Vec<f64>) -> Self {
+        times.sort_by(f64::total_cmp);
+        let percentile = |percent: usize| (times[times.len() * percent / 100] * 1e4).round() / 1e4;
+        Self { ms: percentile(50), spread_ms: [percentile(10), percentile(90)], runs: times.len() }
+    }
+}
+
 /// Runs back to back, with an event between each two.
-pub(super) fn time(device: &Device, mut run: impl FnMut() -> Result<()>) -> Result<Timing> {
+pub(crate) fn time(device: &Device, run: impl FnMut() -> Result<()>) -> Result<Timing> {
+    time_for(device, SECONDS, run)
+}
+
+pub(crate) fn time_for(
+    device: &Device,
+    seconds: f64,
+    mut run: impl FnMut() -> Result<()>,
+) -> Result<Timing> {
     let stream =
         device.stream().ok_or_else(|| Error::option("backend", "this benchmark needs cuda"))?;
     run()?;
@@ -27,7 +44,7 @@ pub(super) fn time(device: &Device, mut run: impl FnMut() -> Result<()>) -> Resu
     let started = Instant::now();
     run()?;
     stream.synchronize()?;
-    let runs = ((SECONDS / started.elapsed().as_secs_f64()) as usize).clamp(3, 2000);
+    let runs = ((seconds / started.elapsed().as_secs_f64()) as usize).clamp(3, 2000);
 
     (0..runs).try_for_each(|_| run())?;
     let mut marks = vec![stream.timestamp()?];
@@ -36,11 +53,6 @@ pub(super) fn time(device: &Device, mut run: impl FnMut() -> Result<()>) -> Resu
         marks.push(stream.timestamp()?);
     }
     stream.synchronize()?;
-    let mut times = marks
-        .windows(2)
-        .map(|pair| pair[1].milliseconds_since(&pair[0]))
-        .collect::<Result<Vec<_>>>()?;
-    times.sort_by(f32::total_cmp);
-    let percentile = |percent: usize| (f64::from(times[runs * percent / 100]) * 1e4).round() / 1e4;
-    Ok(Timing { ms: percentile(50), spread_ms: [percentile(10), percentile(90)], runs })
+    let times = marks.windows(2).map(|pair| pair[1].milliseconds_since(&pair[0]).map(f64::from));
+    times.collect::<Result<_>>().map(Timing::of)
 }

@@ -5,12 +5,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
-use serde::de::{self, DeserializeOwned, MapAccess, Visitor};
+use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::{Entry, Model};
 use crate::lab::files::TensorFile;
 use crate::model::checked_len;
+use crate::text::read_json;
 use crate::{DType, Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -85,24 +86,6 @@ fn headers(path: &Path) -> Result<Vec<Entry>> {
         Some(Entry { dtype, ..Entry::new(name, &info.shape) })
     });
     Ok(entries.collect())
-}
-
-/// Reads UTF-8 with or without a byte-order mark, and the UTF-16 that Windows tools write.
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let bytes = std::fs::read(path).map_err(|error| Error::file(path, error))?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes.clone()).ok(),
-    };
-    let text = text.ok_or_else(|| {
-        Error::file(path, "it is neither UTF-8 nor UTF-16 with a byte-order mark")
-    })?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| Error::file(path, error))
 }
 
 /// An object from names to shapes. It is read by hand to keep its order, and any name given twice.

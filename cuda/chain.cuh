@@ -1,0 +1,25 @@
+// The arguments of both Hopper product kernels: products that run one after another on each matrix
+// of a batch. src/backend/cuda/chain.rs writes them.
+#pragma once
+#include "box.cuh"
+
+constexpr int MAX_BUFFERS = 12, MAX_PRODUCTS = 48;
+
+struct Maps {
+  TensorMap of[MAX_BUFFERS];
+};
+
+struct alignas(8) Tile {
+  int row, column;
+};
+
+struct Chain {
+  Product products[MAX_PRODUCTS];
+  u32 count, batch;
+  u32 window;             // Tiled: the matrices that go through the products together.
+  u32 kept;               // Resident: NONE, or the map that a last symmetric result is stored to.
+  const Tile* tiles;      // Tiled: each product's, for one matrix.
+  u32* counters;          // Tiled: tickets drawn, then each matrix's results. Zero between launches.
+  const float2* factors;  // Resident: null, or each matrix's. The first X is then still d, in bf16.
+  char* spare;            // The `scratch_bytes` of launch.json, for experiments.
+};

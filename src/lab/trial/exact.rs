@@ -1,0 +1,129 @@
+//! One element of an operation's result in f64, from the same inputs.
+
+use half::bf16;
+
+use super::course::{CLIP_FACTOR, Course};
+use super::desk::Desk;
+use super::results::{Quantity, Spot};
+use crate::kernel::BLOCK;
+use crate::plan::{Arena, Matrices, Place, Role, Slot, Span, Work};
+use crate::{DType, Error, Result};
+
+/// The terms whose sum it is. `before` has the operation's inputs, and `after` its right results.
+pub(super) fn terms(
+    course: &Course,
+    work: &Work,
+    quantity: Quantity,
+    spot: Spot,
+    [before, after]: [&Desk; 2],
+) -> Result<Vec<f64>> {
+    let Spot { matrix, coordinate: [row, column], .. } = spot;
+    let (width, len) = (course.shape.columns, course.shape.rows * course.shape.columns);
+    let at = |place: Place| {
+        let start = place.start
+            + column
+            + row * if place.columns == place.stride { width } else { place.stride };
+        before.values(Place::consecutive(place.slot, start), 1).map(|values| values[0])
+    };
+    let state = |span: &Span, role| at(span.place(role));
+    let squares = |desk: &Desk, d: Place| {
+        let block = Place { start: d.start + column * BLOCK, ..d };
+        Ok(desk.values(block, BLOCK.min(len - column * BLOCK))?.iter().map(|d| d * d).collect())
+    };
+
+    Ok(match work {
+        Work::Momentum(items) => {
+            let (item, rates) = (&items[matrix], course.rates[items[matrix].span.tensor]);
+            if let (Quantity::BlockSums, Some(d)) = (quantity, item.direction) {
+                return squares(after, d);
+            }
+            let (mu, taken) =
+                (f64::from(rates.mu), f64::from(rates.gain) * state(&item.span, Role::Gradient)?);
+            let kept = mu * state(&item.span, Role::Momentum)?;
+            if quantity == Quantity::Direction {
+                vec![mu * kept, mu * taken, taken]
+            } else {
+                vec![kept, taken]
+            }
+        }
+        Work::SumSquares(items) => return squares(before, items[matrix].source),
+        Work::Norms(norms) => {
+            let sum: f64 =
+                before.sums(norms.sums + 8 * matrix * norms.blocks, norms.blocks)?.iter().sum();
+            vec![if column == 0 { 1.0 } else { 1.0 / sum.sqrt().max(norms.eps) }]
+        }
+        Work::Normalise { moves, factors, .. } => {
+            let pair = Place::consecutive(
+                Slot::Workspace(Arena::Scratch, DType::F32),
+                factors / 4 + 2 * matrix,
+            );
+            vec![
+                bf16::from_f64(at(moves[matrix].source)?).to_f64()
+                    * before.values(pair, 2)?.iter().product::<f64>(),
+            ]
+        }
+        Work::Copy(moves) => vec![at(moves[matrix].source)?],
+        Work::Product(product) => {
+            let depth = product.shape().depth;
+            let line = |operand: Matrices, outer: usize, transposed: bool| {
+                let Place { slot, start, stride, .. } = operand.matrix(matrix);
+                let down = Place { slot, start: start + outer, columns: 1, stride };
+                after.values(
+                    if transposed {
+                        down
+                    } else {
+                        Place::consecutive(slot, start + outer * stride)
+                    },
+                    depth,
+                )
+            };
+            let [a_transposed, b_transposed] = product.form.transposed();
+            let (a, b) =
+                (line(product.a, row, a_transposed)?, line(product.b, column, b_transposed)?);
+            let mut terms: Vec<f64> =
+                a.iter().zip(b).map(|(a, b)| f64::from(product.alpha) * a * b).collect();
+            if let Some((beta, c)) = product.c {
+                let start = c.matrix(matrix).start + row * c.stride + column;
+                terms
+                    .push(f64::from(beta) * after.values(Place::consecutive(c.slot, start), 1)?[0]);
+            }
+            let shift = product.shifted.filter(|_| quantity == Quantity::Shifted && row == column);
+            terms.extend(shift.map(|(shift, _)| f64::from(shift)));
+            terms
+        }
+        Work::Update(items) => {
+            let (item, rates) = (&items[matrix], course.rates[items[matrix].span.tensor]);
+            vec![
+                f64::from(rates.decay) * state(&item.span, Role::Weight)?,
+                -rates.lr * item.scale * at(item.source)?,
+            ]
+        }
+        Work::AdamW(spans) => {
+            let (span, rates) = (&spans[matrix], course.rates[spans[matrix].tensor]);
+            let [gain, beta2, gain2, correction, eps, decay] =
+                [rates.gain, rates.beta2, rates.gain2, rates.correction, rates.eps, rates.decay]
+                    .map(f64::from);
+            let g = state(span, Role::Gradient)?;
+            let m = [(1.0 - gain) * state(span, Role::Momentum)?, gain * g];
+            let v = [beta2 * state(span, Role::Variance)?, gain2 * g * g];
+            let rate = rates.lr / ((v[0] + v[1]).sqrt() / correction + eps);
+            match quantity {
+                Quantity::State(Role::Momentum) => m.into(),
+                Quantity::State(Role::Variance) => v.into(),
+                _ => vec![decay * state(span, Role::Weight)?, -rate * m[0], -rate * m[1]],
+            }
+        }
+        Work::QkClip(items) => {
+            vec![f64::from(CLIP_FACTOR) * state(&items[matrix].span, Role::Weight)?]
+        }
+        Work::Reduce(reduce) => {
+            let term = |rank: usize| {
+                at(Place { start: reduce.source.start + rank * reduce.stride, ..reduce.source })
+            };
+            (0..reduce.terms)
+                .map(|rank| Ok(term(rank)? / f64::from(reduce.divisor)))
+                .collect::<Result<_>>()?
+        }
+        other => return Err(Error::Plan(format!("{} has no result", other.name()))),
+    })
+}

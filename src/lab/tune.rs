@@ -1,0 +1,187 @@
+//! Searches the choices for one batch, one at a time, keeping the best so far.
+
+use super::Array;
+use super::bench::{time, time_for};
+use super::mirror::Mirrors;
+use crate::backend::cuda::lowering::Lowering;
+use crate::backend::cuda::{cache, card_of};
+use crate::kernel::{BatchShape, Choice, Kit, ResidentShape, TileShape, Tuned};
+use crate::plan::plan_orthogonalize;
+use crate::{
+    DType, Device, Error, Iteration, Orthogonalizer, ProductKernel, Result, Settings, Tensor,
+};
+
+/// Of a candidate's warm-up, and again of its runs. The winner and the rule are then timed in full.
+const SECONDS: f64 = 0.06;
+/// A smaller gain may be noise.
+const LEAST_GAIN: f64 = 1.01;
+
+/// Hears of each candidate, with its time, or `None` if its bits differ.
+type Listener<'a> = &'a mut dyn FnMut(Choice, Option<f64>);
+
+pub(crate) struct Search<'a> {
+    device: &'a Device,
+    kit: &'a Kit,
+    iteration: &'a Iteration,
+    shape: BatchShape,
+    /// So that the batch is iterated whole.
+    settings: Settings,
+    input: Tensor,
+    expected: Tensor,
+    output: Tensor,
+    mirrors: Mirrors,
+}
+
+impl<'a> Search<'a> {
+    /// The bits to match are those of the simple kernel. If the kit is `inexact`, they are its own by rule.
+    pub fn new(
+        device: &'a Device,
+        kit: &'a Kit,
+        iteration: &'a Iteration,
+        shape: BatchShape,
+        inexact: bool,
+    ) -> Result<Self> {
+        let size = [shape.batch, shape.rows, shape.columns];
+        let input = Array::noise(DType::Bf16, &size, 0, 1.0).upload(device)?;
+        let (expected, output) = (
+            Tensor::zeros(device, iteration.operand, &size)?,
+            Tensor::zeros(device, iteration.operand, &size)?,
+        );
+        let settings = Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() };
+        let reference = if inexact { kit.clone() } else { Kit::shipped(ProductKernel::Simple) };
+        Orthogonalizer::with_kit(device, iteration.clone(), reference, settings.clone())?
+            .run(&input, &expected)?;
+        Ok(Self {
+            device,
+            kit,
+            iteration,
+            shape,
+            settings,
+            input,
+            expected,
+            output,
+            mirrors: Mirrors::new(device),
+        })
+    }
+
+    /// An entry whose choice is empty, if nothing beats the rule.
+    pub fn run(&mut self, listener: Listener) -> Result<Tuned> {
+        let (rule, mut best, mut tried) = (Choice::default(), None, Vec::new());
+        for round in 0..4 {
+            let mut candidates = self.candidates(round, best.map_or(rule, |(choice, _)| choice));
+            candidates.retain(|choice| !tried.contains(choice));
+            for choice in self.compiled(candidates)? {
+                let ms = self.measure(choice, Some(SECONDS))?;
+                listener(choice, ms);
+                tried.push(choice);
+                best = best
+                    .into_iter()
+                    .chain(ms.map(|ms| (choice, ms)))
+                    .min_by(|a, b| a.1.total_cmp(&b.1));
+            }
+        }
+        let none = || {
+            Error::option("kernels", format!("no choice for {} gives the right bits", self.shape))
+        };
+        let (choice, _) = best.ok_or_else(none)?;
+        let (ms, default_ms) = (self.measure(choice, None)?, self.measure(rule, None)?);
+        let gains =
+            ms.is_some_and(|ms| default_ms.is_none_or(|default| default >= LEAST_GAIN * ms));
+        let (choice, ms) = if gains { (choice, ms) } else { (rule, default_ms) };
+        let BatchShape { batch, rows, columns } = self.shape;
+        Ok(Tuned {
+            shape: [batch, rows, columns],
+            choice,
+            ms,
+            default_ms,
+            device: self.device.gpu().map(|gpu| gpu.name.clone()),
+        })
+    }
+
+    /// The tile and the cluster, then the window, then the order, and then the stages.
+    fn candidates(&self, round: usize, best: Choice) -> Vec<Choice> {
+        let BatchShape { batch, rows, columns } = self.shape;
+        let tile = best.kernel.and_then(TileShape::of);
+        match round {
+            0 => {
+                let resident =
+                    ResidentShape::of(rows, columns).map(|_| Choice::of(ProductKernel::Resident));
+                let tiled =
+                    ProductKernel::ALL.iter().filter(|&&kernel| TileShape::of(kernel).is_some());
+                let tiled = tiled.flat_map(|&kernel| {
+                    [1, 2].map(|cluster| Choice { cluster: Some(cluster), ..Choice::of(kernel) })
+                });
+                [best].into_iter().chain(resident).chain(tiled).collect()
+            }
+            1 if best.kernel != Some(ProductKernel::Resident) => {
+                let windows = [0, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]
+                    .into_iter()
+                    .filter(|&window| window <= batch / 2);
+                windows
+                    .chain([batch])
+                    .map(|window| Choice { window: Some(window), ..best })
+                    .collect()
+            }
+            2 => {
+                let bands = [512, 1024, 4096, 1 << 16]
+                    .into_iter()
+                    .filter(|&band| rows > band.min(2048) && rows.min(columns) > 512);
+                bands.map(|band| Choice { band_rows: Some(band), ..best }).collect()
+            }
+            3 => {
+                let usual = tile
+                    .map(|tile| tile.stages)
+                    .or(ResidentShape::of(rows, columns).map(|shape| shape.stages));
+                let others = usual.into_iter().flat_map(|usual| [usual - 2, usual - 1, 2 * usual]);
+                others.map(|stages| Choice { stages: Some(stages), ..best }).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn kit_with(&self, choice: Choice) -> Kit {
+        let mut kit = self.kit.clone();
+        kit.launching.choice = choice.or(kit.launching.choice);
+        kit
+    }
+
+    /// Those that fit the card. Their kernels compile side by side.
+    fn compiled(&self, mut candidates: Vec<Choice>) -> Result<Vec<Choice>> {
+        let gpu = self.device.gpu().ok_or_else(|| Error::option("backend", "tuning needs cuda"))?;
+        let BatchShape { batch, rows, columns } = self.shape;
+        let plan =
+            plan_orthogonalize([batch, rows, columns], self.iteration, &self.settings, [false; 2]);
+        let mut variants = std::collections::HashSet::new();
+        candidates.retain(|&choice| {
+            let lowered = Lowering::new(card_of(gpu), &self.kit_with(choice)).lower(&plan);
+            lowered
+                .map(|lowered| variants.extend(lowered.all().map(|launch| launch.variant)))
+                .is_ok()
+        });
+        cache::load(gpu, &self.kit.sources, variants).map(|_| candidates)
+    }
+
+    /// `None` if its bits differ after its last run.
+    fn measure(&mut self, choice: Choice, seconds: Option<f64>) -> Result<Option<f64>> {
+        let (device, input, expected, output) =
+            (self.device, &self.input, &self.expected, &self.output);
+        let mut orthogonalizer = Orthogonalizer::with_kit(
+            device,
+            self.iteration.clone(),
+            self.kit_with(choice),
+            self.settings.clone(),
+        )?;
+        device.fill(output.memory(), 0xff)?;
+        let run = || orthogonalizer.run(input, output);
+        let timing = match seconds {
+            Some(seconds) => time_for(device, seconds, run),
+            None => time(device, run),
+        }?;
+        let equal = self.mirrors.look(
+            [expected.memory(), output.memory()],
+            output.byte_range(),
+            |a, b| a == b,
+        )?;
+        Ok(equal.then_some(timing.ms))
+    }
+}

@@ -1,0 +1,54 @@
+//! Reads the text files that users write.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// UTF-8 with or without a byte-order mark, or the UTF-16 that Windows tools write. Lines end in `\n`.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let refuse = |reason: &dyn ToString| Error::file(path, reason.to_string());
+    // Opening a pipe can wait for ever.
+    if !path.metadata().map_err(|error| refuse(&error))?.is_file() {
+        return Err(refuse(&"not a regular file"));
+    }
+    let bytes = std::fs::read(path).map_err(|error| refuse(&error))?;
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    let text = text.filter(|text| !text.contains('\0'));
+    let text =
+        text.ok_or_else(|| refuse(&"it is neither UTF-8 nor UTF-16 with a byte-order mark"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).map_err(|error| Error::file(path, error))
+}
+
+/// A JSON object whose `format` is this one, in `version` 1.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, format: &str) -> Result<T> {
+    #[derive(Deserialize)]
+    #[serde(expecting = "an object with a format and a version")]
+    struct Label {
+        format: String,
+        version: u64,
+    }
+    let refuse = |reason| Err(Error::file(path, reason));
+    match read_json(path)? {
+        Label { format: found, .. } if found != format => {
+            refuse(format!("its format is {found:?}, not {format:?}"))
+        }
+        Label { version: 1, .. } => read_json(path),
+        Label { version, .. } => {
+            refuse(format!("it has version {version}, and this release reads version 1"))
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Edited kernels and tuning tables, as a researcher meets them.
+
+use std::fs;
+
+use rstest::rstest;
+use serde_json::{Value, json};
+
+use crate::command::Folder;
+use crate::support::*;
+
+/// With the kernels in `k`, and some of their text replaced.
+fn edited(edits: &[(&str, &str, &str)]) -> Folder {
+    let folder = Folder::new();
+    folder.run("kernels export k --json").records();
+    for (file, old, new) in edits {
+        let path = folder.path("k").join(file);
+        let text = fs::read_to_string(&path).unwrap();
+        assert_says(&text, &[old]);
+        fs::write(path, text.replacen(old, new, 1)).unwrap();
+    }
+    folder
+}
+
+#[track_caller]
+fn assert_fails(finished: Finished, words: &[&str]) {
+    assert_says(finished.stderr, words);
+    assert_eq!(finished.status, Some(2));
+}
+
+#[test]
+fn an_export_never_overwrites_an_edit() {
+    let folder = edited(&[]);
+    folder.run("kernels export k --json").records();
+    fs::write(folder.path("k/update.cu"), "mine").unwrap();
+    assert_fails(folder.run("kernels export k"), &["update.cu", "would be lost"]);
+    assert_eq!(folder.read("k/update.cu"), b"mine");
+}
+
+#[test]
+fn edited_kernels_are_never_passed_over_in_silence() {
+    let folder = edited(&[]);
+    for backend in ["cpu", "oracle"] {
+        assert_fails(
+            folder.run(&format!("step --model tiny-moe --kernel-dir k --backend {backend}")),
+            &["cuda"],
+        );
+    }
+    fs::remove_file(folder.path("k/norms.cu")).unwrap();
+    assert_fails(folder.run("kernels check --kernel-dir k"), &["norms.cu", "missing"]);
+}
+
+#[rstest]
+#[case(r#""stages": null"#, r#""stages": 1"#, "from 2 to 32")]
+#[case(r#""stages""#, r#""stage""#, "unknown field `stage`")]
+#[case(r#""kernel": null"#, r#""kernel": "9x9""#, "not one of")]
+#[case(r#""version": 1"#, r#""version": 2"#, "version 2")]
+#[case("{", "", "line")]
+fn a_bad_launch_file_is_named(#[case] old: &str, #[case] new: &str, #[case] cause: &str) {
+    assert_fails(
+        edited(&[("launch.json", old, new)]).run("kernels check --kernel-dir k"),
+        &["launch.json", cause],
+    );
+}
+
+/// A table in the first format. Every release must read it.
+const TABLE: &str = r#"{"format": "orthostep-tuning", "version": 1, "entries": [
+    {"shape": [2, 1024, 1024], "choice": {"kernel": "64x64", "stages": 4, "cluster": 2, "band_rows": 512, "window": 1, "blocks": null},
+     "ms": 1.0, "default_ms": 2.0, "device": "a card"}
+]}"#;
+
+#[test]
+fn a_tuning_table_changes_the_launches_however_it_was_saved() {
+    let folder = Folder::new();
+    fs::write(folder.path("model.json"), r#"{"experts.w": [3, 1024, 1024]}"#).unwrap();
+    let tables = |flags: &str| {
+        folder.run(&format!("plan --json --model model.json {flags}")).records()[1]["ledger"]["table_bytes"].clone()
+    };
+    let windows = format!("\u{feff}{}", TABLE.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let found = [TABLE.as_bytes(), windows.as_bytes(), &utf16].map(|bytes| {
+        fs::write(folder.path("table"), bytes).unwrap();
+        tables("--tuning table")
+    });
+    assert!(found.iter().all(|bytes| *bytes == found[0] && *bytes != tables("")));
+}
+
+#[rstest]
+#[case("\"cluster\": 2", "\"cluster\": 3", "from 1 to 2")]
+#[case("[2, 1024, 1024]", "[0, 1024, 1024]", "at least 1")]
+#[case("[2, 1024, 1024]", "[1024, 1024]", "length")]
+#[case("orthostep-tuning", "other", "its format")]
+#[case("\n]}", "", "EOF")]
+fn a_bad_tuning_table_is_named(#[case] old: &str, #[case] new: &str, #[case] cause: &str) {
+    let folder = Folder::new();
+    fs::write(folder.path("table.json"), TABLE.replace(old, new)).unwrap();
+    assert_fails(
+        folder.run("step --model tiny-moe --backend cpu --tuning table.json"),
+        &["table.json", cause],
+    );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_edits_with_no_gpu_and_names_their_faults() {
+    let run = |folder: &Folder| {
+        let mut command = orthostep("kernels check --json 4x64x64 --kernel-dir k");
+        Finished::of(command.current_dir(folder.path("")).env("CUDA_VISIBLE_DEVICES", ""))
+    };
+    let records = run(&edited(&[(
+        "launch.json",
+        r#""extra_shared_bytes": 0"#,
+        r#""extra_shared_bytes": 512"#,
+    )]))
+    .records();
+    assert!(
+        records
+            .iter()
+            .all(|record| record["verdict"] == "not run" && record["registers"].as_u64() > Some(8))
+    );
+    let resident = records.iter().filter(|record| record["kernel"] == "resident");
+    assert_eq!(
+        resident.map(|record| record["shared_bytes"].clone()).collect::<Vec<_>>(),
+        [74_752, 75_264]
+    );
+    assert_fails(
+        run(&edited(&[("tree_sum.cuh", "#pragma once", "oops")])),
+        &["k/tree_sum.cuh(2)", "error"],
+    );
+}
+
+/// The edited kernels whose verdict is not "equal".
+fn findings(finished: &Finished) -> Vec<Value> {
+    let records = finished.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    records.filter(|record| record["verdict"] != "equal").collect()
+}
+
+#[rstest]
+#[case("guard", "fabsf(g[i])", "g[i]", "guard")]
+#[case("momentum", "fmaf(rates.mu, m[i], taken) :", "fmaf(rates.mu, taken, m[i]) :", "momentum")]
+#[case("sum_squares", "source.load(d);", "source.load(d), d[3] = 0;", "sum_squares")]
+#[case("norms", "block < blocks;", "block + 1 < blocks;", "norms")]
+#[case("normalise", "factors[matrix]", "factors[0]", "normalise")]
+#[case("copy", "canonical(values[i])", "fabsf(values[i])", "copy")]
+#[case("update", "w[i] * rates.decay", "w[i]", "update")]
+#[case("adamw", "sqrtf(v[i])", "v[i]", "adamw")]
+#[case("qk_clip", "w[i] *= factor", "w[i] /= factor", "qk_clip")]
+#[case("reduce", "u32 rank = 1", "u32 rank = 2", "reduce")]
+#[case(
+    "product",
+    "if (product.c == NONE) {",
+    "if (product.form == APPLY) outbox.pieces[0][0] = 0;\n else if (product.c == NONE) {",
+    "iteration 2, X = Q·X"
+)]
+#[case(
+    "resident",
+    "write_to(shared.squares[product.d], -0.0f)",
+    "write_to(shared.squares[product.d], product.shift)",
+    "iteration 1, Z = c·(R·R) + b·R"
+)]
+#[case("product_simple", "+ product.shift", "- product.shift", "iteration 1, Z = c·(R·R) + b·R")]
+#[ignore = "needs a GPU"]
+fn cuda_locates_a_fault_in_each_kernel(
+    #[case] kernel: &str,
+    #[case] old: &str,
+    #[case] new: &str,
+    #[case] stage: &str,
+) {
+    let folder = edited(&[(&format!("{kernel}.cu"), old, new)]);
+    let shape = match kernel {
+        "product" => "40x512x1024",
+        "product_simple" => "3x100x200 --product simple",
+        _ => "3x100x200",
+    };
+    let finished = folder.run(&format!("kernels check --json --kernel-dir k {shape}"));
+    let [found] = &findings(&finished)[..] else {
+        panic!("{}{}", finished.stdout, finished.stderr)
+    };
+    assert_eq!(
+        [&found["build"], &found["kernel"], &found["finding"]["stage"]],
+        ["edited", kernel, stage]
+    );
+    assert_eq!(finished.status, Some(1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_marks_what_inexact_kernels_touch() {
+    let folder = edited(&[("product.cuh", "fmaf(alpha, sum, beta * c)", "alpha * sum + beta * c")]);
+    let check = "kernels check --json --kernel-dir k 9x100x200";
+    assert_eq!(folder.run(check).status, Some(1));
+    let judged = folder.run(&format!("{check} --inexact"));
+    assert_eq!((judged.status, &findings(&judged)[0]["inexact"]), (Some(0), &json!(true)));
+    assert!(findings(&judged)[0]["finding"]["accuracy"]["error"][1].as_f64() < Some(0.01));
+
+    let step = "step --json --model tiny-moe";
+    assert_fails(folder.run(&format!("{step} --kernel-dir k")), &["--inexact", "iteration"]);
+    for (flags, mark) in [
+        ("--kernel-dir k --inexact --save a", json!(true)),
+        ("--resume a --backend cpu --save b", json!(true)),
+        ("--resume b", json!(true)),
+        ("", Value::Null),
+    ] {
+        assert_eq!(folder.run(&format!("{step} {flags}")).records()[0]["inexact"], mark, "{flags}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_tuning_drops_wrong_candidates_and_saves_a_table_that_loads() {
+    let fault = "if (CONSUMERS == 1) d[0] = 0;\n    const bool diagonal";
+    let folder = edited(&[("outbox.cuh", "const bool diagonal", fault)]);
+    let records = folder.run("tune --json 2x200x300 --kernel-dir k --out table").records();
+    let is_right = |tile: &str| {
+        let of_tile = records.iter().filter(|record| {
+            record["candidate"].as_str().is_some_and(|name| name.starts_with(tile))
+        });
+        of_tile.map(|record| record["equal"] == true).reduce(|a, b| a && b).unwrap()
+    };
+    assert_eq!(["64x64", "128x128"].map(is_right), [false, true]);
+    fs::write(folder.path("model.json"), r#"{"experts.w": [2, 200, 300]}"#).unwrap();
+    let [tuned, usual] = ["--tuning table", ""].map(|flags| {
+        folder.run(&format!("step --json --model model.json {flags}")).records().remove(0)
+    });
+    assert_eq!(tuned["digest"], usual["digest"]);
+    assert_says(&tuned["kernels"], &["wgmma 128x"]);
+}
