@@ -1,41 +1,48 @@
 #!/usr/bin/env python3
 """Time orthostep and its peers in one run, or print the ratios of a run that was recorded.
 
-    compare.py run ORTHOSTEP RECORD    ORTHOSTEP is the command; RECORD gets every JSON line
+    compare.py run ORTHOSTEP RECORD [SET ...]    ORTHOSTEP is the command; RECORD gets the lines
     compare.py show RECORD
 
+The sets are those of workloads.json: orthogonalize, step and others. The default is the first two.
 The peers need PyTorch and gram-newton-schulz: see pack-peers.sh.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
-JOBS = ("orthogonalize", "step")
+WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 
 
-def run(orthostep: str, record: Path) -> None:
+def run(orthostep: str, record: Path, sets: list[str]) -> None:
+    os.environ.setdefault("ORTHOSTEP_RUN", uuid.uuid4().hex[:12])
     peers = [sys.executable, str(Path(__file__).with_name("peers.py"))]
     with record.open("w") as file:
-        for job in JOBS:
-            for command in ([*peers, job], [orthostep, "bench", job, "--json"]):
-                printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
-                lines = printed.stdout.splitlines(keepends=True)
+        for name in sets:
+            arguments = ["step" if name == "step" else "orthogonalize", *WORKLOADS[name]]
+            for command in (peers, [orthostep, "--json", "bench"]):
+                printed = subprocess.check_output([*command, *arguments], text=True)
+                lines = printed.splitlines(keepends=True)
                 file.writelines(line for line in lines if line.startswith("{"))
                 file.flush()
 
 
 def show(record: Path) -> None:
     lines = [json.loads(line) for line in record.read_text().splitlines()]
-    for job in JOBS:
-        print(f"\n| {job} | ms | Best peer | Its ms | Speed-up | Floor, ms | Workspace, MiB |")
+    for name, workloads in WORKLOADS.items():
+        of_set = [line for line in lines if "peer" in line and line["workload"] in workloads]
+        if not of_set:
+            continue
+        print(f"\n| {name} | ms | Best peer | Its ms | Speed-up | Floor, ms | Workspace, MiB |")
         print("|---|--:|---|--:|--:|--:|--:|")
-        of_job = [line for line in lines if line["job"] == job]
         speed_ups = []
-        for ours in (line for line in of_job if line["peer"] == "orthostep"):
-            peers = (p for p in of_job if p["workload"] == ours["workload"] and p is not ours)
+        for ours in (line for line in of_set if line["peer"] == "orthostep"):
+            peers = (p for p in of_set if p["workload"] == ours["workload"] and p is not ours)
             best = min(peers, key=lambda peer: peer["ms"])
             speed_ups.append(best["ms"] / ours["ms"])
             theirs = f" (peer: {best['workspace_mib']:.0f})" if "workspace_mib" in best else ""
@@ -49,8 +56,8 @@ def show(record: Path) -> None:
 
 def main() -> None:
     match sys.argv[1:]:
-        case ["run", orthostep, record]:
-            run(orthostep, Path(record))
+        case ["run", orthostep, record, *sets] if set(sets) <= set(WORKLOADS):
+            run(orthostep, Path(record), sets or ["orthogonalize", "step"])
             show(Path(record))
         case ["show", record]:
             show(Path(record))

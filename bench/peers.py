@@ -11,6 +11,7 @@ and are then timed one at a time on an otherwise idle GPU.
 
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -68,7 +69,7 @@ def cublas_newton_schulz(x: torch.Tensor) -> torch.Tensor:
 def prepare_orthogonalize(name: str) -> Measurements:
     from gram_newton_schulz import GramNewtonSchulz
 
-    _, rows, cols = shape = WORKLOADS["orthogonalize"][name]
+    _, rows, cols = shape = (WORKLOADS["orthogonalize"] | WORKLOADS["others"])[name]
     x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
     gns = partial(
         GramNewtonSchulz,
@@ -133,7 +134,13 @@ def measure(job: str, name: str, compiled: Barrier, gpu: Lock) -> None:
     with gpu:
         for peer, run in measurements.items():
             figures = {key: round(value, 4) for key, value in run().items()}
-            print(json.dumps({"job": job, "workload": name, "peer": peer, **figures}), flush=True)
+            record = {"format": 1, "job": job, "workload": name, "peer": peer, **figures}
+            environment = {
+                "device": torch.cuda.get_device_name(),
+                "run": os.environ.get("ORTHOSTEP_RUN"),
+                "torch": torch.__version__,
+            }
+            print(json.dumps({**record, "environment": environment}), flush=True)
             torch.cuda.empty_cache()
         torch._dynamo.reset()
         torch.cuda.empty_cache()

@@ -14,16 +14,17 @@ struct alignas(128) TensorMap {
 // l / 4 + 8·(i % 2), and columns 2·(l % 4) + 8·(i / 2) and the next.
 using Fragment = u32[16];
 
-// Read anew at each use. Otherwise the compiler keeps every address that follows from it in a register.
-DEVICE u32 thread() {
-  u32 index;
+// Where registers are short it is read anew at each use, or the compiler would keep every address that
+// follows from it in one.
+DEVICE u32 thread_in_warpgroup() {
+  u32 index = threadIdx.x;
+#if MOVES_REGISTERS
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
+#endif
+  return index % 128;
 }
 
-DEVICE int lane() { return thread() % 32; }
-
-DEVICE int first_row_of_warp() { return thread() % 128 / 32 * 16; }
+DEVICE int lane() { return thread_in_warpgroup() % 32; }
 
 // A piece in shared memory, with the 128-byte swizzle.
 struct alignas(1024) Box {
@@ -55,38 +56,41 @@ struct alignas(1024) Box {
 
   template <bool TRANSPOSE>
   DEVICE void read(Fragment& fragment) const {
+    const u32 thread = thread_in_warpgroup();
 #pragma unroll
-    for (int i = 0; i < 4; i++) load_matrices<TRANSPOSE>(fragment + 4 * i, address<TRANSPOSE>(i));
+    for (int i = 0; i < 4; i++) load_matrices<TRANSPOSE>(fragment + 4 * i, address<TRANSPOSE>(thread, i));
   }
 
   template <bool TRANSPOSE>
   DEVICE void write(const Fragment& fragment) {
+    const u32 thread = thread_in_warpgroup();
 #pragma unroll
-    for (int i = 0; i < 4; i++) write_quarter<TRANSPOSE>(fragment + 4 * i, i);
+    for (int i = 0; i < 4; i++) write_quarter<TRANSPOSE>(fragment + 4 * i, thread, i);
   }
 
   // A·B need not be symmetric to the bit, so a piece on the diagonal takes its upper half from its
   // lower. The shift is added to that diagonal's first rows. One of -0 changes nothing.
   DEVICE void write_symmetric(const Fragment& fragment, float shift = -0.0f, int rows = SIDE) {
-    const int own = uniform(first_row_of_warp() / 16);
+    const int thread = thread_in_warpgroup(), lane = thread % 32, own = uniform(thread / 32);
     u32 pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      if (i < own) write_quarter<false>(fragment + 4 * i, i), write_quarter<true>(fragment + 4 * i, i);
+      if (i < own)
+        write_quarter<false>(fragment + 4 * i, thread, i), write_quarter<true>(fragment + 4 * i, thread, i);
 #pragma unroll
       for (int j = 0; j < 4; j++) pairs[j] = i == 0 || i == own ? fragment[4 * i + j] : pairs[j];
     }
     pairs[2] = transposed(pairs[1]);
-    const int below = lane() / 4 - 2 * (lane() % 4);
+    const int below = lane / 4 - 2 * (lane % 4);
     const u32 kept = below > 0 ? ~0u : below == 0 ? 0xffffu : 0u;
 #pragma unroll
     for (int j = 0; j < 4; j += 3) {
       const float2 pair = widen_pair(OPERAND, (pairs[j] & kept) | (transposed(pairs[j]) & ~kept));
-      const float added = 16 * own + lane() / 4 + 8 * (j % 2) < rows ? shift : -0.0f;
+      const float added = 16 * own + lane / 4 + 8 * (j % 2) < rows ? shift : -0.0f;
       pairs[j] =
           narrow_pair(OPERAND, pair.x + (below == 0 ? added : -0.0f), pair.y + (below == 1 ? added : -0.0f));
     }
-    write_quarter<false>(pairs, own);
+    write_quarter<false>(pairs, thread, own);
   }
 
   // wgmma's description of the slice of K from 16·slice on, across this box and those after it.
@@ -100,26 +104,26 @@ struct alignas(1024) Box {
   }
 
  private:
-  // This lane's 8 values, when its warp moves the 16 columns of its fragment from 16·quarter on.
+  // This thread's 8 values, when its warp moves the 16 columns of its fragment from 16·quarter on.
   template <bool TRANSPOSE>
-  DEVICE u32 address(int quarter) const {
-    const int down = first_row_of_warp() + lane() / 8 % 2 * 8, across = 16 * quarter + lane() / 16 * 8;
-    const int row = (TRANSPOSE ? across : down) + lane() % 8, column = TRANSPOSE ? down : across;
-    return shared_address(this) + 128 * row + 16 * ((column / 8) ^ (lane() % 8));
+  DEVICE u32 address(u32 thread, int quarter) const {
+    const int down = thread / 32 * 16 + thread / 8 % 2 * 8, across = 16 * quarter + thread / 16 % 2 * 8;
+    const int row = (TRANSPOSE ? across : down) + thread % 8, column = TRANSPOSE ? down : across;
+    return shared_address(this) + 128 * row + 16 * ((column / 8) ^ (thread % 8));
   }
 
   template <bool TRANSPOSE>
-  DEVICE void write_quarter(const u32* pairs, int quarter) {
+  DEVICE void write_quarter(const u32* pairs, u32 thread, int quarter) {
     if (TRANSPOSE) {
       asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       address<true>(quarter)),
+                       address<true>(thread, quarter)),
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
     } else {
-      asm volatile(
-          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address<false>(quarter)),
-          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-          : "memory");
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       address<false>(thread, quarter)),
+                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                   : "memory");
     }
   }
 

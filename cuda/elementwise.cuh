@@ -79,6 +79,11 @@ struct Launch {
   u64 item_count;
 
   DEVICE u32 item_index() const {
+    // Items are often of one size, and then this guess saves the search.
+    const u32 guess = min(blockIdx.x / max(gridDim.x / u32(item_count), 1u), u32(item_count) - 1);
+    const Extent there = items[guess].extent;
+    if (blockIdx.x - there.first_block < (there.count + BLOCK - 1) / BLOCK) return guess;
+
     u32 low = 0, high = item_count;
     while (high - low > 1) {
       const u32 middle = (low + high) / 2;
@@ -127,6 +132,28 @@ class Elements {
     alignas(8) u16 bits[PER_THREAD];
     read<u16, uint2>(bits);
     EACH_VALUE(i) values[i] = widen(view.type, bits[i]);
+  }
+
+  // Gives each value in turn, with fewer registers than `load` takes.
+  template <class Visit>
+  DEVICE void for_each(Visit visit) const {
+    if (view.type == F32 && in_quads<float>()) {
+      Values values;
+      read_quads<float, float4>(values);
+      EACH_VALUE(i) visit(values[i]);
+      return;
+    }
+    if (view.type != F32 && in_quads<u16>()) {
+      alignas(8) u16 bits[PER_THREAD];
+      read_quads<u16, uint2>(bits);
+      EACH_VALUE(i) visit(widen(view.type, bits[i]));
+      return;
+    }
+#pragma unroll 1
+    for (u32 i = 0; i < PER_THREAD && index(i / 4) + i % 4 < count; i++) {
+      const u32 at = index(i / 4) + i % 4;
+      visit(view.type == F32 ? element<float>(at) : widen(view.type, element<u16>(at)));
+    }
   }
 
   // Rounds to the place's type.
@@ -181,15 +208,17 @@ class Elements {
   }
 
   template <class T, class Quad>
-  DEVICE void read(T (&values)[PER_THREAD]) const {
-    if (in_quads<T>()) {
-      EACH_QUAD(q) {
-        Quad quad = {};
-        if (index(q) < count) quad = *reinterpret_cast<const Quad*>(start<T>() + offset(index(q)));
-        memcpy(values + 4 * q, &quad, sizeof quad);
-      }
-      return;
+  DEVICE void read_quads(T (&values)[PER_THREAD]) const {
+    EACH_QUAD(q) {
+      Quad quad = {};
+      if (index(q) < count) quad = *reinterpret_cast<const Quad*>(start<T>() + offset(index(q)));
+      memcpy(values + 4 * q, &quad, sizeof quad);
     }
+  }
+
+  template <class T, class Quad>
+  DEVICE void read(T (&values)[PER_THREAD]) const {
+    if (in_quads<T>()) return read_quads<T, Quad>(values);
     EACH_VALUE(i) values[i] = 0;
 #pragma unroll 1
     for (u32 q = 0; q < QUADS; q++) {

@@ -26,5 +26,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) momentum(const Launch<I
   }
   state.store(m);
   if (item.direction.start != NOWHERE) Elements(bindings, item.extent, item.direction).store(d);
-  if (item.sums != NOWHERE) write_block_sum(d, bindings.scratch<double>(item.sums), item.extent);
+  if (item.sums == NOWHERE) return;
+  LaneSum squares;
+  EACH_VALUE(i) squares.add(d[i]);
+  squares.write(bindings.scratch<double>(item.sums), item.extent);
 }

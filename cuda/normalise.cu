@@ -9,14 +9,13 @@ struct Item {
 extern "C" __global__ void __launch_bounds__(THREADS, 4)
     normalise(const Launch<Item> launch, const float2* factors) {
   const u32 matrix = launch.item_index();
-  const Item item = launch.items[matrix];
+  const Item& item = launch.items[matrix];
   const Elements source(launch.bindings, item.extent, item.source);
-  const Elements target(launch.bindings, item.extent, item.target);
   follow_previous_kernel();
 
   const float2 factor = factors[matrix];
   Values x;
   source.load(x);
   EACH_VALUE(i) x[i] = round_to(BF16, x[i]) * factor.x * factor.y;
-  target.store(x);
+  Elements(launch.bindings, item.extent, item.target).store(x);
 }

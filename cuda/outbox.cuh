@@ -3,10 +3,6 @@
 #pragma once
 #include "scheduler.cuh"
 
-// A symmetric matrix is mirrored only within the blocks of this size on its diagonal. What lies above
-// those is never written: it is read as the transpose of what lies below.
-constexpr int FOLD = 256;
-
 class Outbox {
  public:
   Fragment pieces[MAX_PIECES];
@@ -33,7 +29,7 @@ class Outbox {
 
   // Shared memory must outlive the stores that read it.
   DEVICE void close() {
-    if (leads()) wait_until_stores_land();
+    if (leads()) wait_until_stores_read();
   }
 
  private:
@@ -55,7 +51,7 @@ class Outbox {
     }
 
     const bool diagonal = product.is_symmetric() && row == column, shifts = product.shifted != NONE;
-    const bool mirrored = product.is_symmetric() && !diagonal && row / FOLD == column / FOLD;
+    const bool mirrored = product.is_symmetric() && !diagonal && row < chain.fold_end(column);
     if (leads()) wait_until_stores_read();
     sync_group(warpgroup, 128);
     if (diagonal) {

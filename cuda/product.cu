@@ -7,11 +7,15 @@
 //
 // The host also defines:
 //   CONSUMERS     1 or 2: a tile has 64·CONSUMERS rows
-//   MAX_PIECES    1, 2 or 4: a tile has at most 64·MAX_PIECES columns
+//   MAX_PIECES    1 to 4: a tile has at most 64·MAX_PIECES columns
 //   CLUSTER       1 or 2: blocks whose tiles lie one above the other, and that share their loads of B
 //   STAGES        the length of the ring
 //   RESIDENT      blocks that share a multiprocessor
 //   THREADS, SHARED_BYTES   what a block is launched with
+
+// Two wide consumers need more registers than an equal share, and take the other roles'.
+#define MOVES_REGISTERS (CONSUMERS == 2 && MAX_PIECES > 2)
+
 #include "outbox.cuh"
 #include "wgmma.cuh"
 
@@ -49,10 +53,10 @@ DEVICE int pieces_of(const Product& product, Tile tile) {
 struct Turns {
   int a, b;
 
-  DEVICE Turns(const Product& product, Tile tile) {
+  DEVICE Turns(const Chain& chain, const Product& product, Tile tile) {
     const Form form = product.form;
     const int never = product.depth;
-    const auto fold = [&](int outer) { return min(never, (outer / FOLD + 1) * FOLD); };
+    const auto fold = [&](int outer) { return min(never, chain.fold_end(outer)); };
     a = form == GRAM_TALL ? 0 : form == SQUARE || form == APPLY ? fold(tile.row) : never;
     b = form == GRAM ? never : form == SQUARE || form == APPLY_TALL ? fold(tile.column) : 0;
   }
@@ -62,14 +66,13 @@ struct Turns {
 
 class Loader {
  public:
-  DEVICE Loader(Shared& shared, const Maps& maps) : shared(shared), maps(maps) {}
+  DEVICE Loader(Shared& shared, const Maps& maps, const Chain& chain)
+      : shared(shared), maps(maps), chain(chain) {}
 
-  DEVICE void run(const Chain& chain) {
-    follow_previous_kernel();
+  DEVICE void run() {
     for (u32 parity = 0;; parity ^= 1) {
       const Job job = shared.mailbox.read(parity);
       if (job.product < 0) return;
-      publish_global();
       const Product& product = chain.products[job.product];
       load_operands(product, job);
       if (product.c != NONE) load_c(product, job);
@@ -79,6 +82,7 @@ class Loader {
  private:
   Shared& shared;
   const Maps& maps;
+  const Chain& chain;
   Cursor<STAGES> ring;
 
   // Waits for the stage to be free, and returns the barrier that its loads fill.
@@ -95,9 +99,12 @@ class Loader {
   DEVICE void load_operands(const Product& product, const Job& job) {
     const TensorMap &a_map = maps.of[product.a], &b_map = maps.of[product.b];
     const int pieces = pieces_of(product, job.tile), depth = product.depth;
-    const Turns turns(product, job.tile);
+    const Turns turns(chain, product, job.tile);
     // The next tile is drawn just soon enough to arrive in time. Sooner would keep it from an idle block.
     const int draw_at = max(0, (depth - 1) / SIDE - 1) * SIDE;
+    // As late as can be. Consumers need not, as all that they store follows from these loads.
+    follow_previous_kernel();
+    if (job.product > 0) publish_global();
 #pragma unroll 1
     for (int k = 0; k < depth; k += SIDE, ring.advance()) {
       Barrier& done = claim(CONSUMERS + pieces);
@@ -142,10 +149,9 @@ class Loader {
 class Consumer {
  public:
   DEVICE Consumer(Shared& shared, const Maps& maps, const Chain& chain, int index)
-      : shared(shared), outbox(maps, chain, shared.outgoing[index], index), index(index) {}
+      : shared(shared), chain(chain), outbox(maps, chain, shared.outgoing[index], index), index(index) {}
 
-  DEVICE void run(const Chain& chain) {
-    follow_previous_kernel();
+  DEVICE void run() {
     for (u32 parity = 0;; parity ^= 1) {
       // A job that is late may be waiting for the very pieces that are still here.
       if (!all_in_warpgroup(index, shared.mailbox.posted.has_passed(parity))) outbox.send(true);
@@ -162,6 +168,7 @@ class Consumer {
 
  private:
   Shared& shared;
+  const Chain& chain;
   Outbox outbox;
   const int index;
   Cursor<STAGES> ring;
@@ -199,7 +206,7 @@ class Consumer {
       compute<PIECES - 1>(pieces, product, tile);
     } else {
       float sums[PIECES][32] = {};
-      accumulate(sums, product.depth, Turns(product, tile));
+      accumulate(sums, product.depth, Turns(chain, product, tile));
       round(sums, product);
     }
   }
@@ -251,8 +258,6 @@ class Consumer {
 
 // Kernel
 
-// Two consumers of full width need more registers than an equal share, and take the others'.
-constexpr bool MOVES_REGISTERS = CONSUMERS == 2 && MAX_PIECES == 4;
 static_assert(THREADS == 128 * CONSUMERS + (MOVES_REGISTERS ? 128 : 64));
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
@@ -266,19 +271,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int i = 0; i < STAGES; i++) shared.full[i].init(1), shared.empty[i].init(4 * CONSUMERS * CLUSTER);
     shared.mailbox.init();
     publish_shared();
-    maps.of[chain.products[0].a].prefetch();
-    maps.of[chain.products[0].b].prefetch();
+  } else if (threadIdx.x == 32) {
+    const Product& first = chain.products[0];
+    maps.of[first.a].prefetch(), maps.of[first.b].prefetch(), maps.of[first.d].prefetch();
+    if (first.c != NONE) maps.of[first.c].prefetch();
   }
   CLUSTER == 1 ? __syncthreads() : sync_cluster();
 
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == CONSUMERS) {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x % 128 == 0) Loader(shared, maps).run(chain);
+    if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
     if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, shared.mailbox);
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    Consumer(shared, maps, chain, warpgroup).run(chain);
+    Consumer(shared, maps, chain, warpgroup).run();
   }
   // A block's barriers must outlive the other's arrivals on them.
   if (CLUSTER > 1) sync_cluster();

@@ -104,7 +104,7 @@ DEVICE void clip(Fragment& d, int rows, int columns) {
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     const int left = columns - 2 * (lane() % 4) - 8 * (i / 2);
-    const bool inside = first_row_of_warp() + lane() / 4 + 8 * (i % 2) < rows;
+    const bool inside = int(thread_in_warpgroup()) / 32 * 16 + lane() / 4 + 8 * (i % 2) < rows;
     d[i] &= !inside || left < 1 ? 0u : left == 1 ? 0xffffu : ~0u;
   }
 }

@@ -7,12 +7,12 @@ struct Item {
   u64 sums;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) sum_squares(const Launch<Item> launch) {
-  const Item item = launch.items[launch.item_index()];
+extern "C" __global__ void __launch_bounds__(THREADS, 8) sum_squares(const Launch<Item> launch) {
+  const Item& item = launch.items[launch.item_index()];
   const Elements source(launch.bindings, item.extent, item.source);
   follow_previous_kernel();
 
-  Values d;
-  source.load(d);
-  write_block_sum(d, launch.bindings.scratch<double>(item.sums), item.extent);
+  LaneSum squares;
+  source.for_each([&](float d) { squares.add(d); });
+  squares.write(launch.bindings.scratch<double>(item.sums), item.extent);
 }

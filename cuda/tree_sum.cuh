@@ -18,13 +18,18 @@ DEVICE double tree_sum(double lane_sum) {
   return threadIdx.x < 32 ? add_neighbours(warp_sums[threadIdx.x % WARPS], WARPS) : 0.0;
 }
 
-// Writes this block's sum of squares of d, rounded to bf16, to its place among the matrix's sums.
-DEVICE void write_block_sum(const Values& d, double* sums, Extent extent) {
-  double lane_sum = 0.0;
-  EACH_VALUE(i) {
-    const double rounded = round_to(BF16, d[i]);
-    lane_sum = fma(rounded, rounded, lane_sum);  // The square is exact, so this is a plain addition.
+// One thread's share of a block's sum of squares.
+struct LaneSum {
+  double sum = 0.0;
+
+  DEVICE void add(float d) {
+    const double rounded = round_to(BF16, d);
+    sum = fma(rounded, rounded, sum);  // The square is exact, so this is a plain addition.
   }
-  const double sum = tree_sum(lane_sum);
-  if (threadIdx.x == 0) sums[blockIdx.x - extent.first_block] = sum;
-}
+
+  // Writes the block's sum to its place among the matrix's sums.
+  DEVICE void write(double* sums, Extent extent) const {
+    const double block_sum = tree_sum(sum);
+    if (threadIdx.x == 0) sums[blockIdx.x - extent.first_block] = block_sum;
+  }
+};

@@ -64,21 +64,6 @@ impl TensorFile {
         tensors
     }
 
-    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.header.info(name)
-    }
-
-    /// A tensor's type, if it is one that a kernel can read.
-    pub fn float_type(&self, name: &str, info: &TensorInfo) -> Result<DType> {
-        let refuse = || {
-            Error::file(
-                &self.path,
-                format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype),
-            )
-        };
-        dtype_of(info.dtype).ok_or_else(refuse)
-    }
-
     /// Bytes of the data that follows the header.
     pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let read = || {

@@ -154,7 +154,7 @@ pub(super) struct KernelFlags {
     /// Scratch memory on each rank
     #[arg(long, value_name = "MIB", default_value_t = 1024)]
     workspace_mib: u32,
-    /// The GPU's product kernel: auto, simple, resident, 64x64, 64x128, 128x128 or 128x256
+    /// The GPU's product kernel: auto, simple, resident, 64x64, 64x128, 128x128, 128x192 or 128x256
     #[arg(long, value_name = "KERNEL", default_value = "auto", value_parser = parse::<ProductKernel>)]
     product: ProductKernel,
     /// A table from `orthostep tune`

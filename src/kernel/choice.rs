@@ -15,10 +15,12 @@ const PAIRED_SIDE: usize = 2048;
 /// Tiles that a window should have of each product, for each block. With fewer, tiles wait for their
 /// operands. With more, those have left L2.
 const WINDOW_TILES: f64 = 2.5;
-/// Below this many, a launch for each product with tiles of its own is faster than a chain.
-const CHAIN_TILES: f64 = 1.2;
+/// A chain takes the first of these that gives every block a tile of each product. If none does, a
+/// launch for each product is faster.
+const CHAINED: [ProductKernel; 3] =
+    [ProductKernel::Tile128x256, ProductKernel::Tile128x128, ProductKernel::Tile64x64];
 /// Elements that one multiprocessor streams in the time that a launch for each product takes.
-const LONE_RESIDENT_ELEMENTS: usize = 1 << 19;
+const LONE_RESIDENT_ELEMENTS: usize = 3 << 16;
 
 /// What the rule needs to know of a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -127,13 +129,6 @@ impl Choice {
             (_, false) => return Err(Error::option("product", format!("{kernel} needs Hopper"))),
             _ => {}
         }
-        let too_large = |name: &dyn fmt::Display, bytes: usize| {
-            let reason = format!(
-                "a block of {name} would need {bytes} bytes of shared memory, and 232448 is the most"
-            );
-            Error::option("stages", reason)
-        };
-
         let BatchShape { batch, rows, columns } = batch;
         let pays = 4 * batch >= card.multiprocessors || rows * columns <= LONE_RESIDENT_ELEMENTS;
         let wanted = kernel == ProductKernel::Resident || (kernel == ProductKernel::Auto && pays);
@@ -151,39 +146,63 @@ impl Choice {
                 .ok_or_else(|| too_large(&"resident", shape.shared_bytes()));
         }
 
-        let side = rows.min(columns);
-        let square =
-            ProductShape { batch, rows: side, columns: side, depth: side, symmetric: true };
-        let adjusted = |usual: TileShape, cluster: usize| TileShape {
-            cluster: self.cluster.unwrap_or(cluster),
-            stages: self.stages.unwrap_or(usual.stages),
-            extra_shared_bytes,
-            ..usual
-        };
-        let widest = TileShape::of(kernel).or(TileShape::of(ProductKernel::Tile128x256));
-        let widest = widest.ok_or_else(|| Error::Plan("there is no widest tile".into()))?;
-        let shape = adjusted(widest, if side >= PAIRED_SIDE { 2 } else { 1 });
-        if shape.resident() == 0 {
-            return Err(too_large(&shape, shape.shared_bytes()));
-        }
-        let tiles = shape.tiles(square, side).len() * shape.cluster;
-        let share = tiles as f64 / (card.multiprocessors * shape.resident()) as f64;
-        let enough = batch > 1 && batch as f64 * share >= CHAIN_TILES;
-        let usual_window = if enough { ((WINDOW_TILES / share).ceil() as usize).max(2) } else { 0 };
-        Ok(match self.window.unwrap_or(usual_window) {
-            0 if TileShape::of(kernel).is_some() => Strategy::Separate(vec![adjusted(widest, 1)]),
-            0 => {
-                let all = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
-                Strategy::Separate(
-                    all.map(|usual| adjusted(usual, 1))
-                        .filter(|shape| shape.resident() > 0)
-                        .collect(),
-                )
+        self.tiled(batch, rows.min(columns), card, extra_shared_bytes)
+    }
+
+    fn tiled(
+        self,
+        batch: usize,
+        side: usize,
+        card: Card,
+        extra_shared_bytes: usize,
+    ) -> Result<Strategy> {
+        let given = self.kernel.filter(|&kernel| TileShape::of(kernel).is_some());
+        let shapes = |kernels: &[ProductKernel]| {
+            let usual = given
+                .as_ref()
+                .map_or(kernels, std::slice::from_ref)
+                .iter()
+                .filter_map(|&kernel| TileShape::of(kernel));
+            let adjusted = usual.map(|usual| TileShape {
+                cluster: self.cluster.unwrap_or(1),
+                stages: self.stages.unwrap_or(usual.stages),
+                extra_shared_bytes,
+                ..usual
+            });
+            let (fitting, others): (Vec<_>, Vec<_>) =
+                adjusted.partition(|shape| shape.resident() > 0);
+            match others.last() {
+                Some(other) if fitting.is_empty() => Err(too_large(other, other.shared_bytes())),
+                _ => Ok(fitting),
             }
+        };
+        // One matrix's tiles of a symmetric product, for each block.
+        let share = |shape: &TileShape| {
+            let square =
+                ProductShape { batch, rows: side, columns: side, depth: side, symmetric: true };
+            (shape.tiles(square, side).len() * shape.cluster) as f64
+                / (card.multiprocessors * shape.resident()) as f64
+        };
+
+        let chained = shapes(&CHAINED)?;
+        let filling = chained.iter().find(|shape| batch > 1 && batch as f64 * share(shape) >= 1.0);
+        let mut shape = *filling.unwrap_or(&chained[chained.len() - 1]);
+        let usual_window = ((WINDOW_TILES / share(&shape)).ceil() as usize).max(2);
+        let pairs = side >= PAIRED_SIDE && batch as f64 * share(&shape) >= WINDOW_TILES;
+        shape.cluster = self.cluster.unwrap_or(1 + usize::from(pairs));
+        Ok(match self.window.unwrap_or(filling.map_or(0, |_| usual_window)) {
+            0 => Strategy::Separate(shapes(ProductKernel::ALL)?),
             // A small last window would have its tiles wait, so the others share it out.
             window => Strategy::Chained { shape, window: batch.div_ceil((batch / window).max(1)) },
         })
     }
+}
+
+fn too_large(name: &dyn fmt::Display, bytes: usize) -> Error {
+    let reason = format!(
+        "a block of {name} would need {bytes} bytes of shared memory, and 232448 is the most"
+    );
+    Error::option("stages", reason)
 }
 
 impl fmt::Display for Choice {

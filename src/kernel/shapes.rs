@@ -32,6 +32,7 @@ impl TileShape {
             ProductKernel::Tile64x64 => (1, 1, 6),
             ProductKernel::Tile64x128 => (1, 2, 4),
             ProductKernel::Tile128x128 => (2, 2, 6),
+            ProductKernel::Tile128x192 => (2, 3, 4),
             ProductKernel::Tile128x256 => (2, 4, 4),
         };
         Some(Self { consumers, pieces, cluster: 1, stages, extra_shared_bytes: 0 })
@@ -39,7 +40,12 @@ impl TileShape {
 
     /// Whether its consumers take registers from the other roles, which then are a whole warpgroup.
     pub fn moves_registers(self) -> bool {
-        (self.consumers, self.pieces) == (2, 4)
+        self.consumers == 2 && self.pieces > 2
+    }
+
+    /// Whether no tile crosses a multiple of 256, so that symmetric matrices can be stored folded.
+    pub fn can_fold(self) -> bool {
+        self.pieces != 3
     }
 
     pub fn threads(self) -> usize {

@@ -59,12 +59,16 @@ impl TileShape {
 
     /// When the last block would finish a launch of this product alone. It is good enough to rank shapes.
     pub fn finish_cycles(self, product: ProductShape, multiprocessors: usize) -> usize {
-        let tiles = self.tiles(product, product.rows);
-        let mut free = BinaryHeap::from(vec![Reverse(0); multiprocessors.div_ceil(self.cluster)]);
-        for &tile in tiles.iter().cycle().take(product.batch * tiles.len()) {
+        let (tiles, places) =
+            (self.tiles(product, product.rows), multiprocessors.div_ceil(self.cluster));
+        let count = product.batch * tiles.len();
+        let mut free = BinaryHeap::from(vec![Reverse(0); places * self.resident()]);
+        for &tile in tiles.iter().cycle().take(count) {
             free.peek_mut().into_iter().for_each(|mut first| first.0 += self.cycles(product, tile));
         }
-        free.iter().map(|cycles| cycles.0).max().unwrap_or(0) + self.pieces * STORE_CYCLES
+        // Blocks that share a multiprocessor slow each other.
+        let last = free.iter().map(|cycles| cycles.0).max().unwrap_or(0);
+        last * count.clamp(places, free.len()) / places + self.pieces * STORE_CYCLES
     }
 
     /// For each 64 rows of the tile, the pieces that they need.

@@ -10,9 +10,24 @@ use tempfile::NamedTempFile;
 use super::Array;
 use crate::checkpoint::tensor_file::stored_as;
 pub use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 impl TensorFile {
+    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
+        self.header.info(name)
+    }
+
+    /// A tensor's type, if it is one that a kernel can read.
+    pub fn float_type(&self, name: &str, info: &TensorInfo) -> Result<DType> {
+        let refuse = || {
+            Error::file(
+                &self.path,
+                format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype),
+            )
+        };
+        dtype_of(info.dtype).ok_or_else(refuse)
+    }
+
     /// `None` if the file has no such tensor.
     pub fn array(&self, name: &str) -> Result<Option<Array>> {
         let read = |info: &TensorInfo| {

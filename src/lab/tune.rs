@@ -102,6 +102,7 @@ impl<'a> Search<'a> {
     fn candidates(&self, round: usize, best: Choice) -> Vec<Choice> {
         let BatchShape { batch, rows, columns } = self.shape;
         let tile = best.kernel.and_then(TileShape::of);
+        let is_resident = tile.is_none() && ResidentShape::of(rows, columns).is_some();
         match round {
             0 => {
                 let resident =
@@ -113,14 +114,13 @@ impl<'a> Search<'a> {
                 });
                 [best].into_iter().chain(resident).chain(tiled).collect()
             }
-            1 if best.kernel != Some(ProductKernel::Resident) => {
-                let windows = [0, 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256]
-                    .into_iter()
-                    .filter(|&window| window <= batch / 2);
-                windows
-                    .chain([batch])
-                    .map(|window| Choice { window: Some(window), ..best })
-                    .collect()
+            1 if !is_resident => {
+                // Much smaller windows only make tiles wait.
+                let least = (8 << 20) / rows.min(columns).pow(2) / 2;
+                let windows = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256].into_iter();
+                let windows =
+                    windows.filter(|window| (least..=batch / 2).contains(window)).chain([0, batch]);
+                windows.map(|window| Choice { window: Some(window), ..best }).collect()
             }
             2 => {
                 let bands = [512, 1024, 4096, 1 << 16]

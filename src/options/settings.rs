@@ -20,6 +20,8 @@ named! {
         Tile64x128 = "64x128",
         /// The Hopper kernel with tiles of 128 by 128.
         Tile128x128 = "128x128",
+        /// The Hopper kernel with tiles of 128 by 192.
+        Tile128x192 = "128x192",
         /// The Hopper kernel with tiles of 128 by 256.
         Tile128x256 = "128x256",
     }

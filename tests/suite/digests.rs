@@ -138,7 +138,7 @@ on_each_backend!(the_backend_gives_the_recorded_digests);
 #[rstest::rstest]
 #[ignore = "needs a GPU"]
 fn every_cuda_product_kernel_equals_the_oracle(
-    #[values("simple", "64x64", "64x128", "128x128", "128x256")] product: ProductKernel,
+    #[values("simple", "64x64", "64x128", "128x128", "128x192", "128x256")] product: ProductKernel,
 ) {
     for (_, problem) in problems().iter().filter(|(name, _)| name.starts_with("shapes")) {
         let result = run_with(

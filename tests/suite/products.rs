@@ -46,7 +46,7 @@ fn iterations() -> [Iteration; 4] {
 #[rstest]
 #[ignore = "needs a GPU"]
 fn cuda_chains_equal_the_simple_kernel(
-    #[values("64x64", "64x128", "128x128", "128x256")] kernel: &str,
+    #[values("64x64", "64x128", "128x128", "128x192", "128x256")] kernel: &str,
     #[values(1, 2)] cluster: usize,
 ) {
     // One block must never wait for a tile that only it could take.

@@ -137,7 +137,7 @@ fn findings(finished: &Finished) -> Vec<Value> {
 #[rstest]
 #[case("guard", "fabsf(g[i])", "g[i]", "guard")]
 #[case("momentum", "fmaf(rates.mu, m[i], taken) :", "fmaf(rates.mu, taken, m[i]) :", "momentum")]
-#[case("sum_squares", "source.load(d);", "source.load(d), d[3] = 0;", "sum_squares")]
+#[case("sum_squares", "squares.add(d);", "squares.add(fmaxf(d, 0));", "sum_squares")]
 #[case("norms", "block < blocks;", "block + 1 < blocks;", "norms")]
 #[case("normalise", "factors[matrix]", "factors[0]", "normalise")]
 #[case("copy", "canonical(values[i])", "fabsf(values[i])", "copy")]

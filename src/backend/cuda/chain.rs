@@ -30,7 +30,8 @@ struct Link {
 #[repr(C)]
 struct Arguments {
     links: [Link; MAX_PRODUCTS],
-    count: u32,
+    count: u16,
+    fold_bits: u16,
     batch: u32,
     window: u32,
     kept: u32,
@@ -91,8 +92,14 @@ impl Chain {
         Self { arguments, buffers: Vec::new(), factors: None }
     }
 
-    /// `lists` has, for each product, where its tiles are listed and how many there are.
-    pub fn tiled(products: &[&Product], lists: &[(usize, usize)], window: usize) -> Self {
+    /// `lists` has, for each product, where its tiles are listed and how many there are. All the
+    /// launches of an iteration must agree on whether its symmetric matrices are `folded`.
+    pub fn tiled(
+        products: &[&Product],
+        lists: &[(usize, usize)],
+        window: usize,
+        folded: bool,
+    ) -> Self {
         let (mut buffers, mut tiles_before) = (Vec::new(), 0);
         let mut chain = Self::new(products, |_, _, matrices| index_in(&mut buffers, matrices));
         for (link, &(first_tile, tiles)) in chain.arguments.links.iter_mut().zip(lists) {
@@ -101,6 +108,7 @@ impl Chain {
             tiles_before += link.tiles;
         }
         chain.arguments.window = window as u32;
+        chain.arguments.fold_bits = if folded { 8 } else { 30 };
         Self { buffers, ..chain }
     }
 

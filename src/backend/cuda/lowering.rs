@@ -12,7 +12,10 @@ use crate::kernel::{
     TileShape, Variant,
 };
 use crate::plan::{Op, Plan, Product, Queue, Work};
-use crate::{Error, Result, lock};
+use crate::{Result, lock};
+
+/// What a launch loses when its code is not that of the one before.
+const CHANGE_CYCLES: usize = 2600;
 
 pub(crate) struct Launch {
     pub variant: Variant,
@@ -30,11 +33,11 @@ impl Launch {
     }
 }
 
-/// Remembers the best tile for a product, since the plans of a model's ranks repeat a few shapes.
+/// Remembers its estimates, since the plans of a model's ranks repeat a few shapes.
 pub(crate) struct Lowering<'a> {
     card: Card,
     kit: &'a Kit,
-    best: Mutex<HashMap<(ProductShape, usize, Vec<TileShape>), TileShape>>,
+    cycles: Mutex<HashMap<(ProductShape, usize, TileShape), usize>>,
 }
 
 #[derive(Default)]
@@ -52,7 +55,7 @@ pub(crate) struct Lowered {
 
 impl<'a> Lowering<'a> {
     pub fn new(card: Card, kit: &'a Kit) -> Self {
-        Self { card, kit, best: Mutex::default() }
+        Self { card, kit, cycles: Mutex::default() }
     }
 
     pub fn lower(&self, plan: &Plan) -> Result<Lowered> {
@@ -107,7 +110,11 @@ impl<'a> Lowering<'a> {
         let choice = self.kit.choice(batch);
         let most_blocks =
             |resident: usize| choice.blocks.unwrap_or(resident * card.multiprocessors);
-        let mut tiled = |products: &[&Product], first: usize, shape: TileShape, window: usize| {
+        let mut tiled = |products: &[&Product],
+                         first: usize,
+                         shape: TileShape,
+                         window: usize,
+                         folded| {
             let lists: Vec<_> = products
                 .iter()
                 .map(|product| lowered.tiles(shape, product.shape(), choice.band_rows()))
@@ -117,7 +124,7 @@ impl<'a> Lowering<'a> {
                 tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1) * shape.cluster;
             let launch =
                 Launch::new(Variant::Tiled(shape, operand), first..first + products.len(), blocks);
-            Launch { chain: Some(Chain::tiled(products, &lists, window).into()), ..launch }
+            Launch { chain: Some(Chain::tiled(products, &lists, window, folded).into()), ..launch }
         };
 
         match choice.strategy(batch, products.len(), card, self.kit.launching.extra_shared_bytes)? {
@@ -127,7 +134,7 @@ impl<'a> Lowering<'a> {
                     let blocks = batch * rows.div_ceil(64) * columns.div_ceil(64);
                     let launch =
                         Launch::new(Variant::Simple(product.form, operand), op..op + 1, blocks);
-                    Launch { chain: Some(Chain::tiled(&[product], &[], 0).into()), ..launch }
+                    Launch { chain: Some(Chain::tiled(&[product], &[], 0, false).into()), ..launch }
                 };
                 Ok(products.iter().zip(first..).map(launch).collect())
             }
@@ -151,32 +158,47 @@ impl<'a> Lowering<'a> {
             }
             Strategy::Chained { shape, window } => {
                 let chains = products.chunks(MAX_PRODUCTS).zip((first..).step_by(MAX_PRODUCTS));
-                Ok(chains.map(|(products, first)| tiled(products, first, shape, window)).collect())
+                Ok(chains
+                    .map(|(products, first)| {
+                        tiled(products, first, shape, window, shape.can_fold())
+                    })
+                    .collect())
             }
             Strategy::Separate(shapes) => {
-                let launch = |(&product, op): (&&Product, usize)| {
-                    Ok(tiled(
-                        &[product],
-                        op,
-                        self.best(product.shape(), card, &shapes)?,
-                        batch.batch,
-                    ))
-                };
-                products.iter().zip(first..).map(launch).collect()
+                let launches = products.iter().zip(first..).zip(self.best(products, card, &shapes));
+                Ok(launches
+                    .map(|((&product, op), shape)| tiled(&[product], op, shape, batch.batch, false))
+                    .collect())
             }
         }
     }
 
-    fn best(&self, product: ProductShape, card: Card, shapes: &[TileShape]) -> Result<TileShape> {
-        let key = (product, card.multiprocessors, shapes.to_vec());
-        if let Some(&known) = lock(&self.best).get(&key) {
-            return Ok(known);
-        }
-        let best =
-            shapes.iter().min_by_key(|shape| shape.finish_cycles(product, card.multiprocessors));
-        let &best = best.ok_or_else(|| Error::Plan("no tile fits".into()))?;
-        lock(&self.best).insert(key, best);
-        Ok(best)
+    /// For each product: its own best shape, or one for all where changing kernels would cost more.
+    fn best(&self, products: &[&Product], card: Card, shapes: &[TileShape]) -> Vec<TileShape> {
+        let cycles = |product: &Product, shape: TileShape| {
+            let key = (product.shape(), card.multiprocessors, shape);
+            let known = lock(&self.cycles).get(&key).copied();
+            let cycles = known.unwrap_or_else(|| shape.finish_cycles(key.0, key.1));
+            *lock(&self.cycles).entry(key).or_insert(cycles)
+        };
+        let own_best =
+            |product: &&Product| shapes.iter().copied().min_by_key(|&shape| cycles(product, shape));
+        let mixed: Vec<TileShape> = products.iter().filter_map(own_best).collect();
+        let total = |chosen: &Vec<TileShape>| {
+            let changes = chosen.windows(2).filter(|pair| pair[0] != pair[1]).count();
+            products
+                .iter()
+                .zip(chosen)
+                .map(|(product, &shape)| cycles(product, shape))
+                .sum::<usize>()
+                + changes * CHANGE_CYCLES
+        };
+        shapes
+            .iter()
+            .map(|&shape| vec![shape; products.len()])
+            .chain([mixed])
+            .min_by_key(total)
+            .unwrap_or_default()
     }
 }
 

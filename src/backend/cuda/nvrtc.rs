@@ -126,7 +126,9 @@ impl Nvrtc {
         let main = texts(&mut [source, *name].into_iter())?;
         let header_names = texts(&mut files[1..].iter().map(|header| header.0))?;
         let headers = texts(&mut files[1..].iter().map(|header| header.1.as_str()))?;
-        let options = texts(&mut options.iter().map(String::as_str))?;
+        // From 12.9 on NVRTC has a cache of its own, and what it finds there comes with no log.
+        let uncached = (self.version >= (12, 9)).then_some("--no-cache");
+        let options = texts(&mut options.iter().map(String::as_str).chain(uncached))?;
         let [main, header_names, headers, options] = [&main, &header_names, &headers, &options]
             .map(|texts| texts.iter().map(|text| text.as_ptr()).collect::<Vec<Text>>());
 

@@ -12,6 +12,8 @@ use crate::{Error, Result, Route};
 #[derive(Default, Deserialize)]
 pub struct Workloads {
     pub orthogonalize: Map<String, Value>,
+    /// Batches from other real models, which the rule was not made for.
+    pub others: Map<String, Value>,
     pub step: Map<String, Value>,
 }
 
@@ -26,7 +28,11 @@ impl Workloads {
 
     /// A workload's name, or a shape such as `16x1024x4096` or `1024x4096`.
     pub fn batch(&self, name: &str) -> Result<Shape> {
-        let listed = self.orthogonalize.get(name).and_then(|value| Vec::deserialize(value).ok());
+        let listed = self
+            .orthogonalize
+            .get(name)
+            .or(self.others.get(name))
+            .and_then(|value| Vec::deserialize(value).ok());
         let sizes: Option<Vec<usize>> = listed.or_else(|| {
             name.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect()
         });
@@ -34,7 +40,12 @@ impl Workloads {
             Some(&[rows, columns]) => [1, rows, columns],
             Some(&[count, rows, columns]) => [count, rows, columns],
             _ => {
-                let names: Vec<&str> = self.orthogonalize.keys().map(String::as_str).collect();
+                let names: Vec<&str> = self
+                    .orthogonalize
+                    .keys()
+                    .chain(self.others.keys())
+                    .map(String::as_str)
+                    .collect();
                 let reason = format!(
                     "'{name}' is neither a shape such as 16x1024x4096 nor one of {}",
                     names.join(", ")

@@ -79,8 +79,8 @@ pub(super) fn allocate(pool: &Pool, device: &Device, bytes: usize) -> Result<Mem
     }
     let (mut pointer, len) =
         (std::ptr::null_mut(), bytes.max(1).next_multiple_of(WINDOW_ALIGNMENT_BYTES));
-    // SAFETY: the pointer is to a live pointer.
     gpu.enter(|| {
+        // SAFETY: the pointer is to a live pointer.
         api.checked("ncclMemAlloc", unsafe { (functions.ncclMemAlloc)(&mut pointer, len) })
     })?;
     let address = pointer as u64;
