@@ -5,7 +5,7 @@ use ndarray::ArrayD;
 use crate::Weight;
 
 /// How the rows of one layer's query and key weights belong to heads.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Heads {
     /// Consecutive query heads share a key head.
     Grouped {
@@ -22,6 +22,15 @@ pub enum Heads {
         rotary_rows: usize,
         /// Value rows of a head, in the key weight.
         value_rows: usize,
+    },
+    /// Logit i belongs to the ith head of each list.
+    Listed {
+        /// Query heads.
+        query: Vec<usize>,
+        /// Key heads.
+        key: Vec<usize>,
+        /// Rows of each head.
+        rows: usize,
     },
 }
 
@@ -46,6 +55,15 @@ pub fn qk_clip(heads: Heads, logits: &[f32], threshold: f64) -> (Vec<f32>, Vec<f
             for gamma in gammas {
                 query.extend(rows_of(plain_rows, gamma.sqrt()).chain(rows_of(rotary_rows, gamma)));
                 key.extend(rows_of(plain_rows, gamma.sqrt()).chain(rows_of(value_rows, 1.0)));
+            }
+        }
+        Heads::Listed { query: query_heads, key: key_heads, rows } => {
+            for (factors, heads) in [(&mut query, query_heads), (&mut key, key_heads)] {
+                let mut least = vec![1.0f64; heads.iter().max().map_or(0, |last| last + 1)];
+                for (&head, &gamma) in heads.iter().zip(&gammas) {
+                    least[head] = least[head].min(gamma);
+                }
+                factors.extend(least.iter().flat_map(|gamma| rows_of(rows, gamma.sqrt())));
             }
         }
     }

@@ -27,7 +27,7 @@ pub(crate) struct Library {
 }
 
 impl Library {
-    /// Tries the system's loader first, which also finds a copy that is already in the process.
+    /// Prefers a copy that is already in the process, and then tries the system's loader.
     pub fn find(wanted: &Wanted) -> Result<Self> {
         let in_folder = |folder: &Path| {
             wanted.files.iter().map(|file| folder.join(file)).find(|path| path.is_file())
@@ -39,7 +39,8 @@ impl Library {
                 Error::missing(wanted.component, remedy)
             });
         }
-        let by_name = wanted.files.iter().map(PathBuf::from);
+        let loaded = wanted.files.iter().filter(|file| is_loaded(file));
+        let by_name = loaded.chain(wanted.files).map(PathBuf::from);
         let by_folder =
             std::iter::once_with(folders).flatten().filter_map(|folder| in_folder(folder));
         by_name
@@ -85,6 +86,19 @@ impl Library {
             )
         })
     }
+}
+
+#[cfg(target_os = "linux")]
+fn is_loaded(file: &str) -> bool {
+    use libloading::os::unix::{Library, RTLD_LAZY};
+    const RTLD_NOLOAD: std::ffi::c_int = 4;
+    // SAFETY: with this flag nothing is loaded, so no initialiser runs.
+    unsafe { Library::open(Some(file), RTLD_LAZY | RTLD_NOLOAD) }.is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_loaded(_file: &str) -> bool {
+    false
 }
 
 /// The toolkit's folders, then those of NVIDIA's wheels in the current Python.

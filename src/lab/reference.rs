@@ -54,7 +54,7 @@ pub fn run(problem: &Problem, guard: bool) -> Result<Ending> {
         );
         for (layer, logits) in layers {
             let threshold = problem.clip.as_ref().map_or(f64::INFINITY, |clip| clip.threshold);
-            let (query, key) = oracle::qk_clip(heads(layer.heads), logits, threshold);
+            let (query, key) = oracle::qk_clip(heads(layer.heads.clone()), logits, threshold);
             for (rows, factors) in [(&layer.query, query), (&layer.key, key)] {
                 let index = entries.iter().position(|entry| entry.name == rows.tensor);
                 if let Some(index) = index.filter(|&index| gradients[index].is_some()) {
@@ -263,5 +263,6 @@ fn heads(heads: Heads) -> oracle::Heads {
         Heads::Latent { plain_rows, rotary_rows, value_rows, .. } => {
             oracle::Heads::Latent { plain_rows, rotary_rows, value_rows }
         }
+        Heads::Listed { query, key, rows } => oracle::Heads::Listed { query, key, rows },
     }
 }

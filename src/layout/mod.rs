@@ -104,6 +104,16 @@ impl Sharding {
         Ok(self)
     }
 
+    /// The size of each axis of the mesh.
+    pub fn mesh(&self) -> &[usize] {
+        &self.mesh
+    }
+
+    /// What each axis does.
+    pub fn placements(&self) -> &[Placement] {
+        &self.placements
+    }
+
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
         self.mesh.iter().product()

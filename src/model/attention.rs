@@ -1,5 +1,6 @@
 //! QK-clip: which rows belong to which head, and the factor that a head's logit gives them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::options::require;
@@ -42,7 +43,7 @@ impl From<&str> for Rows {
 }
 
 /// How rows belong to heads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Heads {
     /// Multi-head or grouped-query attention: consecutive query heads share a key head.
@@ -65,19 +66,33 @@ pub enum Heads {
         /// Value rows of a head, in the key weight.
         value_rows: usize,
     },
+    /// Any other pairing. Logit i belongs to the ith head of each list that is so long. A head takes
+    /// the largest of its logits, and one that is not listed is left alone.
+    Listed {
+        /// Heads of the query weight.
+        query: Vec<usize>,
+        /// Heads of the key weight.
+        key: Vec<usize>,
+        /// Rows of each head.
+        rows: usize,
+    },
 }
 
 impl Heads {
     /// How many logits the layer has.
-    pub(crate) fn query_heads(self) -> usize {
+    pub(crate) fn query_heads(&self) -> usize {
         match self {
-            Self::Grouped { query_heads: heads, .. } | Self::Latent { heads, .. } => heads,
+            Self::Grouped { query_heads: heads, .. } | Self::Latent { heads, .. } => *heads,
+            Self::Listed { query, key, .. } => query.len().max(key.len()),
         }
     }
 
     /// The rows that the heads take in the query weight and in the key weight.
-    fn extent(self) -> [usize; 2] {
-        match self {
+    fn extent(&self) -> [usize; 2] {
+        match *self {
+            Self::Listed { ref query, ref key, rows } => [query, key].map(|heads| {
+                heads.iter().max().unwrap_or(&0).saturating_add(1).saturating_mul(rows)
+            }),
             Self::Grouped { query_heads, key_heads, rows } => {
                 [query_heads, key_heads].map(|heads| heads.saturating_mul(rows))
             }
@@ -96,7 +111,7 @@ pub(crate) struct HeadRows {
     pub rows: Range<usize>,
     layer: usize,
     /// The query heads whose largest logit gives the factor.
-    heads: Range<usize>,
+    heads: Vec<usize>,
     /// The rows take all of the factor, not its square root.
     rotary: bool,
 }
@@ -105,12 +120,12 @@ impl HeadRows {
     /// The first head of the first layer.
     #[cfg(feature = "cli")]
     pub fn first(tensor: usize, rows: Range<usize>) -> Self {
-        Self { tensor, rows, layer: 0, heads: 0..1, rotary: false }
+        Self { tensor, rows, layer: 0, heads: vec![0], rotary: false }
     }
 
     pub fn factor(&self, logits: &[&[f32]], threshold: f64) -> f32 {
-        let logits = logits[self.layer][self.heads.clone()].iter();
-        let gamma = threshold / logits.fold(threshold, |largest, &logit| largest.max(logit.into()));
+        let logits = self.heads.iter().map(|&head| logits[self.layer][head]);
+        let gamma = threshold / logits.fold(threshold, |largest, logit| largest.max(logit.into()));
         (if self.rotary { gamma } else { gamma.sqrt() }) as f32
     }
 }
@@ -162,24 +177,30 @@ impl QkClip {
                     require("key heads", key_heads, query_heads % key_heads == 0, &wanted)?;
                     let sharing = query_heads / key_heads;
                     for head in 0..query_heads {
-                        add(query, head * rows, rows, head..head + 1, false);
+                        add(query, head * rows, rows, vec![head], false);
                     }
                     for head in 0..key_heads {
-                        add(key, head * rows, rows, head * sharing..(head + 1) * sharing, false);
+                        let sharers = (head * sharing..(head + 1) * sharing).collect();
+                        add(key, head * rows, rows, sharers, false);
+                    }
+                }
+                Heads::Listed { query: ref query_heads, key: ref key_heads, rows } => {
+                    for (place, heads) in [(query, query_heads), (key, key_heads)] {
+                        let mut logits: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+                        for (logit, &head) in heads.iter().enumerate() {
+                            logits.entry(head).or_default().push(logit);
+                        }
+                        for (head, logits) in logits {
+                            add(place, head * rows, rows, logits, false);
+                        }
                     }
                 }
                 Heads::Latent { heads, plain_rows, rotary_rows, value_rows } => {
                     for head in 0..heads {
                         let start = head * (plain_rows + rotary_rows);
-                        add(query, start, plain_rows, head..head + 1, false);
-                        add(query, start + plain_rows, rotary_rows, head..head + 1, true);
-                        add(
-                            key,
-                            head * (plain_rows + value_rows),
-                            plain_rows,
-                            head..head + 1,
-                            false,
-                        );
+                        add(query, start, plain_rows, vec![head], false);
+                        add(query, start + plain_rows, rotary_rows, vec![head], true);
+                        add(key, head * (plain_rows + value_rows), plain_rows, vec![head], false);
                     }
                 }
             }

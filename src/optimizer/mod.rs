@@ -85,7 +85,7 @@ impl Optimizer {
     /// On a GPU this waits for the guard, and returns once the rest is queued. If it refuses its
     /// arguments, on this rank or another, nothing has changed and it may be called again.
     pub fn step(&mut self, gradients: &[Option<&Tensor>]) -> Result<Outcome> {
-        self.take_step(gradients, None)
+        Self::step_together(&mut [(self, gradients, None)])
     }
 
     /// [`Self::step`], and then QK-clip. `logits` holds, for each layer of the [`QkClip`], the
@@ -95,7 +95,15 @@ impl Optimizer {
         gradients: &[Option<&Tensor>],
         logits: &[&[f32]],
     ) -> Result<Outcome> {
-        self.take_step(gradients, Some(logits))
+        Self::step_together(&mut [(self, gradients, Some(logits))])
+    }
+
+    /// Steps several optimizers, each with its gradients and any logits, as one: if one skips or
+    /// refuses, all do. They may differ in their devices and their ranks, as when some tensors are
+    /// sharded and others are each rank's own. Ranks must list the ones that they share in one order.
+    pub fn step_together(parts: &mut [step::Part]) -> Result<Outcome> {
+        let skipped = step::step_all(parts, &[], Ok(None))?;
+        Ok(skipped.map_or(Outcome::Stepped, |tensor| Outcome::Skipped { tensor }))
     }
 
     /// Waits for the steps so far, and reports a rank that failed while they ran.
@@ -142,6 +150,19 @@ impl Optimizer {
     /// A parameter's state. It exists from the start.
     pub fn state(&self, name: &str) -> Option<&State> {
         self.rank.roster.find(name).map(|tensor| &self.rank.store.states[tensor])
+    }
+
+    /// Sets a parameter's step count, for a caller that writes its state.
+    pub fn set_steps(&mut self, name: &str, steps: u64) -> Result<()> {
+        crate::options::require("steps", steps, steps < 1 << 63, "below 2^63")?;
+        self.rank.store.states[self.rank.roster.require(name)?].steps = steps;
+        Ok(())
+    }
+
+    /// Says where parameters' weights now are, once the caller has moved them. Each keeps its device,
+    /// type, shape and state. This concerns this rank alone.
+    pub fn move_weights(&mut self, moved: &[(&str, Tensor)]) -> Result<()> {
+        self.rank.roster.move_weights(moved, self.rank.programs.device())
     }
 
     /// Where a parameter went.

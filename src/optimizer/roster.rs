@@ -83,6 +83,28 @@ impl Roster {
         self.by_name.get(name).copied()
     }
 
+    pub fn require(&self, name: &str) -> Result<usize> {
+        self.find(name).ok_or_else(|| Error::tensor(name, "the optimizer does not have it"))
+    }
+
+    /// All of them, or none.
+    pub fn move_weights(&mut self, moved: &[(&str, Tensor)], device: &Device) -> Result<()> {
+        let mut weights = self.weights.clone();
+        for (name, new) in moved {
+            let old = &mut weights[self.require(name)?];
+            let alike = (old.dtype(), old.shape()) == (new.dtype(), new.shape());
+            if !alike || !device.reaches(new.memory()) || new.overlaps_itself() {
+                return Err(Error::tensor(
+                    name,
+                    format!("it was {old:?}, and cannot become {new:?}"),
+                ));
+            }
+            *old = new.clone();
+        }
+        let before = std::mem::replace(&mut self.weights, weights);
+        self.check_overlaps().inspect_err(|_| self.weights = before)
+    }
+
     pub fn options_of(&self, tensor: usize) -> &Options {
         &self.options[self.groups[tensor]]
     }

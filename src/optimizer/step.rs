@@ -1,7 +1,7 @@
 //! One step: check, guard, agree, and issue the plan.
 
 use super::claims::AtStep;
-use super::{Optimizer, Outcome, ProgramKey, Rank, rates};
+use super::{Optimizer, ProgramKey, Rank, rates};
 use crate::backend::{Bindings, NO_BAD_TENSOR};
 use crate::plan::{Bank, Request, Schedule};
 use crate::transport::{Claim, Team};
@@ -10,12 +10,34 @@ use crate::{Error, Result, Route, Tensor};
 /// Each clipped layer's largest logit for each query head.
 type Logits<'a> = Option<&'a [&'a [f32]]>;
 
+/// The first tensor that the guard refuses, if any.
+type Verdict = Result<Option<String>>;
+
+/// One optimizer of several, with its gradients and any logits.
+pub(super) type Part<'a> = (&'a mut Optimizer, &'a [Option<&'a Tensor>], Logits<'a>);
+
+/// Guards each part and then, as the calls return, steps each. `teams` and `earlier` are of the parts
+/// that are guarded already.
+pub(super) fn step_all(parts: &mut [Part], teams: &[&Team], earlier: Verdict) -> Verdict {
+    let Some(((optimizer, gradients, logits), rest)) = parts.split_first_mut() else {
+        // A lone optimizer's ranks have agreed already.
+        let others = teams.iter().filter(|team| teams.len() > 1 && team.size() > 1);
+        return others.fold(earlier, |verdict, team| share_verdict(team, verdict));
+    };
+    optimizer.take_step(gradients, *logits, &mut |team, own| {
+        let verdict = earlier.clone().and_then(|earlier| Ok(earlier.or(own?)));
+        step_all(rest, &[teams, &[team]].concat(), verdict)
+    })
+}
+
 impl Optimizer {
-    pub(super) fn take_step(
+    /// `gate` gets the verdict of this optimizer's ranks, and has the last word.
+    fn take_step(
         &mut self,
         gradients: &[Option<&Tensor>],
         logits: Logits,
-    ) -> Result<Outcome> {
+        gate: &mut dyn FnMut(&Team, Verdict) -> Verdict,
+    ) -> Verdict {
         self.broken.clone().map_or(Ok(()), Err)?;
         let Self { rank, team, guard_group, broken, .. } = self;
         let checked = rank.prepare(gradients, logits, team);
@@ -80,10 +102,9 @@ impl Optimizer {
         }
         let bad =
             agreed.map(|verdict| roster.specs.get(verdict as usize).map(|spec| spec.name.clone()));
-        if let Some(tensor) =
-            guard_group.as_ref().map_or(bad.clone(), |group| share_verdict(group, bad))?
-        {
-            return Ok(Outcome::Skipped { tensor });
+        let bad = guard_group.as_ref().map_or(bad.clone(), |group| share_verdict(group, bad));
+        if let Some(tensor) = gate(team, bad)? {
+            return Ok(Some(tensor));
         }
 
         let run = run?;
@@ -101,7 +122,7 @@ impl Optimizer {
             .iter_mut()
             .zip(present)
             .for_each(|(state, present)| state.steps += u64::from(present));
-        Ok(Outcome::Stepped)
+        Ok(None)
     }
 }
 
@@ -113,7 +134,7 @@ pub(super) fn stopped_part_way(cause: &Error) -> Error {
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
 /// optimizers, so a bad one travels by name.
-fn share_verdict(group: &Team, bad: Result<Option<String>>) -> Result<Option<String>> {
+fn share_verdict(group: &Team, bad: Verdict) -> Verdict {
     let (nothing, own): (&dyn Claim, _) =
         (&Vec::new(), bad.as_ref().ok().and_then(Option::as_deref));
     let verdict = if own.is_some() { group.rank() as u32 } else { NO_BAD_TENSOR };

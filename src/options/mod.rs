@@ -144,7 +144,8 @@ impl Options {
         (self.adamw.lr.unwrap_or(self.lr), self.adamw.weight_decay.unwrap_or(self.weight_decay))
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
+    /// Says whether an optimizer would take them.
+    pub fn validate(&self) -> Result<()> {
         let (adamw_lr, adamw_decay) = self.adamw_lr_and_decay();
         for (name, value) in [
             ("lr", self.lr),

@@ -118,6 +118,25 @@ fn impossible_heads_are_refused(
 }
 
 #[test]
+fn weights_move_all_together_or_not_at_all() {
+    let [a, b, spare] = [(); 3].map(|()| zeros(DType::F32, &[2]));
+    let parameters = vec![Parameter::new("a", &a), Parameter::new("b", &b)];
+    let mut optimizer = optimizer(&Device::cpu(), parameters).unwrap();
+    for (name, tensor, words) in [
+        ("b", zeros(DType::F32, &[3]), "cannot become"),
+        ("b", spare.clone(), "overlaps"),
+        ("c", b.clone(), "does not have it"),
+    ] {
+        assert_refused(optimizer.move_weights(&[("a", spare.clone()), (name, tensor)]), &[words]);
+    }
+    optimizer.move_weights(&[("b", spare.clone())]).unwrap();
+    let gradient = noise(&[2], 1).upload(&Device::cpu()).unwrap();
+    assert_eq!(optimizer.step(&[Some(&gradient); 2]), Ok(Outcome::Stepped));
+    let moved = [a, b, spare].map(|tensor| tensor.to_f32().unwrap() != [0.0; 2]);
+    assert_eq!(moved, [true, false, true]);
+}
+
+#[test]
 fn bad_views_and_sizes_are_refused() {
     let (device, tensor) = (Device::cpu(), zeros(DType::F32, &[10]));
     assert_refused(Tensor::view(tensor.memory(), DType::F32, 1, &[10], None), &["reaches past"]);

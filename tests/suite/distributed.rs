@@ -17,6 +17,8 @@ on_each_backend!(
     a_nan_on_one_rank_skips_the_step_on_all,
     qk_clip_scales_only_the_head_that_is_over,
     qk_clip_finds_heads_in_a_fused_weight,
+    qk_clip_takes_any_pairing_of_heads,
+    optimizers_that_step_together_skip_together,
     a_gradient_on_one_rank_only_is_an_error_on_all,
     ranks_that_differ_at_the_start_are_told_how,
     ranks_that_differ_in_a_step_are_told_how,
@@ -137,6 +139,22 @@ fn qk_clip_finds_heads_in_a_fused_weight(device: &Device) {
     run(device, &problem, "fsdp3_tp2");
 }
 
+fn qk_clip_takes_any_pairing_of_heads(device: &Device) {
+    let clipped = |heads| {
+        let mut problem = problem(&[("wq", &[8, 10]), ("wk", &[4, 10])]);
+        let layer = Attention { query: "wq".into(), key: "wk".into(), heads };
+        problem.clip = Some(QkClip::new(vec![layer]));
+        problem.steps[1].logits = Some(vec![vec![150.0, 400.0, 3.0, 120.0]]);
+        run(device, &problem, "fsdp3").digest()
+    };
+    let listed = |query: &[usize], key: &[usize]| {
+        clipped(Heads::Listed { query: query.into(), key: key.into(), rows: 2 })
+    };
+    let grouped = clipped(Heads::Grouped { query_heads: 4, key_heads: 2, rows: 2 });
+    assert_eq!(listed(&[0, 1, 2, 3], &[0, 0, 1, 1]), grouped);
+    assert_ne!(listed(&[3, 0, 0, 1], &[1, 0, 1]), grouped);
+}
+
 /// Two weights of 6 by 4, with two rows of each on every rank.
 fn sharded(device: &Device, names: [&str; 2]) -> (Vec<Parameter>, Tensor) {
     let sharding = Sharding::new(&[3], &[Placement::Shard(0)]).unwrap();
@@ -157,6 +175,27 @@ fn join(device: &Device, transport: Arc<dyn Transport>) -> (Optimizer, Tensor) {
             .unwrap(),
         gradient,
     )
+}
+
+fn optimizers_that_step_together_skip_together(device: &Device) {
+    on_ranks(3, device, TIME_LIMIT, |rank, device, transport| {
+        let (mut shared, good) = join(device, transport);
+        let weight = noise(&[2, 4], 2).upload(device).unwrap();
+        let mut own = optimizer(device, vec![Parameter::new("own", &weight)]).unwrap();
+        let bad = mapped(&noise(&[2, 4], 3), |_, _| f32::NAN).upload(device).unwrap();
+        let misshapen = noise(&[4, 2], 4).upload(device).unwrap();
+        let mut step = |on_rank_one: &Tensor| {
+            let gradient = [Some(if rank == 1 { on_rank_one } else { &good })];
+            let outcome = Optimizer::step_together(&mut [
+                (&mut shared, &[Some(&good); 2], None),
+                (&mut own, &gradient, None),
+            ]);
+            (outcome, [shared.state("up"), own.state("own")].map(|state| state.unwrap().steps))
+        };
+        assert_eq!(step(&bad), (Ok(Outcome::Skipped { tensor: "own".into() }), [0, 0]));
+        assert_refused(step(&misshapen).0, &["tensor own"]);
+        assert_eq!(step(&good), (Ok(Outcome::Stepped), [1, 1]));
+    });
 }
 
 fn a_gradient_on_one_rank_only_is_an_error_on_all(device: &Device) {

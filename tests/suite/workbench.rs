@@ -147,8 +147,8 @@ fn findings(finished: &Finished) -> Vec<Value> {
 #[case("reduce", "u32 rank = 1", "u32 rank = 2", "reduce")]
 #[case(
     "product",
-    "if (product.c == NONE) {",
-    "if (product.form == APPLY) outbox.pieces[0][0] = 0;\n else if (product.c == NONE) {",
+    "product, sums[i]);",
+    "product, sums[i]);\n if (product.form == APPLY) outbox.pieces[0][0] = 0;",
     "iteration 2, X = Q·X"
 )]
 #[case(
@@ -179,6 +179,16 @@ fn cuda_locates_a_fault_in_each_kernel(
         [&found["build"], &found["kernel"], &found["finding"]["stage"]],
         ["edited", kernel, stage]
     );
+    assert_eq!(finished.status, Some(1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_names_a_kernel_that_hangs() {
+    // The consumers wait for a C that the loader never brings.
+    let folder = edited(&[("product.cu", "if (product.c == NONE) {", "if (false) {")]);
+    let finished = folder.run("kernels check --kernel-dir k 2x256x256 --time-limit 8");
+    assert_says(&finished.stderr, &["product", "counts as hung"]);
     assert_eq!(finished.status, Some(1));
 }
 

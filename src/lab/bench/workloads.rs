@@ -12,7 +12,7 @@ use crate::{Error, Result, Route};
 #[derive(Default, Deserialize)]
 pub struct Workloads {
     pub orthogonalize: Map<String, Value>,
-    /// Batches from other real models, which the rule was not made for.
+    /// Batches from other real models.
     pub others: Map<String, Value>,
     pub step: Map<String, Value>,
 }

@@ -224,7 +224,8 @@ impl Transport for Nccl {
 }
 
 impl Drop for Nccl {
-    /// Lets queued exchanges finish, since other ranks may need them. On any failure, aborts.
+    /// Lets queued exchanges finish, since other ranks may need them, and then aborts. `ncclCommDestroy`
+    /// would wait for the host's other ranks to close too, and a garbage collector never promises that.
     fn drop(&mut self) {
         let shared = &self.shared;
         let drain = |connection: &mut Connection| {
@@ -239,8 +240,7 @@ impl Drop for Nccl {
         let close = |mut connection: Connection| {
             shared.check()?;
             connection.communicator.finalize()?;
-            shared.wait_until("closing", || connection.communicator.is_ready())?;
-            connection.communicator.destroy()
+            shared.wait_until("closing", || connection.communicator.is_ready())
         };
         connection.take().map(close);
         drop(connection);

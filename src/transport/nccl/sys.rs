@@ -49,7 +49,6 @@ c_functions! {
         ncclCommInitRankConfig(*mut Handle, c_int, UniqueId, c_int, *mut Config) -> Status;
         ncclCommGetAsyncError(Handle, *mut Status) -> Status;
         ncclCommFinalize(Handle) -> Status;
-        ncclCommDestroy(Handle) -> Status;
         ncclCommAbort(Handle) -> Status;
         ncclGroupStart() -> Status;
         ncclGroupEnd() -> Status;
@@ -198,14 +197,6 @@ impl Communicator {
         // SAFETY: the communicator is alive.
         let finalize = || unsafe { (self.api.functions.ncclCommFinalize)(self.handle as Handle) };
         self.gpu.enter(|| self.api.checked("ncclCommFinalize", finalize()))
-    }
-
-    /// Frees a communicator that is finalized and ready.
-    pub fn destroy(self) -> Result<()> {
-        let this = std::mem::ManuallyDrop::new(self);
-        // SAFETY: this is the communicator's last use.
-        let destroy = || unsafe { (this.api.functions.ncclCommDestroy)(this.handle as Handle) };
-        this.gpu.enter(|| this.api.checked("ncclCommDestroy", destroy()))
     }
 }
 
