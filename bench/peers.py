@@ -17,8 +17,10 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from multiprocessing.synchronize import Barrier, Lock
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -44,7 +46,7 @@ def median_ms(run: Callable[[], object], seconds: float = 0.4) -> float:
         run()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(float(a.elapsed_time(b)) for a, b in zip(marks, marks[1:]))
+    return statistics.median(float(a.elapsed_time(b)) for a, b in pairwise(marks))
 
 
 def replayed(run: Callable[[], object]) -> dict[str, float]:
@@ -109,7 +111,8 @@ def prepare_step(name: str) -> Measurements:
     from gram_newton_schulz import Muon
 
     def gns() -> torch.optim.Optimizer:
-        return Muon(parameters(name, False), gram_newton_schulz_restart_iterations=[2])
+        made = Muon(parameters(name, False), gram_newton_schulz_restart_iterations=[2])
+        return cast(torch.optim.Optimizer, made)
 
     torch._dynamo.config.recompile_limit = 256
     torch._dynamo.config.automatic_dynamic_shapes = False

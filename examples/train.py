@@ -1,0 +1,135 @@
+#!/usr/bin/env python3
+"""Trains a GPT and a mixture of experts with torch.optim.Muon and with orthostep.Muon.
+
+Each run prints a record, which `orthostep report all RECORDS --out DIR` draws.
+"""
+
+import argparse
+import gc
+import json
+import math
+import os
+import statistics
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from models import GPT
+from torch import Tensor
+
+import orthostep
+
+MUONS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "torch.optim.Muon": torch.optim.Muon,
+    "orthostep.Muon": partial(orthostep.Muon, preset="torch"),
+}
+EXPERTS = {"gpt": 0, "moe": 8}
+
+
+@dataclass(frozen=True)
+class Size:
+    width: int
+    layers: int
+    context: int
+    batch: int
+    steps: int
+
+
+SIZES = {"cuda": Size(384, 4, 128, 64, 300), "cpu": Size(64, 2, 32, 16, 60)}
+
+
+def clock(device: str) -> float:
+    """Milliseconds, once the device is idle."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return 1e3 * time.perf_counter()
+
+
+def train(
+    kind: str, muon_name: str, seed: int, text: Tensor, steps: int
+) -> tuple[list[float], float, int]:
+    """Each step's loss, the median time of Muon's step, and the peak bytes on the device."""
+    device = text.device.type
+    size = SIZES[device]
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    torch.manual_seed(seed)
+    model = GPT(size.width, size.layers, size.context, EXPERTS[kind]).to(device)
+    starts = torch.randint(len(text) - size.context, (steps, size.batch, 1)).to(device)
+    offsets = torch.arange(size.context + 1, device=device)
+
+    matrices, others = orthostep.get_default_muon_param_groups(model)
+    muon = MUONS[muon_name](matrices["params"], lr=0.02, weight_decay=0.1)
+    adamw = torch.optim.AdamW(others["params"], lr=3e-3, betas=(0.9, 0.95), weight_decay=0)
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(it, lambda n: min((n + 1) / 10, 1 - n / steps))
+        for it in (muon, adamw)
+    ]
+    losses, times = [], []
+    for start in starts:
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            loss = model(text[start + offsets].long())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        before = clock(device)
+        muon.step()
+        times.append(clock(device) - before)
+        adamw.step()
+        model.zero_grad()
+        for schedule in schedules:
+            schedule.step()
+        losses.append(round(loss.item(), 4))
+    peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
+    return losses, statistics.median(times), peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument(
+        "--device", choices=SIZES, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--steps", type=int, help="default: 300 on a GPU, 60 on a CPU")
+    parser.add_argument("--seeds", type=int, default=3)
+    flags = parser.parse_args()
+    size = SIZES[flags.device]
+    steps = size.steps if flags.steps is None else flags.steps
+    try:
+        data = flags.text.read_bytes() if flags.text else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(str(error))
+    if len(data) <= size.context or steps < 1 or flags.seeds < 1:
+        parser.error(f"it needs a step, a seed, and more than {size.context} bytes of text")
+    text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(flags.device)
+    environment = {
+        "version": orthostep.__version__,
+        "device": torch.cuda.get_device_name() if text.is_cuda else "cpu",
+        "torch": torch.__version__,
+        "run": os.environ.get("ORTHOSTEP_RUN", uuid.uuid4().hex[:12]),
+        "date": date.today().isoformat(),
+    }
+
+    for kind in EXPERTS:
+        for name in MUONS:
+            ends = []
+            for seed in range(flags.seeds):
+                losses, ms, peak = train(kind, name, seed, text, steps)
+                ends.append(statistics.fmean(losses[-max(1, steps // 10) :]))
+                record = {"format": 1, "job": "training", "model": kind, "optimizer": name}
+                record |= {"seed": seed, "steps": steps, "optimizer_ms": ms, "peak_bytes": peak}
+                record["loss"] = [loss if math.isfinite(loss) else None for loss in losses]
+                print(json.dumps(record | {"environment": environment}), flush=True)
+            by_seed = ", ".join(f"{end:.4f}" for end in ends)
+            print(f"{kind}, {name}: ends at {by_seed}; {ms:.2f} ms a step", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

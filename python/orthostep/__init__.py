@@ -1,0 +1,18 @@
+"""A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout."""
+
+from ._groups import get_default_muon_param_groups
+from ._muon import Muon
+from ._native import VERSION as __version__
+from ._orthogonalize import orthogonalize
+from ._sweep import check_layouts
+from ._verdicts import Finding, LayoutReport
+
+__all__ = [
+    "Finding",
+    "LayoutReport",
+    "Muon",
+    "__version__",
+    "check_layouts",
+    "get_default_muon_param_groups",
+    "orthogonalize",
+]

@@ -1,0 +1,109 @@
+"""Reads state that this optimizer, or another Muon, has written."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._engines import Engines, State
+from ._options import Group, options_of
+from ._state import MOMENTUM, STEP
+
+# Each of our groups has this key, whose value is the version of the state's format.
+FORMAT_KEY, FORMAT = "orthostep_format", 1
+
+# These describe the model or this run's memory, so a load leaves them as they are.
+_OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
+_OWN_KEYS |= {"momentum_dtype", "master_weights", FORMAT_KEY}
+
+
+def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state: State) -> None:
+    """Checks everything before it changes anything."""
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError("this is not an optimizer's state: it needs state and param_groups")
+    theirs = saved["param_groups"]
+    sizes = [len(group["params"]) for group in theirs]
+    if sizes != engines.sizes:
+        raise ValueError(
+            f"the state has groups of {sizes} parameters, but the optimizer has {engines.sizes}; "
+            "import_momentum takes momentum from other groups"
+        )
+    changes, gains, entries = [], [], {}
+    for own, other in zip(groups, theirs, strict=True):
+        change = copy.deepcopy({key: it for key, it in other.items() if key not in _OWN_KEYS})
+        change["inexact"] = own["inexact"] or other.get("inexact", False)
+        _native.check_options(options_of(own | change))
+        changes.append(change)
+        gains.append(_gain(_form_of(other), own | change))
+        for parameter, key in zip(own["params"], other["params"], strict=True):
+            entries[parameter] = saved["state"].get(key, {})
+    writes = [it.prepare(entries[it.parameter], gains[it.member.group]) for it in engines.held]
+
+    engines.write(writes, state)
+    for member in engines.members:
+        # A frozen parameter's state waits until it trains.
+        if member.parameter not in state and (entry := copy.deepcopy(entries[member.parameter])):
+            if MOMENTUM in entry:
+                entry[MOMENTUM] *= gains[member.group]
+            state[member.parameter] = entry
+    for own, change in zip(groups, changes, strict=True):
+        own.update(change)
+
+
+def import_momentum(
+    source: torch.optim.Optimizer | Mapping[str, Tensor],
+    form: str | None,
+    engines: Engines,
+    groups: Sequence[Group],
+    state: State,
+) -> list[str]:
+    if form not in ("sum", "average") and (form is not None or isinstance(source, Mapping)):
+        raise ValueError(f'option form: must be "sum" or "average", not {form!r}')
+    muon = {held.name: held for held in engines.held if STEP not in held.entry}
+    found: dict[str, tuple[Tensor, str]] = {}
+    if isinstance(source, Mapping):
+        for name in source.keys() - muon.keys():
+            raise ValueError(f"the optimizer has no parameter {name} that goes to Muon")
+        found = {name: (momentum, str(form)) for name, momentum in source.items()}
+    else:
+        homes = {it: group for group in source.param_groups for it in group["params"]}
+        for name, held in muon.items():
+            entry = source.state.get(held.parameter, {})
+            if (momentum := entry.get(MOMENTUM, entry.get("momentum"))) is not None:
+                found[name] = momentum, form or _form_of(homes[held.parameter])
+    if not found:
+        raise ValueError("the source has no momentum for any of this optimizer's Muon parameters")
+    writes = []
+    for name, (momentum, its_form) in found.items():
+        held = muon[name]
+        gain = _gain(its_form, groups[held.member.group])
+        writes.append(held.prepare(held.entry | {MOMENTUM: momentum}, gain))
+    engines.write(writes, state)
+    return list(found)
+
+
+def _form_of(group: Mapping[str, Any]) -> str:
+    """Whose group it is says how its momentum was kept."""
+    if FORMAT_KEY in group:
+        if group[FORMAT_KEY] != FORMAT:
+            raise ValueError(f"the state has format {group[FORMAT_KEY]}; update orthostep")
+        return str(group["momentum_form"])
+    if {"ns_coefficients", "adjust_lr_fn"} <= group.keys():
+        return "average"  # torch.optim.Muon
+    if {"use_muon", "adamw_betas", "none_grad"} <= group.keys():
+        return "sum"  # Motif
+    raise ValueError(
+        "the state does not say whether its momentum is a sum or an average; "
+        "use import_momentum with form="
+    )
+
+
+def _gain(form: str, group: Mapping[str, Any]) -> float:
+    """An average is the sum times 1 - mu."""
+    if form == group["momentum_form"]:
+        return 1.0
+    share = 1 - float(group["momentum"])
+    return share if form == "sum" else 1 / share

@@ -1,0 +1,84 @@
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, final
+
+from ._clip import Layer
+from ._devices import Settings
+from ._ranks import Axis, Message
+from ._tensors import View
+
+_Given: TypeAlias = tuple[str, View, str, Sequence[int], Sequence[Axis], Sequence[int]]
+_Part: TypeAlias = tuple[Engine, Sequence[View | None], Sequence[Sequence[float]] | None]
+
+VERSION: str
+
+@final
+class Device:
+    @staticmethod
+    def cpu() -> Device: ...
+    @staticmethod
+    def cuda(
+        ordinal: int, stream: int, allocate: Callable[[int], tuple[int, object]]
+    ) -> Device: ...
+
+@final
+class Bytes:
+    @property
+    def address(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def pinned(self) -> bool: ...
+
+@final
+class Link:
+    @staticmethod
+    def nccl(
+        device: Device,
+        rank: int,
+        world_size: int,
+        seconds: float,
+        broadcast: Callable[[bytes], bytes],
+    ) -> Link: ...
+    @staticmethod
+    def blocking(
+        rank: int, world_size: int, exchange: Callable[[list[Message], list[Message]], None]
+    ) -> Link: ...
+
+@final
+class Engine:
+    def __new__(
+        cls,
+        device: Device,
+        groups: Sequence[tuple[Mapping[str, Any], Sequence[_Given]]],
+        settings: Settings,
+        clip: tuple[float, Sequence[Layer]] | None,
+        link: Link | None,
+    ) -> Engine: ...
+    def set_options(self, group: int, options: Mapping[str, Any]) -> None: ...
+    def set_offload(self, mode: str) -> None: ...
+    def move_weights(self, views: Sequence[View]) -> None: ...
+    def state(self, name: str) -> list[Bytes | None]: ...
+    def set_steps(self, name: str, steps: int) -> None: ...
+    def synchronize(self) -> None: ...
+    def kernels(self) -> list[str]: ...
+    def ledger(self) -> tuple[int, int, int]: ...
+
+@final
+class Orthogonalizer:
+    def __new__(cls, device: Device, options: Mapping[str, Any]) -> Orthogonalizer: ...
+    def run(self, input: View, output: View) -> None: ...
+
+def step(parts: Sequence[_Part]) -> str | None: ...
+def check_options(options: Mapping[str, Any]) -> None: ...
+def preset(name: str) -> dict[str, Any]: ...
+def route(
+    name: str,
+    shape: Sequence[int],
+    expert_keys: Sequence[str],
+    overrides: Sequence[tuple[str, str]],
+) -> tuple[str, str]: ...
+def world_size(layout: str) -> int: ...
+def lay_out(
+    layout: str, tensors: Sequence[tuple[str, Sequence[int], str]]
+) -> list[tuple[int, list[Axis]]]: ...
+def block(shape: Sequence[int], axes: Sequence[Axis], position: int) -> list[tuple[int, int]]: ...

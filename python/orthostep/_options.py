@@ -1,0 +1,57 @@
+"""What a parameter group says of the arithmetic."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _native
+from ._tensors import TYPE_NAMES
+
+Group = dict[str, Any]
+
+
+def _floats(values: Sequence[Any], count: int) -> list[float]:
+    if len(values) != count:
+        raise ValueError(f"it needs {count} numbers")
+    return [float(value) for value in values]
+
+
+def _table(table: str | Sequence[Any]) -> object:
+    if isinstance(table, str):
+        return table
+    if all(isinstance(row, list | tuple) for row in table):
+        return [_floats(row, 3) for row in table]
+    return _floats(table, 3)
+
+
+_PLAIN: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("lr", "weight_decay", "momentum", "eps", "adamw_eps"), float),
+    **dict.fromkeys(("nesterov", "master_weights"), bool),
+    **dict.fromkeys(("momentum_form", "ns_method"), str),
+    "ns_steps": operator.index,
+    "ns_coefficients": _table,
+    "adamw_betas": lambda betas: _floats(betas, 2),
+    # None is how torch.optim.Muon says "original".
+    "adjust_lr_fn": lambda name: str(name or "original"),
+    "momentum_dtype": lambda dtype: TYPE_NAMES.get(dtype, str(dtype)),
+}
+
+
+def defaults_of(preset: str, **given: object) -> Group:
+    """The preset's options, with those that are given in their place."""
+    state_types = {"momentum_dtype": torch.float32, "master_weights": False}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return {**_native.preset(preset), **state_types, **chosen}
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy in plain values, so that it can be compared with a later one."""
+    options = {}
+    for name, plain in _PLAIN.items():
+        try:
+            options[name] = plain(group[name])
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"option {name}: cannot be {group[name]!r}") from error
+    return options

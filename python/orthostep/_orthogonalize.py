@@ -1,0 +1,65 @@
+"""The iteration alone, for those who write their own optimizer."""
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from . import _native
+from ._devices import Place, outside_graphs
+from ._options import defaults_of, options_of
+from ._tensors import TYPE_NAMES, require_plain, view
+
+_ONE_AT_A_TIME = threading.Lock()
+
+
+@outside_graphs
+@torch.no_grad()
+def orthogonalize(
+    tensor: Tensor,
+    *,
+    preset: str = "default",
+    ns_coefficients: str | Sequence[float] | Sequence[Sequence[float]] | None = None,
+    ns_steps: int | None = None,
+    ns_method: Literal["auto", "standard", "gram"] | None = None,
+    eps: float | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Normalises and iterates each matrix of the last two axes, exactly as a step does.
+
+    The result is a new tensor with no gradient, of the input's type unless `dtype` is given.
+    A DTensor is gathered, iterated on every rank and sharded again.
+    """
+    given = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "ns_method": ns_method}
+    options = options_of(defaults_of(preset, eps=eps, **given))
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"a {type(tensor).__name__} cannot be orthogonalized; pass a tensor")
+    if dtype is not None and dtype not in TYPE_NAMES:
+        raise TypeError(f"dtype must be float32, bfloat16 or float16, not {dtype}")
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    require_plain("the tensor to orthogonalize", whole)
+
+    whole = whole.resolve_neg()
+    result = torch.empty(whole.shape, dtype=dtype or whole.dtype, device=whole.device)
+    with _ONE_AT_A_TIME:
+        place, orthogonalizer = _orthogonalizer(whole.device, json.dumps(options))
+        with place.in_order():
+            orthogonalizer.run(view(whole), view(result))
+    if not isinstance(tensor, DTensor):
+        return result
+    mesh = tensor.device_mesh
+    placements = [Replicate() if it.is_partial() else it for it in tensor.placements]
+    replicated = DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim)
+    return replicated.redistribute(placements=placements)
+
+
+# Each keeps its workspace.
+@functools.lru_cache(maxsize=4)
+def _orthogonalizer(device: torch.device, options: str) -> tuple[Place, _native.Orthogonalizer]:
+    place = Place(device)
+    return place, _native.Orthogonalizer(place.native, json.loads(options))

@@ -1,0 +1,93 @@
+"""One parameter's state: PyTorch's views of the engine's memory."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from . import _native, _tensors
+from ._groups import Member
+from ._ranks import Spread
+from ._tensors import local
+
+Entry = dict[str, Any]
+
+MOMENTUM, MASTER, STEP = "momentum_buffer", "master_weight", "step"
+_MOTIF_KEYS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
+
+
+class Held:
+    """`entry` is what the optimizer's `state` shows, unless the caller has changed that."""
+
+    def __init__(self, member: Member, spread: Spread, engine: _native.Engine) -> None:
+        self.name, self.parameter, self.member = member.name, member.parameter, member
+        self.spread, self.engine = spread, engine
+        self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
+        # Of the weight, when its master copy was last known to match it.
+        self.version: tuple[int, int] | None = None
+        self.take_views()
+
+    def take_views(self) -> None:
+        first = "exp_avg" if STEP in self.entry else MOMENTUM
+        buffers = zip((first, "exp_avg_sq", MASTER), self.engine.state(self.name), strict=True)
+        self.entry |= {key: _tensors.adopt(it, self.parameter) for key, it in buffers if it}
+
+    def is_published(self, entry: Mapping[str, Any] | None) -> bool:
+        return entry is not None and all(entry.get(key) is it for key, it in self.entry.items())
+
+    def prepare(self, entry: Mapping[str, Any], momentum_gain: float = 1.0) -> Callable[[], None]:
+        """Checks an entry from elsewhere, and returns what writes it. An empty one is a reset."""
+        given = {_MOTIF_KEYS.get(key, key): value for key, value in entry.items()}
+        for key in (self.entry.keys() - {MASTER}) - given.keys() if given else ():
+            raise ValueError(f"the state of {self.name} has {list(given)}, but needs {key}")
+        if MASTER in given and MASTER not in self.entry:
+            raise ValueError(f"the state of {self.name} has a master copy; set master_weights=True")
+        keys = self.entry.keys() - {STEP}
+        sources = {key: self._block_of(key, given[key]) for key in keys & given.keys()}
+        steps = float(given.get(STEP, 0)) if STEP in self.entry else 0.0
+        if not (steps.is_integer() and 0 <= steps < 2**53):
+            raise ValueError(f"the state of {self.name} cannot be at step {steps}")
+
+        def write() -> None:
+            for key in keys if local(self.parameter).numel() else ():
+                target, source = local(self.entry[key]), sources.get(key)
+                if source is None:
+                    target.copy_(local(self.parameter)) if key == MASTER else target.zero_()
+                elif key == MOMENTUM and momentum_gain != 1.0:
+                    target.copy_(source.double() * momentum_gain)
+                else:
+                    target.copy_(source)
+            if STEP in self.entry:
+                self.entry[STEP] = int(steps)
+                self.engine.set_steps(self.name, int(steps))
+            self.version = None
+
+        return write
+
+    def _block_of(self, key: str, value: object) -> Tensor:
+        what, weight = f"{key} of {self.name}", self.parameter
+        if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
+            raise TypeError(f"{what} must be a tensor of floating-point values")
+        _tensors.require_dense(what, local(value))
+        if value.shape != weight.shape:
+            raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(weight.shape)}")
+        if not isinstance(value, DTensor):
+            return value[self.spread.block(weight.shape)]
+        if Spread.of(self.name, value).block(weight.shape) != self.spread.block(weight.shape):
+            raise ValueError(
+                f"{what} is sharded otherwise than its parameter; "
+                "torch.distributed.checkpoint can reshard it"
+            )
+        return local(value)
+
+    def weight_version(self) -> tuple[int, int]:
+        return self.parameter._version, local(self.parameter)._version
+
+    def follow_weight(self) -> None:
+        """Where the weight is no longer its master copy rounded, the caller has written to it."""
+        weight, master = local(self.parameter), local(self.entry[MASTER])
+        near = master.to(weight.device)
+        master.copy_(torch.where(near.to(weight.dtype) == weight, near, weight))
+        self.version = self.weight_version()

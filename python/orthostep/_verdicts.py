@@ -1,0 +1,48 @@
+"""What a sweep of layouts found."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["equal", "rounding", "wrong", "failed"]
+VERDICTS: tuple[Verdict, ...] = ("equal", "rounding", "wrong", "failed")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tensor under one layout, against the same optimizer on one rank.
+
+    `distance` is the norm of the difference, over that of the single rank's whole change to the
+    tensor, for the replica that is furthest. It is NaN where the optimizer raised `error`.
+    """
+
+    layout: str
+    tensor: str
+    verdict: Verdict
+    distance: float
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class LayoutReport:
+    """A finding for each layout and tensor. Printed, it has a line for each layout."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of all."""
+        return max((it.verdict for it in self.findings), key=VERDICTS.index)
+
+    def __str__(self) -> str:
+        layouts = dict.fromkeys(it.layout for it in self.findings)
+        lines = []
+        for layout in layouts:
+            own = [it for it in self.findings if it.layout == layout]
+            worst = max(own, key=lambda it: (VERDICTS.index(it.verdict), it.distance))
+            count = sum(it.verdict == worst.verdict for it in own)
+            detail = f"{count} of {len(own)} tensors"
+            if worst.verdict != "equal":
+                detail += f"; {worst.tensor} is {worst.distance:.3g} of its update away"
+            start = f"{layout:{max(map(len, layouts))}}  {worst.verdict:8}"
+            lines.append(f"{start}  {worst.error or detail}")
+        return "\n".join(lines)

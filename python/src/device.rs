@@ -1,0 +1,90 @@
+//! PyTorch's streams, allocator and tensors, as the library sees them.
+
+use std::sync::Arc;
+
+use orthostep::{Allocator, Error, Memory, Tensor};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+
+use crate::error::{OrRaise, call_back};
+
+/// The CPU, or a stream of a GPU.
+#[pyclass(frozen, module = "orthostep._native")]
+pub struct Device(pub orthostep::Device);
+
+#[pymethods]
+impl Device {
+    #[staticmethod]
+    fn cpu() -> Self {
+        Self(orthostep::Device::cpu())
+    }
+
+    /// `allocate` takes a number of bytes, and returns their address and an object that owns them.
+    #[staticmethod]
+    fn cuda(ordinal: usize, stream: usize, allocate: Py<PyAny>) -> PyResult<Self> {
+        // SAFETY: PyTorch's streams are of the primary context, and it never destroys one.
+        let device = unsafe { orthostep::Device::cuda_stream(ordinal, stream) }.or_raise()?;
+        Ok(Self(device.with_allocator(Arc::new(Borrowed(allocate)))))
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+struct Borrowed(Py<PyAny>);
+
+impl Allocator for Borrowed {
+    fn allocate(&self, device: &orthostep::Device, bytes: usize) -> Result<Memory, Error> {
+        let (address, owner): (u64, Py<PyAny>) = call_back(
+            |py| self.0.bind(py).call1((bytes,))?.extract(),
+            |cause| Error::OutOfMemory {
+                place: "device".into(),
+                bytes,
+                detail: format!(" ({cause})"),
+            },
+        )?;
+        // SAFETY: the owner is a new tensor of that many bytes, on this stream.
+        Ok(unsafe { Memory::from_raw(device, address, bytes, owner) })
+    }
+}
+
+/// A tensor: its storage, that storage's address and bytes, and then type, offset, shape and strides.
+#[derive(FromPyObject)]
+pub struct View(Py<PyAny>, u64, usize, PyBackedStr, usize, Vec<usize>, Vec<usize>);
+
+impl View {
+    pub fn on(self, device: &orthostep::Device, name: &str) -> Result<Tensor, Error> {
+        let Self(storage, address, bytes, dtype, offset, shape, strides) = self;
+        // SAFETY: the package checks that the storage is on this device, and before each step that it
+        // has not been resized.
+        let memory = unsafe { Memory::from_raw(device, address, bytes, storage) };
+        let view = Tensor::view(&memory, dtype.parse()?, offset, &shape, Some(&strides));
+        view.map_err(|error| match error {
+            Error::Tensor { reason, .. } => Error::Tensor { name: name.into(), reason },
+            other => other,
+        })
+    }
+}
+
+/// A buffer of state, which lives at least as long as this does.
+#[pyclass(frozen, module = "orthostep._native")]
+pub struct Bytes(pub Tensor);
+
+#[pymethods]
+impl Bytes {
+    #[getter]
+    fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        self.0.dtype().name()
+    }
+
+    #[getter]
+    fn pinned(&self) -> bool {
+        self.0.memory().is_pinned()
+    }
+}

@@ -1,0 +1,141 @@
+//! The optimizer of the tensors that share a device and a set of ranks.
+
+use orthostep::{Error, Group, Optimizer, Outcome, Parameter, QkClip, State, Tensor};
+use pyo3::exceptions::PyKeyError;
+use pyo3::prelude::*;
+
+use crate::device::{Bytes, Device, View};
+use crate::error::OrRaise;
+use crate::link::Link;
+use crate::model::{Axis, Layer, sharding};
+use crate::options::{GroupOptions, RunSettings};
+
+/// A name, this rank's block, a route, the whole shape, the mesh's axes and the rank at each position.
+#[derive(FromPyObject)]
+pub struct Given(String, View, String, Vec<usize>, Vec<Axis>, Vec<usize>);
+
+impl Given {
+    fn on(self, device: &orthostep::Device) -> Result<Parameter, Error> {
+        let Self(name, view, route, shape, axes, ranks) = self;
+        let sharding = sharding(&axes).and_then(|sharding| sharding.with_ranks(&ranks));
+        let sharding = sharding
+            .map_err(|error| Error::Tensor { name: name.clone(), reason: error.to_string() })?;
+        let weight = view.on(device, &name)?;
+        Ok(Parameter::new(name, &weight).route(route.parse()?).sharded(&shape, sharding))
+    }
+}
+
+/// An optimizer, with its parameters' names in the order of a step's gradients.
+#[pyclass(module = "orthostep._native")]
+pub struct Engine {
+    optimizer: Optimizer,
+    device: orthostep::Device,
+    names: Vec<String>,
+}
+
+#[pymethods]
+impl Engine {
+    #[new]
+    fn new(
+        py: Python,
+        device: &Device,
+        groups: Vec<(GroupOptions, Vec<Given>)>,
+        settings: RunSettings,
+        clip: Option<(f64, Vec<Layer>)>,
+        link: Option<&Link>,
+    ) -> PyResult<Self> {
+        let device = device.0.clone();
+        let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
+        let build = || {
+            let mut builder = Optimizer::builder(&device).settings(settings.parse()?);
+            for (options, given) in groups {
+                let parameters = given.into_iter().map(|given| given.on(&device));
+                builder = builder
+                    .group(Group::new(options.parse()?, parameters.collect::<Result<_, _>>()?));
+            }
+            if let Some((threshold, layers)) = clip {
+                let mut clip = QkClip::new(layers.into_iter().map(Into::into).collect());
+                clip.threshold = threshold;
+                builder = builder.qk_clip(clip);
+            }
+            link.into_iter()
+                .fold(builder, |builder, link| builder.transport(link.0.clone()))
+                .build()
+        };
+        let optimizer = py.detach(build).or_raise()?;
+        Ok(Self { optimizer, device, names })
+    }
+
+    fn set_options(&mut self, group: usize, options: GroupOptions) -> PyResult<()> {
+        options.parse().and_then(|options| self.optimizer.set_options(group, options)).or_raise()
+    }
+
+    fn set_offload(&mut self, py: Python, mode: &str) -> PyResult<()> {
+        py.detach(|| self.optimizer.set_offload(mode.parse()?)).or_raise()
+    }
+
+    fn move_weights(&mut self, views: Vec<View>) -> PyResult<()> {
+        let named = self.names.iter().zip(views);
+        let moved = named.map(|(name, view)| Ok((name.as_str(), view.on(&self.device, name)?)));
+        let moved: Result<Vec<_>, Error> = moved.collect();
+        moved.and_then(|moved| self.optimizer.move_weights(&moved)).or_raise()
+    }
+
+    /// Momentum, variance and master copy.
+    fn state(&self, name: &str) -> PyResult<[Option<Bytes>; 3]> {
+        let state =
+            self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
+        let State { momentum, variance, master, .. } = state.clone();
+        Ok([Some(momentum), variance, master].map(|buffer| buffer.map(Bytes)))
+    }
+
+    fn set_steps(&mut self, name: &str, steps: u64) -> PyResult<()> {
+        self.optimizer.set_steps(name, steps).or_raise()
+    }
+
+    fn synchronize(&self, py: Python) -> PyResult<()> {
+        py.detach(|| self.optimizer.synchronize()).or_raise()
+    }
+
+    fn kernels(&self) -> Vec<String> {
+        self.optimizer.product_kernels()
+    }
+
+    /// The bytes of state on the device, of workspace and staging, and of pinned state.
+    fn ledger(&self) -> (usize, usize, usize) {
+        let ledger = self.optimizer.ledger();
+        (ledger.state_bytes, ledger.device_bytes() - ledger.state_bytes, ledger.pinned_bytes)
+    }
+}
+
+type Part<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<Vec<f32>>>);
+
+/// Steps all the engines or none. Returns the tensor that made the guard skip the step, if one did.
+#[pyfunction]
+pub fn step(py: Python, parts: Vec<Part>) -> PyResult<Option<String>> {
+    let (mut engines, mut tensors, mut logits) = (Vec::new(), Vec::new(), Vec::new());
+    for (engine, views, layers) in parts {
+        let view = |(view, name): (Option<View>, &String)| {
+            view.map(|it| it.on(&engine.device, name)).transpose()
+        };
+        let own: Result<Vec<Option<Tensor>>, _> =
+            views.into_iter().zip(&engine.names).map(view).collect();
+        tensors.push(own.or_raise()?);
+        engines.push(engine);
+        logits.push(layers);
+    }
+    let gradients: Vec<Vec<_>> =
+        tensors.iter().map(|own| own.iter().map(Option::as_ref).collect()).collect();
+    let logits: Vec<Option<Vec<&[f32]>>> =
+        logits.iter().map(|own| Some(own.as_ref()?.iter().map(Vec::as_slice).collect())).collect();
+    let arguments = engines.iter_mut().zip(&gradients).zip(&logits);
+    let mut parts: Vec<_> = arguments
+        .map(|((engine, gradients), logits)| {
+            (&mut engine.optimizer, &gradients[..], logits.as_deref())
+        })
+        .collect();
+    match py.detach(|| Optimizer::step_together(&mut parts)).or_raise()? {
+        Outcome::Skipped { tensor } => Ok(Some(tensor)),
+        _ => Ok(None),
+    }
+}

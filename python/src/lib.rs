@@ -1,0 +1,29 @@
+//! `orthostep._native`: the library, in terms of numbers and tuples. `orthostep/_native.pyi` has its
+//! types. It is private to the package, which vouches for every address that it passes.
+
+mod device;
+mod engine;
+mod error;
+mod link;
+mod model;
+mod options;
+mod orthogonalizer;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::device::{Bytes, Device};
+    #[pymodule_export]
+    use super::engine::{Engine, step};
+    #[pymodule_export]
+    use super::link::Link;
+    #[pymodule_export]
+    use super::model::{block, lay_out, route, world_size};
+    #[pymodule_export]
+    use super::options::{check_options, preset};
+    #[pymodule_export]
+    use super::orthogonalizer::Orthogonalizer;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,101 @@
+//! Routes, shardings and attention layers.
+
+use orthostep::{Attention, Block, Error, Heads, Layout, Placement, Route, Routing, Sharding};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use crate::error::OrRaise;
+
+/// The size of a mesh axis, the dimension that it splits if any, and a strided shard's split factor.
+pub type Axis = (usize, Option<usize>, usize);
+
+pub fn sharding(axes: &[Axis]) -> Result<Sharding, Error> {
+    let placement = |&(_, dimension, split_factor): &Axis| match dimension {
+        None => Placement::Replicate,
+        Some(dimension) if split_factor == 1 => Placement::Shard(dimension),
+        Some(dimension) => Placement::StridedShard { dimension, split_factor },
+    };
+    let mesh: Vec<usize> = axes.iter().map(|axis| axis.0).collect();
+    Sharding::new(&mesh, &axes.iter().map(placement).collect::<Vec<_>>())
+}
+
+/// A tensor's route, and the reason for it.
+#[pyfunction]
+pub fn route(
+    name: &str,
+    shape: Vec<usize>,
+    expert_keys: Vec<String>,
+    overrides: Vec<(String, String)>,
+) -> PyResult<(String, &'static str)> {
+    let mut routing = Routing::default();
+    routing.expert_keys = expert_keys;
+    for (pattern, route) in overrides {
+        routing.overrides.push((pattern, route.parse().or_raise()?));
+    }
+    let (route, reason) = routing.route(name, &shape);
+    Ok((route.to_string(), reason))
+}
+
+/// A named layout's number of ranks.
+#[pyfunction]
+pub fn world_size(layout: &str) -> PyResult<usize> {
+    layout.parse().map(|layout: Layout| layout.world_size()).or_raise()
+}
+
+/// For each name, shape and route: its stage under a named layout, and the axes of its mesh there.
+#[pyfunction]
+pub fn lay_out(
+    layout: &str,
+    tensors: Vec<(String, Vec<usize>, String)>,
+) -> PyResult<Vec<(usize, Vec<Axis>)>> {
+    let layout: Layout = layout.parse().or_raise()?;
+    let names: Vec<&str> = tensors.iter().map(|tensor| tensor.0.as_str()).collect();
+    let axis = |(&size, placement): (&usize, &Placement)| match *placement {
+        Placement::Replicate => Ok((size, None, 1)),
+        Placement::Shard(dimension) => Ok((size, Some(dimension), 1)),
+        Placement::StridedShard { dimension, split_factor } => {
+            Ok((size, Some(dimension), split_factor))
+        }
+        _ => Err(PyValueError::new_err(format!("layout {layout} has no form as a DTensor"))),
+    };
+    let place = |((name, shape, route), stage): (&(String, Vec<usize>, String), usize)| {
+        let sharding = route.parse().and_then(|route: Route| layout.sharding(name, shape, &route));
+        let sharding = sharding.or_raise()?;
+        Ok((
+            stage,
+            sharding.mesh().iter().zip(sharding.placements()).map(axis).collect::<PyResult<_>>()?,
+        ))
+    };
+    tensors.iter().zip(layout.assign_stages(&names)).map(place).collect()
+}
+
+/// The start and the end, in each dimension, of what one position of a mesh holds.
+#[pyfunction]
+pub fn block(shape: Vec<usize>, axes: Vec<Axis>, position: usize) -> PyResult<Vec<(usize, usize)>> {
+    match sharding(&axes).and_then(|sharding| sharding.block(&shape, position)).or_raise()? {
+        Block::Box(ranges) => Ok(ranges.iter().map(|range| (range.start, range.end)).collect()),
+        _ => Err(PyValueError::new_err("the block is not a box")),
+    }
+}
+
+#[derive(FromPyObject)]
+enum HeadsGiven {
+    Listed(Vec<usize>, Vec<usize>, usize),
+    Latent(usize, usize, usize, usize),
+}
+
+/// The names of a query and a key weight, and their heads.
+#[derive(FromPyObject)]
+pub struct Layer(String, String, HeadsGiven);
+
+impl From<Layer> for Attention {
+    fn from(Layer(query, key, heads): Layer) -> Self {
+        let heads = match heads {
+            HeadsGiven::Listed(query, key, rows) => Heads::Listed { query, key, rows },
+            HeadsGiven::Latent(heads, plain_rows, rotary_rows, value_rows) => {
+                Heads::Latent { heads, plain_rows, rotary_rows, value_rows }
+            }
+        };
+        Self { query: query.as_str().into(), key: key.as_str().into(), heads }
+    }
+}

@@ -1,0 +1,84 @@
+import math
+import time
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor
+
+import orthostep
+
+SHAPES = {"same": (32, 32), "rounded": (32, 32), "alone": (32, 32), "drifting": (32, 32)}
+
+
+class Flawed(torch.optim.Optimizer):
+    """A Muon with no momentum, whose flaw depends on the tensor's name."""
+
+    def __init__(self, named):
+        super().__init__(named, {})
+
+    @torch.no_grad()
+    def step(self):
+        [group] = self.param_groups
+        for name, weight in zip(group["param_names"], group["params"], strict=True):
+            sharded = isinstance(weight, DTensor)
+            own = weight.to_local() if sharded else weight
+            if name == "alone":
+                own -= orthostep.orthogonalize(weight.grad.to_local() if sharded else weight.grad)
+                continue
+            dtype = torch.bfloat16 if sharded and name == "rounded" else None
+            weight -= orthostep.orthogonalize(weight.grad, dtype=dtype)
+            if name == "drifting" and torch.distributed.get_rank() == 1:
+                own *= 2
+
+
+def test_ours_is_equal_under_every_layout(device):
+    layouts = ["fsdp4_ep2", "fsdp2_tp2", "pp2_fsdp2"] + ["dp4", "hsdp2x2"] * (device == "cpu")
+    report = orthostep.check_layouts(
+        lambda named: orthostep.Muon(named, lr=0.02), layouts=layouts, device=device
+    )
+    assert report.verdict == "equal", str(report)
+    assert len(report.findings) == 17 * len(layouts)
+
+
+def test_equal_rounding_and_wrong_are_told_apart():
+    report = orthostep.check_layouts(Flawed, SHAPES, ["fsdp2", "dp2"])
+    assert {(it.layout, it.tensor): it.verdict for it in report.findings} == {
+        ("fsdp2", "same"): "equal",
+        ("fsdp2", "rounded"): "rounding",
+        ("fsdp2", "alone"): "wrong",
+        ("fsdp2", "drifting"): "wrong",
+        ("dp2", "same"): "equal",
+        ("dp2", "rounded"): "rounding",
+        ("dp2", "alone"): "equal",
+        ("dp2", "drifting"): "wrong",
+    }
+    assert 0.3 < report.findings[2].distance < 1
+    assert report.verdict == "wrong"
+    assert str(report).startswith("fsdp2  wrong     2 of 4 tensors")
+
+
+def test_a_layout_that_raises_or_hangs_has_failed_and_the_rest_go_on():
+    def make(named):
+        placements = getattr(named[0][1], "placements", None)
+        if placements and torch.distributed.get_rank() == 1:
+            if len(placements) == 2:
+                time.sleep(600)
+            if placements[0].is_shard():
+                raise NotImplementedError("no shards")
+        return orthostep.Muon(named)
+
+    layouts = ["fsdp2", "dp2", "hsdp1x2"]
+    report = orthostep.check_layouts(make, {"w": (4, 4)}, layouts, time_limit=25)
+    raised, equal, hung = report.findings
+    assert [it.verdict for it in report.findings] == ["failed", "equal", "failed"]
+    assert raised.error == "rank 1 raised NotImplementedError: no shards"
+    assert "had not finished after 25 s" in hung.error
+    assert (math.isnan(raised.distance), equal.distance) == (True, 0)
+
+
+def test_a_sweep_that_could_not_fail_is_refused():
+    for layouts, words in [([], "list of layouts"), (["zero2"], "DTensor"), (["fsdp"], "number")]:
+        with pytest.raises(ValueError, match=words):
+            orthostep.check_layouts(orthostep.Muon, layouts=layouts)
+    with pytest.raises(RuntimeError, match="changes no weight"):
+        orthostep.check_layouts(lambda named: orthostep.Muon(named, lr=0), SHAPES)

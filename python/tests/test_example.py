@@ -1,0 +1,17 @@
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples/train.py"
+
+
+def test_both_optimizers_learn_alike_on_a_cpu():
+    command = [sys.executable, EXAMPLE, "--device", "cpu", "--steps", "30", "--seeds", "1"]
+    records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+    assert [it["model"] for it in records] == ["gpt", "gpt", "moe", "moe"]
+    for theirs, ours in (records[:2], records[2:]):
+        ends = [statistics.fmean(it["loss"][-5:]) for it in (theirs, ours)]
+        assert ours["loss"][0] == theirs["loss"][0] > ends[1] + 2
+        assert abs(ends[0] - ends[1]) < 0.02
