@@ -1,5 +1,6 @@
 //! One rank's share of a model on a device by itself, with random weights and gradients, to measure.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Array, Model};
@@ -48,18 +49,22 @@ pub struct Rig {
 impl Rig {
     pub fn new(device: &Device, model: &Model, layout: &Layout, rank: usize) -> Result<Self> {
         let (size, mut parameters, mut gradients) = (layout.stage_size(), Vec::new(), Vec::new());
+        // Making a billion random numbers takes longer than the measurement, so blocks that are
+        // alike get copies of the same ones.
+        let mut made = HashMap::new();
         for ((seed, entry), placed) in
             (0..).step_by(2).zip(&model.tensors).zip(model.place(layout)?)
         {
             if placed.stage == rank / size {
                 let shape = placed.sharding.block(&entry.shape, rank % size)?.shape();
-                let noise = |seed, deviation| {
-                    Array::noise(entry.dtype, &shape, seed, deviation).upload(device)
-                };
+                let noise = |seed, deviation| Array::noise(entry.dtype, &shape, seed, deviation);
+                let (weight, gradient) = made
+                    .entry((entry.dtype, shape.clone()))
+                    .or_insert_with(|| (noise(seed, 0.02), noise(seed + 1, 1.0)));
                 let parameter =
-                    Parameter::new(&entry.name, &noise(seed, 0.02)?).route(entry.route.clone());
+                    Parameter::new(&entry.name, &weight.upload(device)?).route(entry.route.clone());
                 parameters.push(parameter.sharded(&entry.shape, placed.sharding));
-                gradients.push(noise(seed + 1, 1.0)?);
+                gradients.push(gradient.upload(device)?);
             }
         }
         Ok(Self { device: device.clone(), layout: layout.clone(), rank, parameters, gradients })
