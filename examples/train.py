@@ -9,6 +9,7 @@ import gc
 import json
 import math
 import os
+import re
 import statistics
 import sys
 import time
@@ -42,7 +43,7 @@ class Size:
     steps: int
 
 
-SIZES = {"cuda": Size(384, 4, 128, 64, 300), "cpu": Size(64, 2, 32, 16, 60)}
+SIZES = {"cuda": Size(384, 4, 128, 64, 200), "cpu": Size(64, 2, 32, 16, 60)}
 
 
 def clock(device: str) -> float:
@@ -50,6 +51,13 @@ def clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
     return 1e3 * time.perf_counter()
+
+
+def driver() -> str | None:
+    """NVIDIA's, such as 580.82.07."""
+    file = Path("/proc/driver/nvidia/version")
+    found = re.search(r" (\d+\.[\d.]+) ", file.read_text()) if file.exists() else None
+    return found[1] if found else None
 
 
 def train(
@@ -97,7 +105,7 @@ def main() -> None:
     parser.add_argument(
         "--device", choices=SIZES, default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--steps", type=int, help="default: 300 on a GPU, 60 on a CPU")
+    parser.add_argument("--steps", type=int, help="default: 200 on a GPU, 60 on a CPU")
     parser.add_argument("--seeds", type=int, default=3)
     flags = parser.parse_args()
     size = SIZES[flags.device]
@@ -112,6 +120,7 @@ def main() -> None:
     environment = {
         "version": orthostep.__version__,
         "device": torch.cuda.get_device_name() if text.is_cuda else "cpu",
+        "driver": driver() if text.is_cuda else None,
         "torch": torch.__version__,
         "run": os.environ.get("ORTHOSTEP_RUN", uuid.uuid4().hex[:12]),
         "date": date.today().isoformat(),

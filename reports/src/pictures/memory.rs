@@ -98,7 +98,8 @@ pub fn method(entries: &[Entry<Memory>]) -> String {
     format!(
         "Forecasts are worked out from the plan. What is marked {} comes from the ledger of a \
          real optimizer, with weights and gradients added as forecast. The driver's own count of \
-         the optimizer's device memory is set against that ledger.",
+         the optimizer's device memory is set against that ledger. It also has the page tables for \
+         pinned memory, which take 1/512 of that.",
         kinds.join(" or ")
     )
 }
