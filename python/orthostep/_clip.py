@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from ._groups import Member
 
 # Each layer's largest logit for each head, by the layer's number.
-Logits = Mapping[int, Tensor] | Sequence[Tensor]
+Logits = Mapping[int, Tensor] | Sequence[Tensor] | Tensor
 # The names of a query and a key weight. Then the listed heads of each and a head's rows; or for
 # latent attention, the heads and each one's plain, rotary and value rows.
 Layer = tuple[str, str, tuple[list[int], list[int], int] | tuple[int, int, int, int]]
@@ -34,20 +35,20 @@ class Clip:
 
     @staticmethod
     def find(config: Mapping[str, Any], members: Sequence[Member]) -> "Clip":
-        for key in config.keys() - _KEYS:
-            raise ValueError(f"option clip_config: {key!r} is not one of {', '.join(_KEYS)}")
+        for other in config.keys() - _KEYS:
+            raise ValueError(f"option clip_config: {other!r} is not one of {', '.join(_KEYS)}")
         clip, latent = Clip(float(config.get("threshold", 100)), [], []), config.get("is_mla")
         rows = {it.name: it.parameter.shape[0] for it in members if it.parameter.ndim == 2}
-        for name in rows:
-            *module, kind, last = ["", *name.split(".")]
+        by_parts = {("", *_parts(name)): name for name in rows}
+        for (*module, kind, last), name in (it for it in by_parts.items() if len(it[0]) > 1):
             key_kind = (_LATENT_KEY_OF if latent else _KEY_OF).get(kind)
             numbers = [int(part) for part in module if part.isdecimal()]
             if key_kind is None or not numbers:
                 continue
-            key = ".".join([*module[1:], key_kind, last])
-            if key not in rows:
+            key = by_parts.get((*module, key_kind, last))
+            if key is None:
                 raise ValueError(
-                    f"QK-clip needs {key} beside {name}, trainable and on the same ranks"
+                    f"QK-clip needs {key_kind}.{last} beside {name}, trainable, on the same ranks"
                 )
             if latent:
                 plain, rotary, value = (_size(config, part) for part in _LATENT_ROWS)
@@ -65,6 +66,8 @@ class Clip:
     def pick(self, logits: Logits, device: torch.device) -> Tensor:
         """The layers' logits, end to end. A layer that has none is left alone."""
         given = logits if isinstance(logits, Mapping) else dict(enumerate(logits))
+        for key in (key for key in given if not isinstance(key, Integral)):
+            raise TypeError(f"qk_logits must be keyed by the layer's number, not by {key!r}")
         picked = []
         for (number, count), (name, _, _) in zip(self.sources, self.layers, strict=True):
             values = given.get(number) if count else None
@@ -81,6 +84,10 @@ class Clip:
 
     def split(self, values: Tensor) -> list[list[float]]:
         return [it.tolist() for it in torch.split(values.cpu(), [n for _, n in self.sources])]
+
+
+def _parts(name: str) -> list[str]:
+    return [it for it in name.split(".") if it not in ("_orig_mod", "_checkpoint_wrapped_module")]
 
 
 def _size(config: Mapping[str, Any], key: str) -> int:

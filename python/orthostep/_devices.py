@@ -46,6 +46,7 @@ class Place:
     """A device, with the stream that was current there when this was made."""
 
     def __init__(self, device: torch.device) -> None:
+        _require_own_process()
         self.device = device
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         if self.stream is None:
@@ -58,6 +59,7 @@ class Place:
     @contextmanager
     def in_order(self) -> Iterator[None]:
         """Puts the engine's work in order with the current stream, whichever that now is."""
+        _require_own_process()
         if self.stream is None:
             yield
             return
@@ -71,6 +73,15 @@ class Place:
         finally:
             if current != self.stream:
                 current.wait_stream(self.stream)
+
+
+_first_process = functools.cache(os.getpid)
+
+
+def _require_own_process() -> None:
+    """A fork leaves the engine's threads behind, and it would wait for them for ever."""
+    if _first_process() != os.getpid():
+        raise RuntimeError("orthostep has run before this process was forked; use spawn instead")
 
 
 def _allocate(stream: torch.cuda.Stream, size: int) -> tuple[int, object]:

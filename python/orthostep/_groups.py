@@ -49,6 +49,8 @@ class Router:
             return "matrix", "two axes"
         if use_muon is None or bool(use_muon) == (route != "adamw"):
             return route, reason
+        if reason == "override":
+            raise ValueError(f"routes send {name} to {route}, but its group has {use_muon=}")
         return "matrix" if use_muon else "adamw", "its group"
 
     def members(self, groups: Sequence[Group]) -> Iterator[Member]:

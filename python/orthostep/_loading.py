@@ -38,7 +38,7 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
         _native.check_options(options_of(own | change))
         changes.append(change)
         gains.append(_gain(_form_of(other), own | change))
-        for parameter, key in zip(own["params"], other["params"], strict=True):
+        for parameter, key in zip(own["params"], _keys_for(own, other), strict=True):
             entries[parameter] = saved["state"].get(key, {})
     writes = [it.prepare(entries[it.parameter], gains[it.member.group]) for it in engines.held]
 
@@ -83,6 +83,16 @@ def import_momentum(
         writes.append(held.prepare(held.entry | {MOMENTUM: momentum}, gain))
     engines.write(writes, state)
     return list(found)
+
+
+def _keys_for(own: Group, other: Group) -> list[Any]:
+    """By position, unless the saved group has the same names in another order."""
+    keys, names = list(other["params"]), other.get("param_names") or other.get("names") or ()
+    # torch.distributed.checkpoint has put names in the keys' place, in our order.
+    if sorted(names) != sorted(own["param_names"]) or any(isinstance(it, str) for it in keys):
+        return keys
+    by_name = dict(zip(names, keys, strict=True))
+    return [by_name[name] for name in own["param_names"]]
 
 
 def _form_of(group: Mapping[str, Any]) -> str:

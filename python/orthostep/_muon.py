@@ -16,7 +16,7 @@ from ._clip import Logits
 from ._devices import Settings, outside_graphs
 from ._engines import Engines, Recipe
 from ._groups import Params, Router
-from ._options import Group, defaults_of, options_of
+from ._options import Group, check_keys, defaults_of, options_of, type_name
 from ._summary import summary
 
 Offload = Literal["none", "state", "all"]
@@ -86,7 +86,7 @@ class Muon(torch.optim.Optimizer):
             ns_method=ns_method,
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
-            momentum_dtype=momentum_dtype,
+            momentum_dtype=type_name(momentum_dtype),
             master_weights=master_weights,
             none_grad=none_grad,
             expert_keys=expert_keys,
@@ -121,6 +121,7 @@ class Muon(torch.optim.Optimizer):
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not a {type(param_group).__name__}")
         router, index = self._recipe.router, len(self.param_groups)
+        check_keys(param_group, index)
         named = router.name_all(param_group, index, self.defaults)
         group = param_group | {
             "params": [it for _, it in named],
@@ -135,6 +136,11 @@ class Muon(torch.optim.Optimizer):
                     )
         elif not group.get("use_muon"):
             group = self._adamw | group
+        if group.get("use_muon") is False and isinstance(self.defaults["lr"], Tensor):
+            # Schedulers write to a tensor in place, once for each group.
+            group.setdefault("lr", self.defaults["lr"].clone())
+        if "momentum_dtype" in group:
+            group["momentum_dtype"] = type_name(group["momentum_dtype"])
         _native.check_options(options_of(self.defaults | group))
         super().add_param_group(group)
         try:
@@ -164,7 +170,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self, logits: Logits | None) -> None:
         engines = self._current()
-        if logits and not any(part.clip for part in engines.parts):
+        if logits is not None and len(logits) and not any(part.clip for part in engines.parts):
             raise ValueError(
                 "qk_logits need a clip_config, and parameters named as layers.0.wq.weight "
                 "or layers.0.q_proj.weight is"

@@ -1,6 +1,7 @@
 """What a parameter group says of the arithmetic."""
 
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,11 @@ def _table(table: str | Sequence[Any]) -> object:
     return _floats(table, 3)
 
 
+def type_name(dtype: object) -> str:
+    """Groups keep a type by its name, as torch.distributed.checkpoint cannot gather a dtype."""
+    return TYPE_NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else str(dtype)
+
+
 _PLAIN: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("lr", "weight_decay", "momentum", "eps", "adamw_eps"), float),
     **dict.fromkeys(("nesterov", "master_weights"), bool),
@@ -35,15 +41,29 @@ _PLAIN: dict[str, Callable[[Any], object]] = {
     "adamw_betas": lambda betas: _floats(betas, 2),
     # None is how torch.optim.Muon says "original".
     "adjust_lr_fn": lambda name: str(name or "original"),
-    "momentum_dtype": lambda dtype: TYPE_NAMES.get(dtype, str(dtype)),
+    "momentum_dtype": type_name,
 }
+# Arguments that a group cannot set for itself.
+_OF_THE_WHOLE = ("preset", "adamw_lr", "adamw_weight_decay", "routes", "clip_config", "offload")
 
 
 def defaults_of(preset: str, **given: object) -> Group:
     """The preset's options, with those that are given in their place."""
-    state_types = {"momentum_dtype": torch.float32, "master_weights": False}
+    state_types = {"momentum_dtype": "f32", "master_weights": False}
     chosen = {name: value for name, value in given.items() if value is not None}
     return {**_native.preset(preset), **state_types, **chosen}
+
+
+def check_keys(group: Group, index: int) -> None:
+    """A group may hold any key, but these would seem to have an effect that they do not."""
+    is_adamw = group.get("use_muon") is not None and not group["use_muon"]
+    for key in ("betas", "eps") if is_adamw else ("betas",):
+        if key in group and f"adamw_{key}" not in group:
+            raise ValueError(f"group {index} has {key}, but AdamW's is called adamw_{key}")
+    for key in _OF_THE_WHOLE:
+        if key in group:
+            message = f"group {index}: {key} is for the whole optimizer, and is ignored here"
+            warnings.warn(message, stacklevel=3)
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:

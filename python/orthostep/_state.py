@@ -33,9 +33,18 @@ class Held:
         first = "exp_avg" if STEP in self.entry else MOMENTUM
         buffers = zip((first, "exp_avg_sq", MASTER), self.engine.state(self.name), strict=True)
         self.entry |= {key: _tensors.adopt(it, self.parameter) for key, it in buffers if it}
+        self.addresses = self._addresses()
+
+    def _addresses(self) -> list[int]:
+        """They change if the caller gives a view other storage, as `share_memory_` does."""
+        return [local(it).data_ptr() for key, it in self.entry.items() if key != STEP]
 
     def is_published(self, entry: Mapping[str, Any] | None) -> bool:
-        return entry is not None and all(entry.get(key) is it for key, it in self.entry.items())
+        return (
+            entry is not None
+            and all(entry.get(key) is it for key, it in self.entry.items())
+            and self.addresses == self._addresses()
+        )
 
     def prepare(self, entry: Mapping[str, Any], momentum_gain: float = 1.0) -> Callable[[], None]:
         """Checks an entry from elsewhere, and returns what writes it. An empty one is a reset."""
@@ -43,7 +52,10 @@ class Held:
         for key in (self.entry.keys() - {MASTER}) - given.keys() if given else ():
             raise ValueError(f"the state of {self.name} has {list(given)}, but needs {key}")
         if MASTER in given and MASTER not in self.entry:
-            raise ValueError(f"the state of {self.name} has a master copy; set master_weights=True")
+            raise ValueError(
+                f"the state of {self.name} has a {MASTER}, which needs a bfloat16 weight and "
+                "master_weights=True; delete that key to go on without it"
+            )
         keys = self.entry.keys() - {STEP}
         sources = {key: self._block_of(key, given[key]) for key in keys & given.keys()}
         steps = float(given.get(STEP, 0)) if STEP in self.entry else 0.0
@@ -51,6 +63,8 @@ class Held:
             raise ValueError(f"the state of {self.name} cannot be at step {steps}")
 
         def write() -> None:
+            if self.addresses != self._addresses():
+                self.take_views()
             for key in keys if local(self.parameter).numel() else ():
                 target, source = local(self.entry[key]), sources.get(key)
                 if source is None:

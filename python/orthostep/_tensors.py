@@ -98,6 +98,7 @@ class _DeviceBytes:
         self.__cuda_array_interface__ = {**interface, "version": 2}
 
 
+@torch.inference_mode(False)
 def adopt(buffer: _native.Bytes, weight: Tensor) -> Tensor:
     """A tensor like the weight over the engine's memory, which it keeps alive.
 

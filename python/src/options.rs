@@ -61,7 +61,8 @@ impl GroupOptions {
             Table::Row(row) => Coefficients::Custom(vec![row]),
             Table::Rows(rows) => Coefficients::Custom(rows),
         };
-        options.iteration.steps = self.ns_steps.try_into().map_err(|_| {
+        let steps = self.ns_steps.try_into().ok().filter(|steps| (1..=100).contains(steps));
+        options.iteration.steps = steps.ok_or_else(|| {
             refuse("ns_steps", format!("must be from 1 to 100, not {}", self.ns_steps))
         })?;
         options.iteration.method = self.ns_method.parse()?;

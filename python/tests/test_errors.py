@@ -49,7 +49,7 @@ def test_a_bad_parameter_is_named_at_construction(make, error, words):
         ({"lr": -1}, "option lr"),
         ({"lr": torch.ones(2)}, "option lr"),
         ({"momentum": 1}, "option momentum"),
-        ({"ns_steps": -1}, "from 1 to 100"),
+        ({"ns_steps": 0}, "ns_steps: must be from 1 to 100"),
         ({"ns_coefficients": "cubic"}, "'cubic' is not one of"),
         ({"ns_coefficients": (1, 2)}, "ns_coefficients"),
         ({"adamw_betas": (0.9,)}, "adamw_betas"),
@@ -85,6 +85,9 @@ def test_parameters_that_cannot_be_routed():
         ([{"params": bare, "names": ["a"]}], {}, "6 params, but 1 names"),
         ([{"params": parameters}], {"adamw_lr": 1}, "wte.weight goes to AdamW"),
         ([("a", bare[1]), ("a", bare[2])], {}, "two parameters are named a"),
+        ([{"params": bare, "use_muon": False, "betas": (0, 0)}], {}, "called adamw_betas"),
+        ([{"params": bare, "use_muon": False, "eps": 1}], {}, "called adamw_eps"),
+        ([{"params": parameters[1:3], "use_muon": True}], {"routes": {"wk": "adamw"}}, "wk.* to"),
     ]:
         with pytest.raises(ValueError, match=words):
             Muon(params, **options)
@@ -156,6 +159,25 @@ def test_too_little_memory_and_graph_capture_are_exceptions(gpu):
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.ones(1, device=gpu)
         optimizer.step()
+
+
+def test_an_argument_of_the_whole_optimizer_is_not_ignored_in_a_group():
+    with pytest.warns(UserWarning, match="group 0: offload is for the whole optimizer"):
+        Muon([{"params": named("cpu"), "offload": "state"}])
+
+
+def test_a_forked_process_is_refused_and_does_not_hang():
+    rows = torch.ones(1, 256, 256)
+    orthostep.orthogonalize(rows)
+    loader = torch.utils.data.DataLoader(
+        rows,
+        num_workers=1,
+        collate_fn=lambda batch: orthostep.orthogonalize(batch[0]),
+        multiprocessing_context="fork",
+        timeout=60,
+    )
+    with pytest.raises(RuntimeError, match="use spawn"):
+        next(iter(loader))
 
 
 def test_what_cannot_be_orthogonalized():

@@ -82,6 +82,12 @@ def test_schedulers_reach_both_groups_at_every_step(device):
     assert ending(optimizer, scheduled) == ending(fresh, by_hand)
 
 
+def test_a_rate_that_is_a_tensor_is_scheduled_for_each_group():
+    optimizer = Muon(named("cpu"), lr=torch.tensor(1.0))
+    torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 0.5, lambda _: 0.25])
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.5, 0.25]
+
+
 def test_one_cycle_moves_the_momentum_too(device):
     parameters = named(device, {"w": (4, 4)})
     optimizer = Muon(parameters)

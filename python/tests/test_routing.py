@@ -113,6 +113,14 @@ def test_clip_config_scales_the_heads_that_are_over(device, indices, query, key)
     assert clip_factors(device, shapes, config, logits) == [*rows, [1] * 8, [1] * 4]
 
 
+def test_clipping_sees_through_wrappers_and_takes_one_tensor_of_logits():
+    shapes = {f"0.{it}._checkpoint_wrapped_module.weight": (2, 4) for it in ("wq", "wk")}
+    config, logits = {"head_dim": 1}, torch.tensor([[1.0, 400]])
+    assert clip_factors("cpu", shapes, config, logits) == [[1, 0.5], [1, 0.5]]
+    with pytest.raises(TypeError, match="layer's number, not by '0'"):
+        clip_factors("cpu", shapes, config, {"0": logits[0]})
+
+
 def test_latent_attention_and_logits_that_overflow(device):
     shapes = {"layers.0.wq_b.weight": (4, 4), "layers.0.wkv_b.weight": (6, 4)}
     config = {"is_mla": True, "qk_nope_head_dim": 1, "qk_rope_head_dim": 1, "v_head_dim": 2}

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import bits, distance, ending, named, run, train
+from torch.distributed.checkpoint import state_dict as gathering
 
 from orthostep import Muon
 
@@ -108,6 +109,45 @@ def test_hooks_run_and_the_inexact_mark_stays():
     later.load_state_dict(optimizer.state_dict())
     later.load_state_dict(Muon(named("cpu")).state_dict())
     assert (calls, later.state_dict()["param_groups"][0]["inexact"]) == ([optimizer], True)
+
+
+def test_pytorch_can_gather_the_state_on_the_host(device):
+    model = torch.nn.Linear(4, 4, device=device)
+    optimizer = Muon([{"params": model.named_parameters(), "momentum_dtype": torch.bfloat16}])
+    options = gathering.StateDictOptions(cpu_offload=True)
+    saved = gathering.get_optimizer_state_dict(model, optimizer, options=options)
+    assert saved["state"]["weight"]["momentum_buffer"].dtype == torch.bfloat16
+
+
+def test_state_follows_names_that_come_in_another_order():
+    parameters = named("cpu")
+    optimizer = Muon(parameters)
+    train(optimizer, parameters, [0, 1])
+    reordered = Muon(parameters[::-1])
+    reordered.load_state_dict(optimizer.state_dict())
+    train(reordered, parameters, [2])
+    assert ending(reordered, parameters) == run("cpu")
+
+
+def test_state_that_is_given_other_storage_stays_current(device):
+    parameters = named(device)
+    optimizer = Muon(parameters)
+    for step in range(3):
+        for entry in optimizer.state_dict()["state"].values():
+            for value in filter(torch.is_tensor, entry.values()):
+                value.data = value.data.clone()
+        train(optimizer, parameters, [step])
+    assert ending(optimizer, parameters) == run(device)
+
+
+def test_state_made_in_inference_mode_can_be_loaded_into(device):
+    parameters = named(device)
+    with torch.inference_mode():
+        optimizer = Muon(parameters)
+        optimizer.turn_on_cpu_offload()
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(optimizer, parameters, range(3))
+    assert ending(optimizer, parameters) == run(device)
 
 
 def test_clearing_the_state_starts_afresh(device):
