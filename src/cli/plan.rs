@@ -53,12 +53,15 @@ impl Plan {
             .iter()
             .try_for_each(|&rank| require("ranks", rank, rank < layout.world_size(), &wanted))?;
         let options = &[options];
-        let forecast = |&offload: &Offload| {
+        let forecast = |offload| {
             let settings = &Settings { offload, ..settings.clone() };
             Setup { model: &model, layout, options, settings }
                 .totals_on_hopper(self.multiprocessors.into())
         };
-        let modes = Offload::ALL.iter().map(forecast).collect::<Result<Vec<_>>>()?;
+        let state = forecast(Offload::State)?;
+        // Master weights are all that these two modes differ in.
+        let all = if options[0].master_weights { forecast(Offload::All)? } else { state.clone() };
+        let modes = [forecast(Offload::None)?, state, all];
         let totals = &modes[settings.offload as usize];
 
         let sizes = [

@@ -43,11 +43,13 @@ impl<'a> Sections<'a> {
     pub fn new(jobs: &[Job], mut addressed: Vec<(usize, Parcel<'a>)>) -> Self {
         addressed.sort_by_key(|&(peer, _)| peer);
         let mut sections = Self { peers: Vec::new(), parcels: Vec::new(), len: 0 };
-        let mut stored = HashMap::new();
-        for list in addressed.chunk_by(|a, b| a.0 == b.0) {
-            let contents = list
-                .iter()
-                .map(|(_, Parcel { job, part })| (*job, jobs[*job].holding.ranks[part.rank].piece));
+        let lists = addressed.chunk_by(|a, b| a.0 == b.0);
+        let mut stored = HashMap::with_capacity(lists.clone().count());
+        for list in lists {
+            // Flat, so that it is hashed in one pass.
+            let contents = list.iter().flat_map(|(_, Parcel { job, part })| {
+                [*job, jobs[*job].holding.ranks[part.rank].piece]
+            });
             let section = stored.entry(contents.collect::<Vec<_>>()).or_insert_with(|| {
                 let start = sections.len.next_multiple_of(SECTION_ALIGNMENT);
                 sections.len = start;

@@ -2,8 +2,9 @@
 //! card's description, so a forecast can do it too.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::chain::Chain;
 use super::elementwise::Items;
@@ -33,11 +34,15 @@ impl Launch {
     }
 }
 
-/// Remembers its estimates, since the plans of a model's ranks repeat a few shapes.
+/// What decides a list of tiles. The last is the height of a band.
+type ListKey = (TileShape, ProductShape, usize);
+
+/// Remembers its estimates and lists, since the plans of a model's ranks repeat a few shapes.
 pub(crate) struct Lowering<'a> {
     card: Card,
     kit: &'a Kit,
     cycles: Mutex<HashMap<(ProductShape, usize, TileShape), usize>>,
+    tiles: Mutex<HashMap<ListKey, Arc<[Tile]>>>,
 }
 
 #[derive(Default)]
@@ -49,13 +54,13 @@ pub(crate) struct Lowered {
     pub words: Vec<u64>,
     pub(super) counters: usize,
     pub(super) spare: usize,
-    /// Where each list of tiles is, and its length. The batch is left out, as it makes no difference.
-    lists: HashMap<(TileShape, ProductShape, usize), (usize, usize)>,
+    /// Where each list of tiles is, and its length.
+    lists: HashMap<ListKey, (usize, usize)>,
 }
 
 impl<'a> Lowering<'a> {
     pub fn new(card: Card, kit: &'a Kit) -> Self {
-        Self { card, kit, cycles: Mutex::default() }
+        Self { card, kit, cycles: Mutex::default(), tiles: Mutex::default() }
     }
 
     pub fn lower(&self, plan: &Plan) -> Result<Lowered> {
@@ -117,7 +122,7 @@ impl<'a> Lowering<'a> {
                          folded| {
             let lists: Vec<_> = products
                 .iter()
-                .map(|product| lowered.tiles(shape, product.shape(), choice.band_rows()))
+                .map(|product| self.list(lowered, shape, product.shape(), choice.band_rows()))
                 .collect();
             let tiles = batch.batch * lists.iter().map(|list| list.1).max().unwrap_or(0);
             let blocks =
@@ -173,13 +178,29 @@ impl<'a> Lowering<'a> {
         }
     }
 
+    /// Where a product's tiles are in the tables, and how many. A tile is one word.
+    fn list(
+        &self,
+        Lowered { lists, words, .. }: &mut Lowered,
+        shape: TileShape,
+        product: ProductShape,
+        band_rows: usize,
+    ) -> (usize, usize) {
+        // The batch makes no difference.
+        let key = (shape, ProductShape { batch: 0, ..product }, band_rows);
+        *lists.entry(key).or_insert_with(|| {
+            let tiles = remembered(&self.tiles, key, || shape.tiles(product, band_rows).into());
+            let start = words.len();
+            words.extend(tiles.iter().map(|&tile| bytemuck::must_cast::<Tile, u64>(tile)));
+            (start, tiles.len())
+        })
+    }
+
     /// For each product: its own best shape, or one for all where changing kernels would cost more.
     fn best(&self, products: &[&Product], card: Card, shapes: &[TileShape]) -> Vec<TileShape> {
         let cycles = |product: &Product, shape: TileShape| {
             let key = (product.shape(), card.multiprocessors, shape);
-            let known = lock(&self.cycles).get(&key).copied();
-            let cycles = known.unwrap_or_else(|| shape.finish_cycles(key.0, key.1));
-            *lock(&self.cycles).entry(key).or_insert(cycles)
+            remembered(&self.cycles, key, || shape.finish_cycles(key.0, key.1))
         };
         let own_best =
             |product: &&Product| shapes.iter().copied().min_by_key(|&shape| cycles(product, shape));
@@ -213,20 +234,18 @@ impl Lowered {
         self.words.extend(items.words);
         Launch { items: (start, items.count), ..launch }
     }
+}
 
-    /// A tile is one word.
-    fn tiles(
-        &mut self,
-        shape: TileShape,
-        product: ProductShape,
-        band_rows: usize,
-    ) -> (usize, usize) {
-        *self.lists.entry((shape, ProductShape { batch: 0, ..product }, band_rows)).or_insert_with(
-            || {
-                let (start, tiles) = (self.words.len(), shape.tiles(product, band_rows));
-                self.words.extend(tiles.iter().map(|&tile| bytemuck::must_cast::<Tile, u64>(tile)));
-                (start, tiles.len())
-            },
-        )
+/// The lock is not held while a value is made, as ranks are lowered side by side.
+fn remembered<K: Hash + Eq, V: Clone>(
+    known: &Mutex<HashMap<K, V>>,
+    key: K,
+    make: impl FnOnce() -> V,
+) -> V {
+    if let Some(value) = lock(known).get(&key) {
+        return value.clone();
     }
+    let value = make();
+    lock(known).insert(key, value.clone());
+    value
 }
