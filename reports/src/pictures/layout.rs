@@ -38,7 +38,7 @@ pub fn draw(entries: &[Entry<Layout>]) -> Canvas {
     let modes = modes.into_iter().map(|mode| (Key::Solid(colour(mode)), mode.name()));
     page.legend(modes.chain([(Key::Hatched(GREY), "traffic, worked out"), SPREAD]));
     let time = "The busiest rank's measured compute, then its traffic";
-    let memory = "The optimizer's, on the fullest rank";
+    let memory = "Weights, gradients and optimizer, on that rank";
     let panels = [
         Panel::new("Time", time, Scale::Shared(Unit::Ms), 2.0),
         Panel::new("Peak device memory", memory, Scale::Shared(Unit::Bytes), 1.0),
