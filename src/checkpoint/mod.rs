@@ -46,7 +46,7 @@ pub(crate) struct Held<'a> {
 
 impl<'a> Held<'a> {
     fn parts(&self) -> impl Iterator<Item = (Part, &'a Tensor)> + use<'a> {
-        let buffers = [Some(self.weight)].into_iter().chain(self.state.buffers());
+        let buffers = [Some(self.weight)].into_iter().chain(self.state.positions());
         Part::ALL.iter().zip(buffers).filter_map(|(&part, buffer)| Some((part, buffer?)))
     }
 }

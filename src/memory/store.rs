@@ -20,8 +20,14 @@ pub struct State {
 }
 
 impl State {
+    /// The buffers that the tensor has, each under its name in a checkpoint.
+    pub fn buffers(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
+        let named = ["master", "momentum", "variance"].into_iter().zip(self.positions());
+        named.filter_map(|(name, buffer)| Some((name, buffer?)))
+    }
+
     /// In the order of `Role::STATE`.
-    pub(crate) fn buffers(&self) -> [Option<&Tensor>; 3] {
+    pub(crate) fn positions(&self) -> [Option<&Tensor>; 3] {
         [self.master.as_ref(), Some(&self.momentum), self.variance.as_ref()]
     }
 }
@@ -55,7 +61,7 @@ impl Store {
         for (old, new) in self.states.iter().zip(&mut moved.states) {
             new.steps = old.steps;
             for (old, new) in
-                old.buffers().into_iter().flatten().zip(new.buffers().into_iter().flatten())
+                old.positions().into_iter().flatten().zip(new.positions().into_iter().flatten())
             {
                 if !old.is_same_view(new) {
                     device.copy(

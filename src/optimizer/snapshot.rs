@@ -108,5 +108,5 @@ impl Optimizer {
 }
 
 fn buffers<'a>(weight: &'a Tensor, state: &'a State) -> impl Iterator<Item = &'a Tensor> {
-    [weight].into_iter().chain(state.buffers().into_iter().flatten())
+    [weight].into_iter().chain(state.positions().into_iter().flatten())
 }

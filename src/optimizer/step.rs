@@ -50,7 +50,7 @@ impl Optimizer {
             let (state, options) = (&store.states[tensor], roster.options_of(tensor));
             // Kernels find offloaded state in the staging ring.
             let [master, momentum, variance] =
-                state.buffers().map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
+                state.positions().map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
             bindings.tensors.push([
                 Some(&roster.weights[tensor]),
                 *gradient,
