@@ -13,7 +13,9 @@ mod normalise;
 mod qk_clip;
 mod reduce;
 mod spectrum;
+mod state;
 mod step;
+mod tables;
 pub mod tensor_core;
 pub mod truth;
 
@@ -23,4 +25,6 @@ pub use iteration::{Iteration, Method, orthogonalize};
 pub use qk_clip::{Heads, qk_clip};
 pub use reduce::reduce;
 pub use spectrum::singular_values;
+pub use state::{Rule, State};
 pub use step::{AdamW, Matrices, Muon, Scale, Weight, guard};
+pub use tables::Table;

@@ -48,7 +48,7 @@ pub struct Matrices {
 
 impl Matrices {
     /// Each matrix's elements in the row-major tensor, with its rows and columns.
-    pub(crate) fn cut(&self, shape: &[usize]) -> Vec<(Range<usize>, (usize, usize))> {
+    pub fn cut(&self, shape: &[usize]) -> Vec<(Range<usize>, (usize, usize))> {
         let (batch, matrix) = shape.split_at(if self.stack { shape.len() - 2 } else { 0 });
         let columns: usize = matrix[1..].iter().product();
         let pieces = if self.fused_rows.is_empty() { &matrix[..1] } else { &self.fused_rows };

@@ -3,7 +3,7 @@
 use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayD, ArrayView2, ArrayViewD, Axis, Dimension, Zip};
 
-use crate::{AdamW, Iteration, Matrices, Muon};
+use crate::{AdamW, Iteration, Matrices, Muon, Rule};
 
 /// Normalises and iterates. Both methods are this polynomial, so only the table and eps matter.
 pub fn orthogonalize(d: ArrayView2<f64>, iteration: &Iteration) -> Array2<f64> {
@@ -83,4 +83,45 @@ pub fn adamw(
 /// The Frobenius norm.
 pub fn norm<D: Dimension>(x: ndarray::ArrayView<f64, D>) -> f64 {
     x.iter().map(|x| x * x).sum::<f64>().sqrt()
+}
+
+/// [`crate::State`], unrounded.
+#[derive(Clone, Debug)]
+pub struct State {
+    /// The weight.
+    pub weight: ArrayD<f64>,
+    /// Where weight decay alone would have left it.
+    decayed: ArrayD<f64>,
+    momentum: ArrayD<f64>,
+    variance: ArrayD<f64>,
+    steps: u64,
+}
+
+impl State {
+    /// The state before the first step.
+    pub fn new(weight: ArrayD<f64>) -> Self {
+        let zeros = ArrayD::zeros(weight.raw_dim());
+        Self { decayed: weight.clone(), weight, momentum: zeros.clone(), variance: zeros, steps: 0 }
+    }
+
+    /// Takes one step.
+    pub fn step(&mut self, rule: &Rule, gradient: ArrayViewD<f64>) {
+        self.steps += 1;
+        let Self { weight, decayed, momentum, variance, steps } = self;
+        match rule {
+            Rule::Muon(rule, matrices) => {
+                muon(rule, matrices, weight, momentum, gradient);
+                *decayed *= 1.0 - rule.lr * rule.weight_decay;
+            }
+            Rule::AdamW(rule) => {
+                adamw(rule, *steps, weight, (momentum, variance), gradient);
+                *decayed *= 1.0 - rule.lr * rule.weight_decay;
+            }
+        }
+    }
+
+    /// The norm of the summed updates, which leaves weight decay out.
+    pub fn movement(&self) -> f64 {
+        norm((&self.weight - &self.decayed).view())
+    }
 }
