@@ -5,9 +5,12 @@ use std::str::FromStr;
 
 use clap::Args;
 
+use super::output::open_device;
+use crate::lab::launch::Backend;
+use crate::lab::model::Model;
 use crate::options::require;
 use crate::{
-    Coefficients, DType, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
+    Coefficients, DType, Device, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
     ProductKernel, Result, Route, Routing, Scale, Settings,
 };
 
@@ -143,6 +146,14 @@ impl OptionFlags {
         options.validate().map(|()| options)
     }
 
+    /// Loads and routes a model. `weight_type` replaces its own types.
+    pub fn model(&self, name: &str, weight_type: Option<DType>) -> Result<Model> {
+        let model = Model::load(name)?.routed(&self.routing())?;
+        let Some(dtype) = weight_type else { return Ok(model) };
+        require("weight type", dtype, dtype != DType::F16, "f32 or bf16")?;
+        Ok(model.with_type(dtype))
+    }
+
     pub fn routing(&self) -> Routing {
         Routing { expert_keys: self.expert_key.clone(), overrides: self.route.clone() }
     }
@@ -204,24 +215,12 @@ pub(super) struct PipelineFlags {
 
 impl PipelineFlags {
     pub fn settings(&self) -> Result<Settings> {
-        require(
-            "chunk size",
-            self.chunk_size,
-            self.chunk_size == -1 || self.chunk_size > 0,
-            "at least 1, or -1",
-        )?;
-        require("warm-up", self.warmup_step, self.warmup_step >= -1, "at least 0, or -1")?;
-        let [chunk_size, warmup_step] =
-            [self.chunk_size, self.warmup_step].map(|number| usize::try_from(number).ok());
-        let (offload, staging_bytes) = (self.offload, self.staging.bytes());
-        Ok(Settings {
-            mode: self.mode,
-            chunk_size,
-            warmup_step,
-            offload,
-            staging_bytes,
-            ..self.kernel.settings()
-        })
+        let Self { mode, chunk_size, warmup_step, offload, .. } = *self;
+        require("chunk size", chunk_size, chunk_size == -1 || chunk_size > 0, "at least 1, or -1")?;
+        require("warm-up", warmup_step, warmup_step >= -1, "at least 0, or -1")?;
+        let [chunk_size, warmup_step] = [chunk_size, warmup_step].map(|n| usize::try_from(n).ok());
+        let (staging_bytes, others) = (self.staging.bytes(), self.kernel.settings());
+        Ok(Settings { mode, chunk_size, warmup_step, offload, staging_bytes, ..others })
     }
 }
 
@@ -235,6 +234,21 @@ pub(super) struct StagingFlag {
 impl StagingFlag {
     pub fn bytes(&self) -> Option<usize> {
         self.staging_mib.map(|mib| (mib as usize) << 20)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct GpuFlag {
+    /// auto or cuda: both need a GPU
+    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    backend: Backend,
+}
+
+impl GpuFlag {
+    pub fn open(&self) -> Result<Device> {
+        let usable = [Backend::Auto, Backend::Cuda].contains(&self.backend);
+        require("backend", self.backend, usable, "cuda for this benchmark")?;
+        open_device(Backend::Cuda).map(|(_, device)| device)
     }
 }
 

@@ -1,32 +1,27 @@
 //! The command line. Results go to standard output, and progress and messages to standard error.
 
-mod backend;
 mod bench;
 mod doctor;
-mod environment;
 mod flags;
 mod inputs;
 mod kernels;
 mod orthogonalize;
 mod output;
 mod parity;
+mod pictures;
 mod plan;
 mod quality;
 mod ranks;
 mod report;
 mod step;
+mod table;
 mod timeline;
 mod tune;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use output::{Output, note};
-
-/// Exit statuses.
-const SUCCESS: u8 = 0;
-const FAILED_CHECK: u8 = 1;
-const BAD_INPUT: u8 = 2;
+use output::{BAD_INPUT, Output, note};
 
 /// A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout.
 #[derive(Parser)]

@@ -7,11 +7,19 @@ use std::sync::OnceLock;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::environment::environment;
+use super::table::{Row, render};
+use crate::backend::Arithmetic;
 use crate::kernel::Kit;
+use crate::lab::bench::environment;
+use crate::lab::launch::Backend;
 use crate::{Device, Error, Result, Settings};
 
-/// Of the records that reports are drawn from.
+/// Exit statuses.
+pub(super) const SUCCESS: u8 = 0;
+pub(super) const FAILED_CHECK: u8 = 1;
+pub(super) const BAD_INPUT: u8 = 2;
+
+/// The format version of the records that reports are drawn from.
 const RECORD_FORMAT: u32 = 1;
 
 pub(super) fn note(message: impl Display) {
@@ -45,7 +53,7 @@ impl Output {
         Self { json, kernels: None, inexact: false }
     }
 
-    /// For records that are made with these settings' kernels.
+    /// Marks later records with these settings' kernels, if they are edited or inexact.
     pub fn marked(self, settings: &Settings) -> Result<Self> {
         let sources = Kit::load(settings)?.sources;
         let kernels = sources.folder.as_ref().map(|folder| {
@@ -69,24 +77,22 @@ impl Output {
         }
     }
 
-    /// [`Self::record`], for one that reports can draw. It says what it is, and where it was measured.
-    /// Returns its line.
+    /// As [`Self::record`], with the job and the environment that reports need. Returns the line.
     pub fn measured(self, job: &str, device: &Device, fields: &impl Serialize) -> String {
         let mut record = json!({"format": RECORD_FORMAT, "job": job});
         if let (Value::Object(record), Value::Object(fields)) = (&mut record, json!(fields)) {
             record.extend(fields);
         }
-        record["environment"] = environment(device);
+        record["environment"] = environment::describe(device);
         self.kernels.inspect(|digest| record["environment"]["kernels"] = json!(digest));
         self.record(&record);
         format!("{}\n", self.with_mark(record))
     }
 
     fn with_mark(self, mut record: Value) -> Value {
-        record
-            .as_object_mut()
-            .filter(|_| self.inexact)
-            .map(|fields| fields.insert("inexact".into(), true.into()));
+        if let (true, Value::Object(fields)) = (self.inexact, &mut record) {
+            fields.insert("inexact".into(), true.into());
+        }
         record
     }
 
@@ -97,25 +103,34 @@ impl Output {
         }
     }
 
-    /// Columns whose heading starts with `>` are aligned to the right.
-    pub fn table<const N: usize>(self, headings: [&str; N], rows: &[[String; N]]) {
-        let titles = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-        let all = || [&titles].into_iter().chain(rows);
-        let widths: [usize; N] = std::array::from_fn(|column| {
-            all().map(|row| row[column].chars().count()).max().unwrap_or(0)
-        });
-        for row in all() {
-            let cells = (0..N).map(|column| match (&row[column], widths[column]) {
-                (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
-                (cell, width) => format!("{cell:width$}"),
-            });
-            self.text(cells.collect::<Vec<_>>().join("  ").trim_end());
+    /// Printed without `--json` only.
+    pub fn table(self, rows: impl IntoIterator<Item = Row>) {
+        // Making a row may print a record, so all are made in either mode.
+        let rows = Vec::from_iter(rows);
+        if !self.json {
+            render(&rows).inspect(|table| print(table));
         }
     }
 }
 
-pub(super) fn mib(bytes: usize) -> String {
-    format!("{:.1}", bytes as f64 / f64::from(1 << 20))
+/// Says where the command runs. `reason` is why `auto` did not choose the GPU.
+pub(super) fn announce(backend: Backend, device: &Device, reason: &str) -> Result<()> {
+    let on_gpu = backend == Backend::Cuda;
+    let place = if on_gpu { device.to_string() } else { backend.to_string() };
+    note(format!("backend: {place}{reason}"));
+    if on_gpu && !Arithmetic::matches_model(device)? {
+        note(
+            "this card's tensor cores do not round as Hopper's do, so its bits differ from the CPU's",
+        );
+    }
+    Ok(())
+}
+
+/// Opens the device of a command that has one process, and says which it is.
+pub(super) fn open_device(backend: Backend) -> Result<(Backend, Device)> {
+    let (backend, reason) = backend.resolve()?;
+    let device = backend.open(0)?;
+    announce(backend, &device, &reason).map(|()| (backend, device))
 }
 
 /// `1 step`, `2 steps`.

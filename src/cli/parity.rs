@@ -8,14 +8,13 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
-use super::output::{Output, count, mib, note};
-use super::ranks::{RankFlags, Ranks};
-use super::{FAILED_CHECK, SUCCESS};
-use crate::lab::parity::{Case, Judge, Standard, Sweep, shrink};
-use crate::lab::{Model, World, forecast};
-use crate::options::require;
+use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::ranks::{RankFlags, run_on_ranks};
+use super::table::{Row, mib};
+use crate::lab::launch::{Backend, RankConfig, RankRunner};
+use crate::lab::model::forecast;
+use crate::lab::parity::{Case, ParityCheck, ParityTarget, Sweep, shrink};
 use crate::{Error, Layout, Result};
 
 #[derive(Args)]
@@ -51,15 +50,10 @@ pub(super) struct Parity {
 
 impl Parity {
     pub fn run(&self, output: Output) -> Result<u8> {
-        require(
-            "backend",
-            Backend::Oracle,
-            self.ranks.backend != Backend::Oracle,
-            "auto, cuda or cpu",
-        )?;
+        self.ranks.backend.require_engine()?;
         let (options, settings) = (self.options.options()?, self.pipeline.settings()?);
         let output = output.marked(&settings)?;
-        let model = Model::load(&self.model)?.routed(&self.options.routing())?;
+        let model = self.options.model(&self.model, None)?;
         let mut sweep =
             Sweep { model, options, settings, steps: self.steps as usize, seed: self.seed.into() };
         let ranks = self.ranks.resolve()?;
@@ -72,8 +66,17 @@ impl Parity {
         if self.shrink {
             notes.extend(shrink(&mut sweep, &cases)?);
         }
-        self.choose(&mut cases, &mut notes, &ranks)?;
-        if ranks.seat.as_ref().is_none_or(|seat| seat.rank == 0) {
+        Case::select(&mut cases, &self.cases)?;
+        // A case that cannot run is left out of the built-in table, and is an error if it was named.
+        let obstacle = |case: &Case| case.obstacle(&ranks, self.scratch.is_some());
+        for reason in cases.iter().filter_map(obstacle) {
+            if !self.cases.is_empty() || !self.layouts.is_empty() {
+                return Err(Error::Layout(reason));
+            }
+            notes.push(format!("left out: {reason}"));
+        }
+        cases.retain(|case| obstacle(case).is_none());
+        if ranks.is_leader() {
             let cost = sweep.cost(&cases, ranks.backend == Backend::Cpu)?;
             let advice = if self.shrink { "" } else { "; --shrink cuts the model down" };
             forecast::require_host_bytes(cost.host_bytes, advice)?;
@@ -90,136 +93,96 @@ impl Parity {
         }
 
         let world_size = cases.iter().map(Case::world_size).max().unwrap_or(1);
-        let work = |world: &World| {
-            notes.iter().filter(|_| world.leads()).for_each(note);
-            self.sweep(&sweep, &cases, world, &ranks, output)
+        let work = |runner: &RankRunner| {
+            notes.iter().filter(|_| runner.is_leader()).for_each(note);
+            self.sweep(&sweep, &cases, runner, &ranks, output)
         };
-        ranks.run(world_size, work, Some(self.seed.into()))
-    }
-
-    /// Keeps the cases that were asked for. Those of the table that need more ranks than a launcher
-    /// gave are left out, unless they were asked for.
-    fn choose(&self, cases: &mut Vec<Case>, notes: &mut Vec<String>, ranks: &Ranks) -> Result<()> {
-        let picks = |wanted: &String, case: &Case| {
-            case.name == *wanted || case.name.starts_with(&format!("{wanted}/"))
-        };
-        if let Some(unknown) =
-            self.cases.iter().find(|wanted| !cases.iter().any(|case| picks(wanted, case)))
-        {
-            let names: Vec<&str> = cases.iter().map(|case| case.name.as_str()).collect();
-            return Err(Error::option(
-                "cases",
-                format!("'{unknown}' is not among {}", names.join(", ")),
-            ));
-        }
-        cases.retain(|case| {
-            self.cases.is_empty() || self.cases.iter().any(|wanted| picks(wanted, case))
-        });
-
-        let started = ranks.seat.as_ref().map_or(usize::MAX, |seat| seat.world_size);
-        let unshared = self.scratch.is_none()
-            && ranks.seat.as_ref().is_some_and(|seat| !seat.is_on_one_machine());
-        let impossible = |case: &mut Case| {
-            case.world_size() > started || (unshared && case.resumed_from.is_some())
-        };
-        for case in cases.extract_if(.., impossible) {
-            let reason = match case.world_size() {
-                size if size > started => {
-                    format!("{} needs {size} ranks, but {started} were started", case.name)
-                }
-                _ => format!("{} needs --scratch, a folder that all the machines share", case.name),
-            };
-            if !self.cases.is_empty() || !self.layouts.is_empty() {
-                return Err(Error::Layout(reason));
-            }
-            notes.push(format!("left out: {reason}"));
-        }
-        Ok(())
+        run_on_ranks(&ranks, world_size, work, Some(self.seed.into()))
     }
 
     fn sweep(
         &self,
         sweep: &Sweep,
         cases: &[Case],
-        world: &World,
-        ranks: &Ranks,
+        runner: &RankRunner,
+        ranks: &RankConfig,
         output: Output,
     ) -> Result<u8> {
-        let standard = Standard::for_device(&world.device)?;
-        let against = match standard {
-            Standard::Oracle => "the oracle",
-            Standard::SingleRank => "one rank on this card, itself within 5% of f64",
+        let target = ParityTarget::for_device(&runner.device)?;
+        let against = match target {
+            ParityTarget::Oracle => "the oracle",
+            ParityTarget::SingleRank => "one rank on this card, itself within 5% of f64",
         };
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let progress = if world.leads() {
+        let progress = if runner.is_leader() {
             ProgressBar::new(cases.len() as u64).with_style(style)
         } else {
             ProgressBar::hidden()
         };
         progress.enable_steady_tick(Duration::from_millis(200));
 
-        let mut judge = Judge::new(sweep, world, standard);
-        judge.scratch = self.scratch.clone().unwrap_or(judge.scratch);
+        let mut check = ParityCheck::new(sweep, runner, target);
+        check.scratch = self.scratch.clone().unwrap_or(check.scratch);
         let mut registration = None;
         let (mut rows, mut failures, mut kernels) = (Vec::new(), Vec::new(), BTreeSet::new());
         for case in cases {
             progress.set_message(case.name.clone());
             let started = Instant::now();
-            let Some(verdict) = judge.run(case).inspect_err(|_| progress.finish_and_clear())?
+            let Some(outcome) = check.run(case).inspect_err(|_| progress.finish_and_clear())?
             else {
                 continue;
             };
             let (seconds, size) = (started.elapsed().as_secs_f64(), case.layout.world_size());
-            let replay = verdict.mismatch.as_ref().map(|_| {
-                replay_line(
-                    std::env::args_os().map(|word| word.to_string_lossy().into()),
-                    &case.name,
+            let arguments = std::env::args_os().map(|word| word.to_string_lossy().into());
+            let replay = outcome.mismatch.as_ref().map(|_| replay_line(arguments, &case.name));
+            progress.suspend(|| {
+                output.measured(
+                    "parity",
+                    &runner.device,
+                    &json!({
+                        "case": case.name,
+                        "model": self.model,
+                        "layout": case.layout.to_string(),
+                        "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
+                        "ranks": size,
+                        "registration": outcome.registration,
+                        "backend": ranks.backend.name(),
+                        "transport": ranks.transport.name(),
+                        "simulated": runner.is_simulated(size),
+                        "against": if target == ParityTarget::Oracle { "oracle" } else { "single" },
+                        "steps": self.steps,
+                        "seed": self.seed,
+                        "equal": outcome.mismatch.is_none(),
+                        "digest": outcome.digest,
+                        "mismatch": outcome.mismatch,
+                        "replay": replay,
+                    }),
                 )
             });
-            progress.suspend(|| {
-                output.measured("parity", &world.device, &json!({
-                    "case": case.name,
-                    "model": self.model,
-                    "layout": case.layout.to_string(),
-                    "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
-                    "ranks": size,
-                    "registration": verdict.registration,
-                    "backend": ranks.backend.name(),
-                    "transport": ranks.transport.name(),
-                    "simulated": size > 1 && world.process().is_none_or(|process| process.gpus < process.world_size),
-                    "against": if standard == Standard::Oracle { "oracle" } else { "single" },
-                    "steps": self.steps,
-                    "seed": self.seed,
-                    "equal": verdict.mismatch.is_none(),
-                    "digest": verdict.digest,
-                    "mismatch": verdict.mismatch,
-                    "replay": replay,
-                }))
-            });
-            let result = if verdict.mismatch.is_none() { "equal" } else { "DIFFERENT" };
-            rows.push([
-                case.name.clone(),
-                size.to_string(),
-                result.into(),
-                verdict.digest[..12].into(),
-                format!("{seconds:.1}"),
-            ]);
-            failures.extend(verdict.mismatch.zip(replay).map(|(mismatch, replay)| {
+            let result = if outcome.mismatch.is_none() { "equal" } else { "DIFFERENT" };
+            let row = Row::new()
+                .text("case", &case.name)
+                .number("ranks", size)
+                .text("result", result)
+                .text("digest", &outcome.digest[..12])
+                .fixed("seconds", seconds, 1);
+            rows.push(row);
+            failures.extend(outcome.mismatch.zip(replay).map(|(mismatch, replay)| {
                 format!("{}: {mismatch}\n  replay: {replay}", case.name)
             }));
-            kernels.extend(verdict.product_kernels);
-            registration = registration.max(verdict.registration);
+            kernels.extend(outcome.product_kernels);
+            registration = registration.max(outcome.registration);
             progress.inc(1);
         }
         progress.finish_and_clear();
-        if !world.leads() {
+        if !runner.is_leader() {
             return Ok(SUCCESS);
         }
 
         note(format!("products: {}", Vec::from_iter(kernels).join(", ")));
         registration.inspect(|kind| note(format!("registration of exchange buffers: {kind}")));
-        output.table(["case", ">ranks", "result", "digest", ">seconds"], &rows);
+        output.table(rows);
         failures.iter().for_each(|failure| output.text(failure));
         let equal = cases.len() - failures.len();
         output.text(format!(
@@ -250,16 +213,7 @@ fn replay_line(arguments: impl IntoIterator<Item = String>, case: &str) -> Strin
 
 #[test]
 fn a_replay_keeps_the_flags_and_names_one_case() {
-    let given = [
-        "orthostep",
-        "parity",
-        "--cases",
-        "more",
-        "--route",
-        "*.w2=adamw",
-        "--cases=bf16",
-        "--seed=3",
-    ];
-    let line = replay_line(given.map(String::from), "more/zero3");
+    let given = "orthostep parity --cases more --route *.w2=adamw --cases=bf16 --seed=3";
+    let line = replay_line(given.split(' ').map(String::from), "more/zero3");
     assert_eq!(line, "orthostep parity --route '*.w2=adamw' --seed=3 --cases more/zero3");
 }

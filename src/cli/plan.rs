@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::SUCCESS;
 use super::flags::{OptionFlags, PipelineFlags, parse};
-use super::output::{Output, count, mib, note};
-use crate::lab::forecast::{H100_MULTIPROCESSORS, Setup, Totals};
-use crate::lab::{Entry, Model};
+use super::output::{Output, SUCCESS, count, note};
+use super::table::{Row, mib};
+use crate::lab::model::forecast::{RankForecast, Setup};
+use crate::lab::model::{Entry, Model, TensorPlace, h100};
 use crate::options::require;
-use crate::{Block, DType, Layout, Offload, Result, Settings, Sharding};
+use crate::{Block, DType, Layout, Offload, Result, Route};
 
 /// Blocks are shown for this many ranks of each stage, unless others are asked for.
 const RANKS_SHOWN: usize = 8;
@@ -31,7 +31,7 @@ pub(super) struct Plan {
     #[arg(long, value_name = "TYPE", value_parser = parse::<DType>)]
     weight_type: Option<DType>,
     /// Those of the Hopper card to forecast for. They decide only the size of its launch tables
-    #[arg(long, value_name = "N", default_value_t = H100_MULTIPROCESSORS as u16, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = h100::MULTIPROCESSORS as u16, value_parser = clap::value_parser!(u16).range(1..))]
     multiprocessors: u16,
     #[command(flatten)]
     options: OptionFlags,
@@ -43,26 +43,13 @@ impl Plan {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (options, settings, layout) =
             (self.options.options()?, self.pipeline.settings()?, &self.layout);
-        let mut model = Model::load(&self.model)?.routed(&self.options.routing())?;
-        if let Some(dtype) = self.weight_type {
-            require("weight type", dtype, dtype != DType::F16, "f32 or bf16")?;
-            model = model.with_type(dtype);
-        }
+        let model = self.options.model(&self.model, self.weight_type)?;
         let wanted = format!("below {}", layout.world_size());
-        self.ranks
-            .iter()
-            .try_for_each(|&rank| require("ranks", rank, rank < layout.world_size(), &wanted))?;
-        let options = &[options];
-        let forecast = |offload| {
-            let settings = &Settings { offload, ..settings.clone() };
-            Setup { model: &model, layout, options, settings }
-                .totals_on_hopper(self.multiprocessors.into())
-        };
-        let state = forecast(Offload::State)?;
-        // Master weights are all that these two modes differ in.
-        let all = if options[0].master_weights { forecast(Offload::All)? } else { state.clone() };
-        let modes = [forecast(Offload::None)?, state, all];
-        let totals = &modes[settings.offload as usize];
+        for &rank in &self.ranks {
+            require("ranks", rank, rank < layout.world_size(), &wanted)?;
+        }
+        let setup = Setup { model: &model, layout, options: &[options], settings: &settings };
+        let modes = setup.totals_by_offload(self.multiprocessors.into())?;
 
         let sizes = [
             count(model.tensors.len(), "tensor"),
@@ -73,18 +60,13 @@ impl Plan {
         self.print_tensors(&model, output)?;
         print_totals(&modes, settings.offload, output);
         print_modes(&modes, output);
-        if let Some(most) = totals
-            .iter()
-            .map(|rank| rank.ledger.workspace_bytes())
-            .max()
-            .filter(|&most| most > settings.workspace_bytes)
-        {
+        let totals = &modes[settings.offload as usize];
+        let most = totals.iter().map(|rank| rank.ledger.workspace_bytes()).max().unwrap_or(0);
+        if most > settings.workspace_bytes {
             let cause =
                 "a single matrix needs it, or the chunk size and warm-up that were given do";
-            note(format!(
-                "the workspace reaches {} MiB, which is over its budget: {cause}",
-                mib(most)
-            ));
+            let most = mib(most);
+            note(format!("the workspace reaches {most} MiB, which is over its budget: {cause}"));
         }
         Ok(SUCCESS)
     }
@@ -95,7 +77,7 @@ impl Plan {
         let (mut lines, mut alike) = (Vec::new(), HashMap::new());
         for (entry, placed) in model.tensors.iter().zip(&placed) {
             if output.json {
-                let blocks = self.blocks(entry, placed.stage, &placed.sharding)?;
+                let blocks = self.blocks(entry, placed)?;
                 output.record(&json!({
                     "tensor": entry.name,
                     "shape": entry.shape,
@@ -115,29 +97,23 @@ impl Plan {
         let (mut routes, mut blocks) = (Vec::new(), Vec::new());
         for (entry, placed, copies) in lines {
             let name = if copies > 1 { entry.pattern() } else { entry.name.clone() };
-            let route = if entry.route == crate::Route::AdamW {
-                "AdamW".into()
-            } else {
-                format!("Muon {}", entry.route)
+            let route = match &entry.route {
+                Route::AdamW => "AdamW".into(),
+                muon => format!("Muon {muon}"),
             };
-            routes.push([
-                name.clone(),
-                copies.to_string(),
-                format!("{:?}", entry.shape),
-                route,
-                entry.reason.into(),
-            ]);
-            let own = self.blocks(entry, placed.stage, &placed.sharding)?;
-            let own: Vec<String> =
-                own.iter().map(|(rank, block)| format!("{rank}: {block}")).collect();
-            blocks.push(format!(
-                "{name} (stage {}; {})\n  {}",
-                placed.stage,
-                placed.sharding,
-                own.join("  ")
-            ));
+            let row = Row::new()
+                .text("tensor", &name)
+                .number("count", copies)
+                .text("shape", format!("{:?}", entry.shape))
+                .text("goes to", route)
+                .text("because", entry.reason);
+            routes.push(row);
+            let own = self.blocks(entry, placed)?;
+            let own = Vec::from_iter(own.iter().map(|(rank, block)| format!("{rank}: {block}")));
+            let TensorPlace { stage, sharding } = placed;
+            blocks.push(format!("{name} (stage {stage}; {sharding})\n  {}", own.join("  ")));
         }
-        output.table(["tensor", ">count", "shape", "goes to", "because"], &routes);
+        output.table(routes);
         if self.layout.world_size() > 1 {
             output
                 .text(format!("\nBlocks, by rank (--ranks shows others):\n{}", blocks.join("\n")));
@@ -145,24 +121,14 @@ impl Plan {
         Ok(())
     }
 
-    fn blocks(
-        &self,
-        entry: &Entry,
-        stage: usize,
-        sharding: &Sharding,
-    ) -> Result<Vec<(usize, Block)>> {
+    fn blocks(&self, entry: &Entry, place: &TensorPlace) -> Result<Vec<(usize, Block)>> {
         let size = self.layout.stage_size();
-        let shown = |rank: &usize| {
-            if self.ranks.is_empty() {
-                rank % size < RANKS_SHOWN
-            } else {
-                self.ranks.contains(rank)
-            }
+        let shown = |rank: &usize| match self.ranks[..] {
+            [] => rank % size < RANKS_SHOWN,
+            _ => self.ranks.contains(rank),
         };
-        (stage * size..(stage + 1) * size)
-            .filter(shown)
-            .map(|rank| Ok((rank, sharding.block(&entry.shape, rank % size)?)))
-            .collect()
+        let block = |rank| Ok((rank, place.sharding.block(&entry.shape, rank % size)?));
+        (place.stage * size..(place.stage + 1) * size).filter(shown).map(block).collect()
     }
 }
 
@@ -178,9 +144,9 @@ fn block_record((rank, block): &(usize, Block)) -> Value {
 }
 
 /// `modes` has every rank under each offload mode.
-fn print_totals(modes: &[Vec<Totals>], offload: Offload, output: Output) {
+fn print_totals(modes: &[Vec<RankForecast>], offload: Offload, output: Output) {
     let totals = &modes[offload as usize];
-    let row = |rank: &Totals| {
+    let row = |rank: &RankForecast| {
         let mut record = json!(rank);
         record["offload"] = json!(offload);
         for (mode, ranks) in Offload::ALL.iter().zip(modes) {
@@ -188,36 +154,22 @@ fn print_totals(modes: &[Vec<Totals>], offload: Offload, output: Output) {
             record["modes"][mode.name()] = json!({"device_bytes": ledger.device_bytes(), "driver_bytes": ledger.driver_bytes(), "pinned_bytes": ledger.pinned_bytes});
         }
         output.record(&record);
-        let [a, b, c, d] =
-            [rank.rank, rank.stage, rank.matrices, rank.exchanges].map(|number| number.to_string());
-        let [e, f, g, h, i, j, k] = [
-            rank.sent_bytes,
-            rank.received_bytes,
-            rank.weight_bytes,
-            rank.ledger.state_bytes,
-            rank.ledger.workspace_bytes(),
-            rank.ledger.staging_bytes,
-            rank.ledger.pinned_bytes,
-        ]
-        .map(mib);
-        [a, b, c, format!("{:.3}", rank.flops / 1e9), d, e, f, g, h, i, j, k]
+        Row::new()
+            .number("rank", rank.rank)
+            .number("stage", rank.stage)
+            .number("matrices", rank.matrices)
+            .fixed("GFLOP", rank.flops / 1e9, 3)
+            .number("exchanges", rank.exchanges)
+            .mib("sent", rank.sent_bytes)
+            .mib("received", rank.received_bytes)
+            .mib("weights", rank.weight_bytes)
+            .mib("state", rank.ledger.state_bytes)
+            .mib("workspace", rank.ledger.workspace_bytes())
+            .mib("staging", rank.ledger.staging_bytes)
+            .mib("pinned", rank.ledger.pinned_bytes)
     };
     output.text(format!("\nForecast for one step with offload {offload}, in MiB where not said:"));
-    let headings = [
-        ">rank",
-        ">stage",
-        ">matrices",
-        ">GFLOP",
-        ">exchanges",
-        ">sent",
-        ">received",
-        ">weights",
-        ">state",
-        ">workspace",
-        ">staging",
-        ">pinned",
-    ];
-    output.table(headings, &totals.iter().map(row).collect::<Vec<_>>());
+    output.table(totals.iter().map(row));
 
     let flops = totals.iter().map(|rank| rank.flops);
     let (busiest, mean) =
@@ -227,19 +179,15 @@ fn print_totals(modes: &[Vec<Totals>], offload: Offload, output: Output) {
     }
 }
 
-fn print_modes(modes: &[Vec<Totals>], output: Output) {
-    let row = |(mode, ranks): (&Offload, &Vec<Totals>)| {
-        let ledgers = || ranks.iter().map(|rank| rank.ledger);
-        let (device, pinned) = (
-            ledgers().map(|ledger| ledger.driver_bytes()),
-            ledgers().map(|ledger| ledger.pinned_bytes),
-        );
-        let [device, most, all] =
-            [device.max().unwrap_or(0), pinned.clone().max().unwrap_or(0), pinned.sum()].map(mib);
-        [mode.to_string(), device, most, all]
-    };
+fn print_modes(modes: &[Vec<RankForecast>], output: Output) {
     output.text("\nForecast of the optimizer's own memory in each mode, with the driver's page tables, in MiB:");
-    let headings =
-        ["offload", ">device, fullest rank", ">pinned, fullest rank", ">pinned, all ranks"];
-    output.table(headings, &Offload::ALL.iter().zip(modes).map(row).collect::<Vec<_>>());
+    output.table(Offload::ALL.iter().zip(modes).map(|(mode, ranks)| {
+        let device = ranks.iter().map(|rank| rank.ledger.driver_bytes());
+        let pinned = ranks.iter().map(|rank| rank.ledger.pinned_bytes);
+        Row::new()
+            .text("offload", mode)
+            .mib("device, fullest rank", device.max().unwrap_or(0))
+            .mib("pinned, fullest rank", pinned.clone().max().unwrap_or(0))
+            .mib("pinned, all ranks", pinned.sum())
+    }));
 }

@@ -3,22 +3,16 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use ndarray::Array2;
 use orthostep_reports::Report;
 
-use super::backend::Backend;
 use super::flags::{KernelFlags, parse};
-use super::output::Output;
-use super::{SUCCESS, kernels, report};
-use crate::lab::bench::Workloads;
-use crate::lab::files::TensorFile;
-use crate::lab::forecast;
-use crate::lab::quality::{self, Spectrum};
-use crate::options::require;
-use crate::{Coefficients, DType, Error, Iteration, Method, Result};
-
-/// The singular values take n³ operations, on one core.
-const MAX_SHORT_SIDE: usize = 4096;
+use super::output::{Output, SUCCESS, open_device};
+use super::pictures::publish;
+use super::table::Row;
+use crate::lab::launch::Backend;
+use crate::lab::workbench::quality::{self, Spectrum};
+use crate::lab::workbench::require_exact;
+use crate::{Coefficients, Iteration, Result};
 
 #[derive(Args)]
 pub(super) struct Quality {
@@ -58,11 +52,6 @@ pub(super) struct Quality {
 
 impl Quality {
     pub fn run(&self, output: Output) -> Result<u8> {
-        const WAYS: [(Method, DType); 3] = [
-            (Method::Gram, DType::F16),
-            (Method::Standard, DType::F16),
-            (Method::Standard, DType::Bf16),
-        ];
         let iteration = |table: &Coefficients| {
             let (coefficients, restarts) = (table.clone(), self.restarts.clone());
             let iteration =
@@ -70,46 +59,22 @@ impl Quality {
             iteration.validate().map(|()| iteration)
         };
         let iterations = self.coefficients.iter().map(iteration).collect::<Result<Vec<_>>>()?;
-        require("backend", self.backend, self.backend != Backend::Oracle, "auto, cuda or cpu")?;
-        let ((name, matrix), settings) = (self.matrix()?, self.kernel.settings());
-        let (output, (backend, reason)) = (output.marked(&settings)?, self.backend.resolve()?);
-        let device = backend.open(0)?;
-        backend.announce(&device, &reason)?;
-        kernels::require_exact(&device, &Iteration::default(), &settings)?;
+        self.backend.require_engine()?;
+        let (name, matrix) = match &self.file {
+            Some(path) => quality::from_file(path, self.tensor.as_ref(), self.index)?,
+            None => quality::made_up(self.spectrum, &self.shape)?,
+        };
+        let settings = self.kernel.settings();
+        let (output, (_, device)) = (output.marked(&settings)?, open_device(self.backend)?);
+        require_exact(&device, &Iteration::default(), &settings)?;
 
         let (mut lines, mut rows) = (String::new(), Vec::new());
         for iteration in &iterations {
-            for record in quality::measure(&device, &name, &matrix, iteration, &WAYS, &settings)? {
+            for record in quality::measure(&device, &name, &matrix, iteration, &settings)? {
                 lines += &output.measured("quality", &device, &record);
-                for (step, values) in
-                    record.singular_values.iter().enumerate().skip(usize::from(!rows.is_empty()))
-                {
-                    let at = |share: usize| {
-                        values.as_ref().map_or("diverged".into(), |all| {
-                            format!("{:.3e}", all[(all.len() - 1) * share / 2])
-                        })
-                    };
-                    let error = step
-                        .checked_sub(1)
-                        .map_or("-".into(), |index| format!("{:.3}%", 100.0 * record.error[index]));
-                    let way = [
-                        record.coefficients.clone(),
-                        record.method.to_string(),
-                        record.operand.to_string(),
-                    ];
-                    let [table, method, operand] =
-                        if step == 0 { ["input", "-", "-"].map(String::from) } else { way };
-                    rows.push([
-                        table,
-                        method,
-                        operand,
-                        step.to_string(),
-                        at(0),
-                        at(1),
-                        at(2),
-                        error,
-                    ]);
-                }
+                // Step 0 is the input, which all records share.
+                let first = usize::from(!rows.is_empty());
+                rows.extend((first..=record.error.len()).map(|step| row(&record, step)));
             }
         }
         output.text(format!(
@@ -117,71 +82,33 @@ impl Quality {
             matrix.nrows(),
             matrix.ncols()
         ));
-        output.table(
-            [
-                "table",
-                "method",
-                "operand",
-                ">step",
-                ">largest",
-                ">median",
-                ">smallest",
-                ">from f64",
-            ],
-            &rows,
-        );
-        self.out
-            .as_ref()
-            .map_or(Ok(()), |folder| report::publish(Report::Quality, &lines, folder))?;
+        output.table(rows);
+        if let Some(folder) = &self.out {
+            publish(Report::Quality, "quality", &lines, folder)?;
+        }
         Ok(SUCCESS)
     }
+}
 
-    fn matrix(&self) -> Result<(String, Array2<f64>)> {
-        let fits = |rows: usize, columns: usize| {
-            let short = rows.min(columns);
-            require(
-                "matrix",
-                format!("{rows} by {columns}"),
-                (1..=MAX_SHORT_SIDE).contains(&short),
-                "from 1 to 4096 on its short side",
-            )?;
-            forecast::require_host_bytes(64 * rows * columns, "")
-        };
-        let Some(path) = &self.file else {
-            let [batch, rows, columns] = Workloads::get().batch(&self.shape)?;
-            require("shape", &self.shape, batch == 1, "one matrix, such as 192x576")?;
-            return fits(rows, columns)
-                .map(|()| (self.spectrum.to_string(), self.spectrum.matrix(rows, columns)));
-        };
-        let (file, refuse) = (TensorFile::open(path)?, |reason: String| Error::file(path, reason));
-        let names: Vec<String> = file
-            .tensors()
-            .into_iter()
-            .filter(|(_, info)| info.shape.len() > 1)
-            .map(|(name, _)| name)
-            .collect();
-        let name = self
-            .tensor
-            .as_ref()
-            .or(names.first().filter(|_| names.len() == 1))
-            .filter(|name| names.contains(name));
-        let choose = || refuse(format!("--tensor must name one of its matrices: {names:?}"));
-        let name = name.ok_or_else(choose)?;
-        let array = file.array(name)?.ok_or_else(choose)?;
-        let [rows, columns] = array.shape.last_chunk().copied().unwrap_or_default();
-        fits(rows, columns)?;
-        let (all, len) = (array.values(), rows * columns);
-        let values = all
-            .chunks(len)
-            .nth(self.index)
-            .ok_or_else(|| refuse(format!("tensor {name} has {} matrices", all.len() / len)))?;
-        if !values.iter().all(|&value| half::bf16::from_f32(value).is_finite()) {
-            return Err(refuse(format!(
-                "tensor {name} has a NaN, an infinity or a value too large for bf16"
-            )));
-        }
-        let name =
-            if array.shape.len() > 2 { format!("{name}[{}]", self.index) } else { name.clone() };
-        Ok((name, quality::widened(values, rows, columns)))
-    }
+fn row(record: &quality::Record, step: usize) -> Row {
+    let value = |halves: usize| match &record.singular_values[step] {
+        Some(all) => format!("{:.3e}", all[(all.len() - 1) * halves / 2]),
+        None => "diverged".into(),
+    };
+    let ([table, method, operand], error) = match step {
+        0 => (["input", "-", "-"], "-".into()),
+        _ => (
+            [&record.coefficients, record.method.name(), record.operand.name()],
+            format!("{:.3}%", 100.0 * record.error[step - 1]),
+        ),
+    };
+    Row::new()
+        .text("table", table)
+        .text("method", method)
+        .text("operand", operand)
+        .number("step", step)
+        .number("largest", value(0))
+        .number("median", value(1))
+        .number("smallest", value(2))
+        .number("from f64", error)
 }

@@ -5,16 +5,14 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::inputs::Inputs;
-use super::kernels;
-use super::output::{Output, count, note};
-use super::ranks::RankFlags;
-use super::{FAILED_CHECK, SUCCESS};
-use crate::lab::files;
-use crate::lab::forecast::{self, Setup};
-use crate::lab::{Ending, Problem, Stored, reference};
+use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::ranks::{RankFlags, run_on_ranks};
+use crate::lab::launch::{Backend, RankRunner};
+use crate::lab::model::{Problem, RunResult, SavedModel, files};
+use crate::lab::parity::reference;
+use crate::lab::workbench::require_exact;
 use crate::{Error, Layout, Offload, Result, Route, Settings};
 
 #[derive(Args)]
@@ -48,73 +46,55 @@ impl Step {
             (&self.layout, self.inputs.problem(&self.options, self.save.is_some())?);
         let settings = Settings { guard: !self.no_guard, ..self.pipeline.settings()? };
         let ranks = self.ranks.resolve()?;
-        let output = output
-            .marked(&settings)?
-            .inexact_if(problem.resume.as_deref().map_or(Ok(false), Stored::is_inexact)?);
+        let output = output.marked(&settings)?.inexact_if(problem.resumes_inexact);
         problem.save = self.save.clone().map(|folder| (folder, None));
-        if ranks.seat.as_ref().is_none_or(|seat| seat.rank == 0) {
+        if ranks.is_leader() {
             self.out.as_deref().map_or(Ok(()), files::check_writable)?;
             if let Some((folder, extra)) = &mut problem.save {
-                Stored::check_writable(folder)?;
+                SavedModel::check_writable(folder)?;
                 *extra = self.inputs.untouched(&problem.model)?;
             }
-            let totals = Setup {
-                model: &problem.model,
-                layout,
-                options: problem.options(),
-                settings: &settings,
-            }
-            .totals()?;
-            forecast::require_host_bytes(
-                forecast::host_bytes(&problem.model, &totals, ranks.backend != Backend::Cuda),
-                "",
-            )?;
+            problem.setup(layout, &settings).require_host_memory(ranks.backend != Backend::Cuda)?;
         }
 
         if ranks.backend == Backend::Oracle {
-            if layout.world_size() > 1 || ranks.seat.is_some() {
-                return Err(Error::option(
-                    "backend",
-                    "the oracle works on whole tensors, in one process; use cpu for a layout",
-                ));
+            if layout.world_size() > 1 || ranks.env.is_some() {
+                let reason =
+                    "the oracle works on whole tensors, in one process; use cpu for a layout";
+                return Err(Error::option("backend", reason));
             }
             Backend::Oracle.check_kernels(&settings)?;
             note("backend: oracle");
-            return self.finish(
-                &problem,
-                &reference::run(&problem, settings.guard)?,
-                (ranks.backend, Offload::None),
-                output,
-            );
+            RankRunner::check_resumable(&problem)?;
+            let result = reference::run(&problem, settings.guard)?;
+            return self.finish(&problem, &result, (ranks.backend, Offload::None), output);
         }
-        if let Some(seat) =
-            ranks.seat.as_ref().filter(|seat| seat.world_size != layout.world_size())
-        {
+        let started = ranks.env.as_ref().map_or(layout.world_size(), |env| env.world_size);
+        if started != layout.world_size() {
+            let needed = count(layout.world_size(), "rank");
             return Err(Error::Layout(format!(
-                "{layout} has {}, but {} were started",
-                count(layout.world_size(), "rank"),
-                seat.world_size
+                "{layout} has {needed}, but {started} were started"
             )));
         }
-        let work = |world: &crate::lab::World| {
-            if world.leads() {
-                kernels::require_exact(&world.device, &problem.options()[0].iteration, &settings)?;
+        let work = |runner: &RankRunner| {
+            if runner.is_leader() {
+                require_exact(&runner.device, &problem.options()[0].iteration, &settings)?;
             }
-            let endings = world.run(&problem, layout, &settings)?;
-            if !world.leads() {
+            let results = runner.run(&problem, layout, &settings)?;
+            if !runner.is_leader() {
                 return Ok(SUCCESS);
             }
-            let whole = Ending::assemble(&endings, &problem.model, layout)?;
-            drop(endings);
+            let whole = RunResult::assemble(&results, &problem.model, layout)?;
+            drop(results);
             self.finish(&problem, &whole, (ranks.backend, settings.offload), output)
         };
-        ranks.run(layout.world_size(), work, None)
+        run_on_ranks(&ranks, layout.world_size(), work, None)
     }
 
     fn finish(
         &self,
         problem: &Problem,
-        result: &Ending,
+        result: &RunResult,
         (backend, offload): (Backend, Offload),
         output: Output,
     ) -> Result<u8> {
@@ -129,42 +109,26 @@ impl Step {
         self.save.as_ref().inspect(|folder| note(format!("saved to {}", folder.display())));
 
         let mut skipped = Vec::new();
-        for (index, tensor) in result
-            .skipped
-            .iter()
-            .enumerate()
-            .filter_map(|(index, tensor)| Some((index, tensor.as_ref()?)))
-        {
-            let source = self
-                .inputs
-                .grads
-                .get(index)
-                .map_or(String::new(), |path| format!(" ({})", path.display()));
-            note(format!(
-                "step {}{source} was skipped: the gradient of {tensor} has a NaN, an infinity or a huge value",
-                index + 1
-            ));
-            skipped.push(json!({"step": index + 1, "tensor": tensor}));
+        for (step, tensor) in (1..).zip(&result.skipped) {
+            let Some(tensor) = tensor else { continue };
+            let file = self.inputs.grads.get(step - 1);
+            let source = file.map_or(String::new(), |path| format!(" ({})", path.display()));
+            let reason = format!("the gradient of {tensor} has a NaN, an infinity or a huge value");
+            note(format!("step {step}{source} was skipped: {reason}"));
+            skipped.push(json!({"step": step, "tensor": tensor}));
         }
         if !result.product_kernels.is_empty() {
             note(format!("products: {}", result.product_kernels.join(", ")));
         }
-        result
-            .registration
-            .inspect(|kind| note(format!("registration of exchange buffers: {kind}")));
-        let adamw =
-            problem.model.tensors.iter().filter(|entry| entry.route == Route::AdamW).count();
-        let (muon, steps, digest) = (
-            problem.model.tensors.len() - adamw,
-            problem.steps.len() - skipped.len(),
-            result.digest(),
-        );
-        output.text(format!(
-            "{} on {} by Muon and {adamw} by AdamW, under {}",
-            count(steps, "step"),
-            count(muon, "tensor"),
-            self.layout
-        ));
+        if let Some(kind) = result.registration {
+            note(format!("registration of exchange buffers: {kind}"));
+        }
+        let tensors = &problem.model.tensors;
+        let adamw = tensors.iter().filter(|entry| entry.route == Route::AdamW).count();
+        let (muon, steps) = (tensors.len() - adamw, problem.steps.len() - skipped.len());
+        let (taken, digest) =
+            (format!("{} on {}", count(steps, "step"), count(muon, "tensor")), result.digest());
+        output.text(format!("{taken} by Muon and {adamw} by AdamW, under {}", self.layout));
         output.text(format!("digest of weights and state: {digest}"));
         output.record(&json!({
             "backend": backend.name(),

@@ -5,13 +5,16 @@ use std::path::PathBuf;
 use clap::Args;
 use orthostep_reports::{Report, chrome_trace};
 
-use super::backend::Backend;
 use super::flags::{OptionFlags, PipelineFlags, parse};
-use super::output::{Output, note};
-use super::{SUCCESS, report};
-use crate::lab::forecast::{self, Setup};
-use crate::lab::{Model, Queue, files, timeline};
+use super::output::{Output, SUCCESS, note, open_device};
+use super::pictures::publish;
+use super::table::Row;
+use crate::lab::bench::{records, timeline};
+use crate::lab::launch::Backend;
+use crate::lab::model::files;
+use crate::lab::model::forecast::Setup;
 use crate::options::require;
+use crate::plan::Queue;
 use crate::{Layout, Result};
 
 const MAX_RANKS: usize = 256;
@@ -41,22 +44,17 @@ impl Timeline {
         let (options, settings, layout) =
             (&[self.options.options()?], &self.pipeline.settings()?, &self.layout);
         require("layout", layout, layout.world_size() <= MAX_RANKS, "one of at most 256 ranks")?;
-        require("backend", self.backend, self.backend != Backend::Oracle, "auto, cuda or cpu")?;
-        let model = &Model::load(&self.model)?.routed(&self.options.routing())?;
-        let (setup, output, (backend, reason)) = (
-            Setup { model, layout, options, settings },
-            output.marked(settings)?,
-            self.backend.resolve()?,
-        );
+        self.backend.require_engine()?;
+        let model = &self.options.model(&self.model, None)?;
+        let (setup, output) =
+            (Setup { model, layout, options, settings }, output.marked(settings)?);
+        let (backend, device) = open_device(self.backend)?;
         if backend != Backend::Cuda {
-            forecast::require_host_bytes(forecast::host_bytes(model, &setup.totals()?, true), "")?;
+            setup.require_host_memory(true)?;
         }
-        let device = backend.open(0)?;
-        backend.announce(&device, &reason)?;
-        if layout.world_size() > 1 {
+        if let ranks @ 2.. = layout.world_size() {
             note(format!(
-                "{} ranks are simulated as threads, so each waits for the others' work too",
-                layout.world_size()
+                "{ranks} ranks are simulated as threads, so each waits for the others' work too"
             ));
         }
 
@@ -66,27 +64,24 @@ impl Timeline {
             for &stream in Queue::ALL {
                 let spans: Vec<_> =
                     record.spans.iter().filter(|span| span.stream == stream).collect();
+                let Some(last) = spans.last() else { continue };
                 let busy: f64 = spans.iter().map(|span| span.end_ms - span.start_ms).sum();
-                let row = |last: &&timeline::Span| {
-                    [
-                        record.rank.to_string(),
-                        stream.to_string(),
-                        spans.len().to_string(),
-                        format!("{busy:.3}"),
-                        format!("{:.3}", last.end_ms),
-                    ]
-                };
-                rows.extend(spans.last().map(row));
+                let row = Row::new()
+                    .number("rank", record.rank)
+                    .text("stream", stream)
+                    .number("operations", spans.len())
+                    .fixed("busy ms", busy, 3)
+                    .fixed("ends at ms", last.end_ms, 3);
+                rows.push(row);
             }
         }
-        output.table([">rank", "stream", ">operations", ">busy ms", ">ends at ms"], &rows);
+        output.table(rows);
         if let Some(folder) = &self.out {
-            report::publish(Report::Timing, &lines, folder)?;
+            publish(Report::Timing, "timeline", &lines, folder)?;
+            let trace =
+                chrome_trace(&records::from_lines(&lines)?).map_err(records::report_error)?;
             let path = folder.join("trace.json");
-            files::write_bytes(
-                &path,
-                chrome_trace(&report::parsed(&lines)?).map_err(report::failed)?.as_bytes(),
-            )?;
+            files::write_bytes(&path, trace.as_bytes())?;
             note(format!("wrote {}, which opens in Perfetto", path.display()));
         }
         Ok(SUCCESS)

@@ -1,21 +1,17 @@
 //! `orthostep tune`
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::json;
 
-use super::SUCCESS;
-use super::bench::GpuFlag;
-use super::flags::{OptionFlags, PipelineFlags, parse};
-use super::output::{Output, note};
-use crate::kernel::{BatchShape, Choice, Kit, Tuning};
-use crate::lab::bench::Workloads;
-use crate::lab::forecast::Setup;
-use crate::lab::tune::Search;
-use crate::lab::{Model, files};
-use crate::plan::plan_orthogonalize;
+use super::flags::{GpuFlag, OptionFlags, PipelineFlags, parse};
+use super::output::{Output, SUCCESS, note};
+use super::table::Row;
+use crate::kernel::{Choice, Kit, Tuning};
+use crate::lab::model::files;
+use crate::lab::model::forecast::Setup;
+use crate::lab::workbench::{Tuner, batches_to_tune};
 use crate::{Layout, Result, Settings};
 
 #[derive(Args)]
@@ -44,54 +40,41 @@ impl Tune {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (options, settings) =
             (&[self.options.options()?], &Settings { tuning: None, ..self.pipeline.settings()? });
-        let (iteration, mut batches) = (&options[0].iteration, BTreeSet::new());
-        for name in &self.shapes {
-            batches.extend(
-                plan_orthogonalize(Workloads::get().batch(name)?, iteration, settings, [false; 2])
-                    .batches(),
-            );
-        }
-        if let Some(model) = &self.model {
-            let model = &Model::load(model)?.routed(&self.options.routing())?;
-            batches.extend(Setup { model, layout: &self.layout, options, settings }.batches()?);
-        }
+        let model = self.model.as_ref().map(|name| self.options.model(name, None)).transpose()?;
+        let (iteration, layout) = (&options[0].iteration, &self.layout);
+        let setup = model.as_ref().map(|model| Setup { model, layout, options, settings });
+        let batches = batches_to_tune(&self.shapes, setup, iteration, settings)?;
         files::check_writable(&self.out)?;
         let mut table =
             if self.out.exists() { Tuning::read(&self.out)? } else { Tuning::default() };
         let (kit, output, device) =
             (Kit::load(settings)?, output.marked(settings)?, self.gpu.open()?);
 
-        let (mut rows, mut done) = (Vec::new(), Vec::<BatchShape>::new());
-        for shape in batches.into_iter().rev() {
-            // An entry serves batches down to half its size.
-            if done.iter().any(|other| {
-                (other.rows, other.columns) == (shape.rows, shape.columns)
-                    && other.batch <= 2 * shape.batch
-            }) {
-                continue;
-            }
-            done.push(shape);
+        let mut rows = Vec::new();
+        for shape in batches {
             note(format!("tuning {shape}"));
             let mut listener = |choice: Choice, ms: Option<f64>| {
                 output.record(&json!({"shape": shape.to_string(), "candidate": choice.to_string(), "ms": ms, "equal": ms.is_some()}));
                 ms.is_none().then(|| note(format!("dropped, as its bits differ: {choice}")));
             };
-            let tuned = Search::new(&device, &kit, iteration, shape, settings.inexact)?
+            let tuned = Tuner::new(&device, &kit, iteration, shape, settings.inexact)?
                 .run(&mut listener)?;
             output.record(&tuned);
-            let [default_ms, ms] = [tuned.default_ms, tuned.ms]
-                .map(|ms| ms.map_or("-".into(), |ms| format!("{ms:.4}")));
-            let choice = if tuned.choice == Choice::default() {
-                "the rule's".into()
-            } else {
-                tuned.choice.to_string()
-            };
-            rows.push([shape.to_string(), default_ms, ms, choice]);
+            let is_default = tuned.choice == Choice::default();
+            let row = Row::new()
+                .text("batch", shape)
+                .fixed("ms by rule", tuned.default_ms, 4)
+                .fixed("ms tuned", tuned.ms, 4)
+                .text(
+                    "choice",
+                    if is_default { "the rule's".into() } else { tuned.choice.to_string() },
+                );
+            rows.push(row);
             table.entries.retain(|entry| entry.shape != tuned.shape);
             table.entries.push(tuned);
             files::write_bytes(&self.out, format!("{:#}\n", json!(table)).as_bytes())?;
         }
-        output.table(["batch", ">ms by rule", ">ms tuned", "choice"], &rows);
+        output.table(rows);
         Ok(SUCCESS)
     }
 }

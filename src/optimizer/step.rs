@@ -49,8 +49,9 @@ impl Optimizer {
         for (tensor, gradient) in checked.iter().flatten().enumerate() {
             let (state, options) = (&store.states[tensor], roster.options_of(tensor));
             // Kernels find offloaded state in the staging ring.
-            let [master, momentum, variance] =
-                state.positions().map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
+            let [master, momentum, variance] = state
+                .positions()
+                .map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
             bindings.tensors.push([
                 Some(&roster.weights[tensor]),
                 *gradient,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use orthostep::lab::{Model, Problem, World, reference};
+use orthostep::lab::{Model, Problem, RankRunner, reference};
 use orthostep::*;
 
 use crate::support::*;
@@ -27,7 +27,8 @@ fn assert_resumes(device: &Device, problem: &Problem, step: usize, runs: &[(&str
         let (layout, settings) =
             (layout.parse().unwrap(), with(|s: &mut Settings| s.offload = offload));
         let part = if index == 0 { &before } else { &after };
-        let mut ranks = World::local(device, TIME_LIMIT).run(part, &layout, &settings).unwrap();
+        let mut ranks =
+            RankRunner::local(device, TIME_LIMIT).run(part, &layout, &settings).unwrap();
         if index > 0 {
             ranks.iter_mut().for_each(|rank| rank.skipped.resize(problem.steps.len(), None));
             assert_eq!(expected.first_mismatch(&ranks, &problem.model, &layout), Ok(None));

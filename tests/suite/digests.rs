@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use orthostep::lab::parity::{Sweep, Variation};
-use orthostep::lab::{Entry, Model, Problem, World, reference};
+use orthostep::lab::{Entry, Model, Problem, RankRunner, reference};
 use orthostep::*;
 use serde_json::{Value, json};
 
@@ -111,7 +111,7 @@ fn problems() -> BTreeMap<String, Problem> {
 
 fn digest_on(device: &Device, problem: &Problem, product: ProductKernel) -> String {
     let settings = with(|settings: &mut Settings| settings.product = product);
-    let result = World::local(device, TIME_LIMIT)
+    let result = RankRunner::local(device, TIME_LIMIT)
         .shuffled(0)
         .run(problem, &"single".parse().unwrap(), &settings)
         .unwrap()

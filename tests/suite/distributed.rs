@@ -115,11 +115,11 @@ fn qk_clip_scales_only_the_head_that_is_over(device: &Device) {
     for layout in ["fsdp2", "fsdp3", "zero5"] {
         for (name, after) in run(device, &clipped, layout).tensors {
             let scale = |index, w| if index < 24 { w } else { w * 0.5f32.sqrt() };
-            let master = mapped(before.tensors[&name].master.as_ref().unwrap(), scale);
+            let master = mapped(before.tensors[&name].master().unwrap(), scale);
             assert_eq!(after.weight, Array::from_values(DType::Bf16, &[6, 8], &master.values()));
             assert_eq!(
-                (after.master, &after.momentum),
-                (Some(master), &before.tensors[&name].momentum)
+                (after.master().cloned(), &after.buffers["momentum"]),
+                (Some(master), &before.tensors[&name].buffers["momentum"])
             );
         }
     }

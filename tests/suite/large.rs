@@ -1,7 +1,7 @@
 //! Sizes that only a GPU can check.
 
 use orthostep::lab::Array;
-use orthostep::lab::bench::Workloads;
+use orthostep::lab::model::Workloads;
 use orthostep::*;
 
 use crate::support::*;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use orthostep::lab::forecast::Setup;
-use orthostep::lab::{Model, Rig};
+use orthostep::lab::{BenchFixture, Model};
 use orthostep::*;
 
 use crate::support::*;
@@ -95,10 +95,10 @@ fn settings(offload: Offload) -> Settings {
 fn the_allocator_the_ledger_and_the_forecast_agree(device: &Device) {
     for (&offload, pinned_bytes) in Offload::ALL.iter().zip([0, STATE_BYTES / 2, STATE_BYTES]) {
         let ((meter, device), settings) = (Meter::on(device), &settings(offload));
-        let rig = Rig::whole(&device, &model()).unwrap();
+        let fixture = BenchFixture::whole(&device, &model()).unwrap();
         let before = meter.device_bytes();
-        let mut optimizer = rig.optimizer(&options(), settings).unwrap();
-        rig.step(&mut optimizer).unwrap();
+        let mut optimizer = fixture.optimizer(&options(), settings).unwrap();
+        fixture.step(&mut optimizer).unwrap();
         let folder = tempfile::tempdir().unwrap();
         optimizer.save(folder.path()).and_then(|()| optimizer.load(folder.path())).unwrap();
 
@@ -116,13 +116,13 @@ fn the_allocator_the_ledger_and_the_forecast_agree(device: &Device) {
 
 fn offload_gives_the_device_memory_back(device: &Device) {
     let (meter, device) = Meter::on(device);
-    let rig = Rig::whole(&device, &model()).unwrap();
+    let fixture = BenchFixture::whole(&device, &model()).unwrap();
     let before = meter.device_bytes();
-    let mut optimizer = rig.optimizer(&options(), &settings(Offload::None)).unwrap();
+    let mut optimizer = fixture.optimizer(&options(), &settings(Offload::None)).unwrap();
     for offload in [Offload::All, Offload::State, Offload::None] {
         optimizer.set_offload(offload).unwrap();
         let held = meter.device_bytes() - before;
-        let built_so = rig.optimizer(&options(), &settings(offload)).unwrap().ledger();
+        let built_so = fixture.optimizer(&options(), &settings(offload)).unwrap().ledger();
         assert_eq!((optimizer.ledger(), held), (built_so, built_so.device_bytes()));
     }
 }
@@ -130,13 +130,13 @@ fn offload_gives_the_device_memory_back(device: &Device) {
 fn nothing_grows_over_a_thousand_steps(device: &Device) {
     let (meter, device) = Meter::on(device);
     let model = Model::of(&[("w", &[8, 16]), ("norm", &[20_000])]).with_type(DType::Bf16);
-    let rig = Rig::whole(&device, &model).unwrap();
-    let mut optimizer = rig.optimizer(&options(), &settings(Offload::All)).unwrap();
+    let fixture = BenchFixture::whole(&device, &model).unwrap();
+    let mut optimizer = fixture.optimizer(&options(), &settings(Offload::All)).unwrap();
     let before = (optimizer.ledger(), meter.calls.load(Relaxed));
     for step in 1..=1000 {
         let mut options = options();
         options.lr /= f64::from(step);
-        optimizer.set_options(0, options).and_then(|()| rig.step(&mut optimizer)).unwrap();
+        optimizer.set_options(0, options).and_then(|()| fixture.step(&mut optimizer)).unwrap();
     }
     assert_eq!((optimizer.ledger(), meter.calls.load(Relaxed)), before);
 }
@@ -144,8 +144,8 @@ fn nothing_grows_over_a_thousand_steps(device: &Device) {
 fn state_just_over_a_power_of_two_pins_that_much(device: &Device) {
     const BYTES: usize = (64 << 20) + (4 << 10);
     let (meter, device) = Meter::on(device);
-    let rig = Rig::whole(&device, &Model::of(&[("norm", &[BYTES / 8])])).unwrap();
-    let ledger = rig.optimizer(&options(), &settings(Offload::State)).unwrap().ledger();
+    let fixture = BenchFixture::whole(&device, &Model::of(&[("norm", &[BYTES / 8])])).unwrap();
+    let ledger = fixture.optimizer(&options(), &settings(Offload::State)).unwrap().ledger();
     assert_eq!([ledger.pinned_bytes, meter.held[1].load(Relaxed)], [BYTES; 2]);
 }
 
@@ -154,17 +154,17 @@ fn too_little_memory_is_an_error_that_loses_nothing(device: &Device) {
         |optimizer: &Optimizer| optimizer.state("experts.w").unwrap().momentum.to_bytes().unwrap();
     let [unhindered, hindered] = [false, true].map(|hindered| {
         let (meter, device) = Meter::on(device);
-        let rig = Rig::whole(&device, &model()).unwrap();
-        let mut optimizer = rig.optimizer(&options(), &settings(Offload::State)).unwrap();
-        rig.step(&mut optimizer).unwrap();
+        let fixture = BenchFixture::whole(&device, &model()).unwrap();
+        let mut optimizer = fixture.optimizer(&options(), &settings(Offload::State)).unwrap();
+        fixture.step(&mut optimizer).unwrap();
         for (kind, wanted, words) in [(0, Offload::None, "device"), (1, Offload::All, "pinned")] {
             if hindered {
                 meter.limits[kind].store(meter.held[kind].load(Relaxed), Relaxed);
                 assert_refused(optimizer.set_offload(wanted), &["not enough", words, "MiB needed"]);
-                assert_refused(rig.optimizer(&options(), &settings(wanted)), &["not enough"]);
+                assert_refused(fixture.optimizer(&options(), &settings(wanted)), &["not enough"]);
                 assert_eq!(optimizer.offload(), Offload::State);
             }
-            rig.step(&mut optimizer).unwrap();
+            fixture.step(&mut optimizer).unwrap();
             meter.limits[kind].store(usize::MAX, Relaxed);
         }
         momentum(&optimizer)
@@ -187,10 +187,10 @@ mod alone_on_a_gpu {
     #[ignore = "needs a GPU that nothing else uses"]
     fn the_driver_counts_what_the_ledger_does() {
         let model = Model::built_in("llama-1b").unwrap().with_type(DType::Bf16);
-        let rig = Rig::whole(&Device::cuda(0).unwrap(), &model).unwrap();
+        let fixture = BenchFixture::whole(&Device::cuda(0).unwrap(), &model).unwrap();
         for &offload in Offload::ALL {
             let settings = with(|settings: &mut Settings| settings.offload = offload);
-            let (ledger, counted) = rig.memory(&options(), &settings).unwrap();
+            let (ledger, counted) = fixture.memory(&options(), &settings).unwrap();
             let ratio = counted as f64 / ledger.driver_bytes() as f64;
             println!("{offload}: the driver counts {counted} bytes, {ratio:.4} of {ledger:?}");
             assert!((0.98..=1.02).contains(&ratio));
@@ -200,11 +200,11 @@ mod alone_on_a_gpu {
     #[test]
     #[ignore = "needs a GPU that nothing else uses"]
     fn the_drivers_count_stays_over_a_thousand_steps() {
-        let rig = Rig::whole(&Device::cuda(0).unwrap(), &model()).unwrap();
-        let mut optimizer = rig.optimizer(&options(), &settings(Offload::All)).unwrap();
+        let fixture = BenchFixture::whole(&Device::cuda(0).unwrap(), &model()).unwrap();
+        let mut optimizer = fixture.optimizer(&options(), &settings(Offload::All)).unwrap();
         let [early, late] = [10, 1000].map(|steps| {
-            (0..steps).for_each(|_| rig.step(&mut optimizer).unwrap());
-            rig.driver_bytes().unwrap()
+            (0..steps).for_each(|_| fixture.step(&mut optimizer).unwrap());
+            fixture.driver_bytes().unwrap()
         });
         assert_eq!(early, late);
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use orthostep::lab::{Model, Problem, Queue, World, reference};
+use orthostep::lab::{Model, Problem, Queue, RankRunner, reference};
 use orthostep::*;
 
 use crate::support::*;
@@ -45,7 +45,7 @@ fn two_slots_and_a_late_stream_change_nothing(device: &Device) {
     let expected = reference::run(&problem, true).unwrap();
     for (seed, queue) in (0..).zip([Queue::Fetch, Queue::WriteBack, Queue::Compute]) {
         for layout in ["single", "fsdp2"].map(|name| name.parse().unwrap()) {
-            let world = World::local(device, TIME_LIMIT).shuffled(seed);
+            let world = RankRunner::local(device, TIME_LIMIT).shuffled(seed);
             let world = world.lagging(queue, Duration::from_millis(1));
             let ranks = world.run(&problem, &layout, &offloaded(Offload::All)).unwrap();
             assert_eq!(expected.first_mismatch(&ranks, &problem.model, &layout), Ok(None));
@@ -86,7 +86,7 @@ fn qk_clip_reaches_offloaded_masters(device: &Device) {
 
 fn state_is_current_right_after_the_step(device: &Device) {
     let late =
-        World::local(device, TIME_LIMIT).lagging(Queue::WriteBack, Duration::from_millis(20));
+        RankRunner::local(device, TIME_LIMIT).lagging(Queue::WriteBack, Duration::from_millis(20));
     let (device, gradient) = (&late.device, noise(&[100, 600], 1));
     let weight = Tensor::zeros(device, DType::F32, &gradient.shape).unwrap();
     let group = Group::new(Options::default(), vec![Parameter::new("w", &weight)]);

@@ -129,7 +129,7 @@ fn a_zero_gradient_only_decays(device: &Device) {
                 mapped(&idle.weight(entry).unwrap(), |_, w| w * 0.9999),
             );
             assert_eq!(state.weight.values()[..64], decayed.values()[..64]);
-            assert_eq!(state.momentum.values()[..64], [0.0; 64]);
+            assert_eq!(state.buffers["momentum"].values()[..64], [0.0; 64]);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
 
-use orthostep::lab::{Array, Ending, Model, Problem, World, reference};
+use orthostep::lab::{Array, Model, Problem, RankRunner, RunResult, reference};
 use orthostep::transport::{Local, Transport};
 use orthostep::*;
 
@@ -53,20 +53,25 @@ pub fn problem(shapes: &[(&str, &[usize])]) -> Problem {
 
 /// Runs the problem, requires every rank to equal the oracle, and returns the whole tensors.
 #[track_caller]
-pub fn run_with(device: &Device, problem: &Problem, layout: &str, settings: &Settings) -> Ending {
+pub fn run_with(
+    device: &Device,
+    problem: &Problem,
+    layout: &str,
+    settings: &Settings,
+) -> RunResult {
     let layout: Layout = layout.parse().unwrap();
     let ranks =
-        World::local(device, TIME_LIMIT).shuffled(0).run(problem, &layout, settings).unwrap();
+        RankRunner::local(device, TIME_LIMIT).shuffled(0).run(problem, &layout, settings).unwrap();
     let expected = reference::run(problem, settings.guard).unwrap();
     if let Some(mismatch) = expected.first_mismatch(&ranks, &problem.model, &layout).unwrap() {
         panic!("{layout}, {settings:?}: {mismatch}");
     }
     assert!(ranks.iter().all(|rank| rank.skipped == expected.skipped));
-    Ending::assemble(&ranks, &problem.model, &layout).unwrap()
+    RunResult::assemble(&ranks, &problem.model, &layout).unwrap()
 }
 
 #[track_caller]
-pub fn run(device: &Device, problem: &Problem, layout: &str) -> Ending {
+pub fn run(device: &Device, problem: &Problem, layout: &str) -> RunResult {
     run_with(device, problem, layout, &Settings::default())
 }
 

@@ -1,8 +1,8 @@
 //! Parity: each case of the table, and random meshes, shapes, chunks and orders of execution.
 
 use orthostep::lab::forecast::Setup;
-use orthostep::lab::parity::{Judge, Standard, Sweep};
-use orthostep::lab::{Entry, Model, Problem, World, reference};
+use orthostep::lab::parity::{ParityCheck, ParityTarget, Sweep};
+use orthostep::lab::{Entry, Model, Problem, RankRunner, reference};
 use orthostep::*;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
@@ -22,15 +22,15 @@ fn sweep(model: &str) -> Sweep {
 
 fn assert_equal(
     sweep: &Sweep,
-    world: &World,
-    standard: Standard,
+    world: &RankRunner,
+    standard: ParityTarget,
     wanted: impl Fn(&str) -> bool,
 ) -> usize {
-    let mut judge = Judge::new(sweep, world, standard);
+    let mut check = ParityCheck::new(sweep, world, standard);
     let cases: Vec<_> =
         sweep.table().unwrap().0.into_iter().filter(|case| wanted(&case.name)).collect();
     for case in &cases {
-        assert_eq!(judge.run(case).unwrap().unwrap().mismatch, None, "{}", case.name);
+        assert_eq!(check.run(case).unwrap().unwrap().mismatch, None, "{}", case.name);
     }
     cases.len()
 }
@@ -79,8 +79,8 @@ fn each_case_equals_the_oracle(
     assert_eq!(
         assert_equal(
             &sweep,
-            &World::local(&Device::cpu(), TIME_LIMIT).shuffled(1),
-            Standard::Oracle,
+            &RankRunner::local(&Device::cpu(), TIME_LIMIT).shuffled(1),
+            ParityTarget::Oracle,
             |case| case == name
         ),
         1
@@ -93,8 +93,8 @@ fn every_case_equals_the_oracle_on_cuda() {
     assert_eq!(
         assert_equal(
             &sweep("tiny-moe"),
-            &World::local(&gpu(), TIME_LIMIT),
-            Standard::Oracle,
+            &RankRunner::local(&gpu(), TIME_LIMIT),
+            ParityTarget::Oracle,
             |_| true
         ),
         33
@@ -103,15 +103,18 @@ fn every_case_equals_the_oracle_on_cuda() {
 
 #[test]
 fn a_card_that_rounds_otherwise_is_held_to_one_rank_and_to_f64() {
-    let (mut sweep, world) = (sweep("tiny-moe"), World::local(&Device::cpu(), TIME_LIMIT));
+    let (mut sweep, world) = (sweep("tiny-moe"), RankRunner::local(&Device::cpu(), TIME_LIMIT));
     assert_eq!(
-        assert_equal(&sweep, &world, Standard::SingleRank, |case| ["uneven/fsdp8", "more/zero3"]
-            .contains(&case)),
+        assert_equal(&sweep, &world, ParityTarget::SingleRank, |case| [
+            "uneven/fsdp8",
+            "more/zero3"
+        ]
+        .contains(&case)),
         2
     );
     // Updates this small are lost in the rounding of f32 weights.
     sweep.options.lr = 1e-9;
-    let verdict = Judge::new(&sweep, &world, Standard::SingleRank)
+    let verdict = ParityCheck::new(&sweep, &world, ParityTarget::SingleRank)
         .run(&sweep.case(&"fsdp2".parse().unwrap()));
     assert_says(verdict.unwrap().unwrap().mismatch.unwrap(), &["from f64"]);
 }
@@ -199,7 +202,7 @@ fn random_meshes_hold_parity(device: &Device) {
         Setup { model: &problem.model, layout: &layout, options: &[options], settings: &settings }
             .check(None)
             .unwrap();
-        let ranks = World::local(device, TIME_LIMIT)
+        let ranks = RankRunner::local(device, TIME_LIMIT)
             .shuffled(seed)
             .run(&problem, &layout, &settings)
             .unwrap();
@@ -214,7 +217,7 @@ fn random_meshes_hold_parity(device: &Device) {
 on_each_backend!(random_meshes_hold_parity);
 
 /// Each rank's matrices, operations, bytes sent and workspace.
-fn totals(model: &str, layout: &str, mode: Mode) -> Vec<orthostep::lab::forecast::Totals> {
+fn totals(model: &str, layout: &str, mode: Mode) -> Vec<orthostep::lab::forecast::RankForecast> {
     let (model, layout, settings) = (
         &Model::built_in(model).unwrap(),
         &layout.parse().unwrap(),

@@ -2,13 +2,11 @@
 
 use clap::Args;
 
-use super::GpuFlag;
-use crate::cli::SUCCESS;
-use crate::cli::flags::{KernelFlags, OptionFlags, parse};
-use crate::cli::output::{Output, mib, note};
-use crate::lab::Model;
+use crate::cli::flags::{GpuFlag, KernelFlags, OptionFlags, parse};
+use crate::cli::output::{Output, SUCCESS, note};
+use crate::cli::table::Row;
 use crate::lab::bench::layouts;
-use crate::lab::forecast::Setup;
+use crate::lab::model::forecast::Setup;
 use crate::options::require;
 use crate::{Layout, Mode, Result, Settings};
 
@@ -35,39 +33,28 @@ impl Layouts {
     pub fn run(&self, output: Output) -> Result<u8> {
         let link = self.link_gb_s;
         require("link speed", link, (1e-3..=1e6).contains(&link), "from 0.001 to 1e6")?;
-        let (model, options) = (
-            &Model::load(&self.model)?.routed(&self.options.routing())?,
-            &[self.options.options()?],
-        );
-        let (device, output, mut rows) =
-            (self.gpu.open()?, output.marked(&self.kernel.settings())?, Vec::new());
+        let (model, options) =
+            (&self.options.model(&self.model, None)?, &[self.options.options()?]);
+        let (device, output) = (self.gpu.open()?, output.marked(&self.kernel.settings())?);
+        let mut rows = Vec::new();
         for layout in &self.layouts {
             for mode in [Mode::Pipeline, Mode::AllGather].into_iter().take(layout.stage_size()) {
                 note(format!("timing {layout}, {mode}"));
                 let settings = &Settings { mode, ..self.kernel.settings() };
-                let record = layouts::measure(
-                    &device,
-                    &self.model,
-                    Setup { model, layout, options, settings },
-                    link,
-                )?;
+                let setup = Setup { model, layout, options, settings };
+                let record = layouts::measure(&device, &self.model, setup, link)?;
                 output.measured("layout", &device, &record);
-                let [compute, traffic, ms] =
-                    [record.compute_ms, record.traffic_ms, record.ms].map(|ms| format!("{ms:.2}"));
-                rows.push([
-                    record.layout,
-                    mode.to_string(),
-                    compute,
-                    traffic,
-                    ms,
-                    mib(record.peak_bytes),
-                ]);
+                let row = Row::new()
+                    .text("layout", layout)
+                    .text("mode", mode)
+                    .fixed("measured ms", record.compute_ms, 2)
+                    .fixed("traffic ms", record.traffic_ms, 2)
+                    .fixed("forecast ms", record.ms, 2)
+                    .mib("peak MiB", record.peak_bytes);
+                rows.push(row);
             }
         }
-        output.table(
-            ["layout", "mode", ">measured ms", ">traffic ms", ">forecast ms", ">peak MiB"],
-            &rows,
-        );
+        output.table(rows);
         output.text(format!("The busiest rank is timed alone. Its traffic is added at {link} GB/s, as if none of it overlapped."));
         Ok(SUCCESS)
     }

@@ -4,21 +4,18 @@ use std::path::PathBuf;
 
 use clap::Args;
 use orthostep_reports::{Report, draw};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{announce, publish, read};
-use crate::cli::backend::Backend;
 use crate::cli::flags::{OptionFlags, PipelineFlags, parse};
 use crate::cli::output::{Output, note};
-use crate::lab::forecast::{H100_MULTIPROCESSORS, Setup, Totals};
-use crate::lab::{Model, Rig};
+use crate::cli::pictures::{list_drawn, publish};
+use crate::lab::bench::memory::{default_layouts, rank_memory};
+use crate::lab::bench::records;
+use crate::lab::launch::Backend;
+use crate::lab::model::forecast::Setup;
+use crate::lab::model::h100;
 use crate::options::require;
-use crate::{DType, Device, Error, Layout, Offload, Result, Settings};
-
-/// What the driver reports of an H100 80GB.
-const H100_GIB: f64 = 79.18;
-/// The ranks of each layout that are measured.
-const MEASURED_RANKS: usize = 8;
+use crate::{DType, Device, Layout, Offload, Result, Settings};
 
 #[derive(Args)]
 pub(in crate::cli) struct Memory {
@@ -41,7 +38,7 @@ pub(in crate::cli) struct Memory {
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u32).range(1..))]
     ranks_a_host: u32,
     /// The card's capacity
-    #[arg(long, value_name = "GIB", default_value_t = H100_GIB)]
+    #[arg(long, value_name = "GIB", default_value_t = h100::MEMORY_GIB)]
     device_gib: f64,
     /// A host's capacity
     #[arg(long, value_name = "GIB")]
@@ -62,28 +59,20 @@ pub(in crate::cli) struct Memory {
 }
 
 impl Memory {
-    pub fn run(&self, output: Output) -> Result<()> {
+    pub fn run(&self, output: Output) -> Result<u8> {
         let Some(name) = &self.model else {
-            return announce(draw(Report::Memory, &read(&self.records)?, &self.out));
+            return list_drawn(draw(Report::Memory, &records::read(&self.records)?, &self.out));
         };
         let bytes = |name: &str, gib: f64, least: f64| {
             require(name, gib, (least..=1e6).contains(&gib), &format!("from {least} to 1e6 GiB"))
                 .map(|()| (gib * f64::from(1 << 30)) as u64)
         };
         let (options, settings) = (&[self.options.options()?], self.pipeline.settings()?);
-        let mut model = Model::load(name)?.routed(&self.options.routing())?;
-        if let Some(dtype) = self.weight_type {
-            require("weight type", dtype, dtype != DType::F16, "f32 or bf16")?;
-            model = model.with_type(dtype);
-        }
+        let model = &self.options.model(name, self.weight_type)?;
         let has = |dtype| model.tensors.iter().any(|entry| entry.dtype == dtype);
         let masters = options[0].master_weights && has(DType::Bf16);
-        let types: Vec<&str> = DType::ALL
-            .iter()
-            .filter(|&&dtype| has(dtype))
-            .map(|dtype| dtype.name())
-            .chain(masters.then_some("masters"))
-            .collect();
+        let types = DType::ALL.iter().filter(|&&dtype| has(dtype)).map(|dtype| dtype.name());
+        let types: Vec<&str> = types.chain(masters.then_some("masters")).collect();
         let common = json!({
             "workload": name,
             "weights": types.join("+"),
@@ -97,24 +86,16 @@ impl Memory {
         let device = if self.measure { Backend::Cuda.resolve()?.0.open(0)? } else { Device::cpu() };
         let (output, mut lines) = (output.marked(&settings)?, String::new());
 
-        for layout in &self.layouts(&model)? {
+        let layouts =
+            if self.layouts.is_empty() { &default_layouts(model)? } else { &self.layouts };
+        for layout in layouts {
             // Without master weights, `all` is `state`.
             for &offload in &Offload::ALL[..if masters { 3 } else { 2 }] {
-                let setup = Setup {
-                    model: &model,
-                    layout,
-                    options,
-                    settings: &Settings { offload, ..settings.clone() },
-                };
-                let totals = if self.measure {
-                    setup.totals_on(&device, None)
-                } else {
-                    setup.totals_on_hopper(H100_MULTIPROCESSORS)
-                }?;
-                let ranks = totals
-                    .iter()
-                    .map(|rank| self.rank(&device, setup, rank))
-                    .collect::<Result<Vec<_>>>()?;
+                let settings = &Settings { offload, ..settings.clone() };
+                let setup = Setup { model, layout, options, settings };
+                let too_large =
+                    |rank, error| note(format!("rank {rank} of {layout} is not measured: {error}"));
+                let ranks = rank_memory(setup, self.measure.then_some(&device), too_large)?;
                 let mut record = common.clone();
                 [record["layout"], record["offload"], record["ranks"]] =
                     [json!(layout.to_string()), json!(offload), json!(ranks)];
@@ -122,43 +103,6 @@ impl Memory {
                 lines += &output.measured("memory", &device, &record);
             }
         }
-        publish(Report::Memory, &lines, &self.out)
-    }
-
-    fn layouts(&self, model: &Model) -> Result<Vec<Layout>> {
-        if !self.layouts.is_empty() {
-            return Ok(self.layouts.clone());
-        }
-        let experts =
-            if model.tensors.iter().any(|entry| entry.route.is_stack()) { "_ep8" } else { "" };
-        [
-            "single".into(),
-            format!("fsdp8{experts}"),
-            format!("hsdp2x8{experts}"),
-            format!("fsdp32{experts}"),
-        ]
-        .iter()
-        .map(|name: &String| name.parse())
-        .collect()
-    }
-
-    fn rank(&self, device: &Device, setup: Setup, totals: &Totals) -> Result<Value> {
-        let Totals { rank, weight_bytes, ledger, .. } = *totals;
-        let mut record = json!({"rank": rank, "weight_bytes": weight_bytes, "gradient_bytes": weight_bytes, "forecast": ledger});
-        if self.measure && rank < MEASURED_RANKS {
-            match Rig::new(device, setup.model, setup.layout, rank)
-                .and_then(|rig| rig.memory(&setup.options[0], setup.settings))
-            {
-                Ok((ledger, driver_bytes)) => {
-                    [record["measured"], record["driver_bytes"]] =
-                        [json!(ledger), json!(driver_bytes)]
-                }
-                Err(error @ Error::OutOfMemory { .. }) => {
-                    note(format!("rank {rank} of {} is not measured: {error}", setup.layout))
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(record)
+        publish(Report::Memory, "memory", &lines, &self.out)
     }
 }

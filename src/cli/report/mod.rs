@@ -2,16 +2,17 @@
 
 mod memory;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use clap::{Args, Subcommand};
-use orthostep_reports::{self as reports, Records, Report};
+use orthostep_reports::{self as reports, Report};
 
-use super::environment::run_name;
-use super::output::{Output, note};
-use super::{FAILED_CHECK, SUCCESS};
-use crate::lab::files;
+use crate::cli::output::{FAILED_CHECK, Output, SUCCESS};
+use crate::cli::pictures::{list_drawn, publish};
+use crate::lab::bench::environment::run_name;
+use crate::lab::bench::records::{self, of_build};
+use crate::lab::model::files;
 use crate::{Error, Result};
 
 #[derive(Subcommand)]
@@ -19,9 +20,9 @@ pub(super) enum ReportCommand {
     /// Device and host bytes by purpose, forecast for a model or drawn from records
     Memory(Box<memory::Memory>),
     /// Times against peers and floors, streams, layouts and segments. With no records it measures, on a GPU
-    Timing(Given),
+    Timing(RecordFlags),
     /// Cases against backends and transports. With no records it runs the sweep
-    Parity(Given),
+    Parity(RecordFlags),
     /// Every picture that the records allow
     All {
         /// Files of JSON lines, or folders of .jsonl files
@@ -44,7 +45,7 @@ pub(super) enum ReportCommand {
 }
 
 #[derive(Args)]
-pub(super) struct Given {
+pub(super) struct RecordFlags {
     /// Files of JSON lines, or folders of .jsonl files
     #[arg(value_name = "RECORDS")]
     records: Vec<PathBuf>,
@@ -53,6 +54,8 @@ pub(super) struct Given {
     out: PathBuf,
 }
 
+const REPORTS: [Report; 5] =
+    [Report::Memory, Report::Timing, Report::Parity, Report::Quality, Report::Training];
 const TIMINGS: [&str; 6] = [
     "bench orthogonalize",
     "bench step",
@@ -65,50 +68,40 @@ const TIMINGS: [&str; 6] = [
 impl ReportCommand {
     pub fn run(&self, output: Output) -> Result<u8> {
         match self {
-            Self::Memory(memory) => memory.run(output).map(|()| SUCCESS),
-            Self::Timing(given) => given.draw_or_measure(Report::Timing, &TIMINGS),
-            Self::Parity(given) => given.draw_or_measure(Report::Parity, &["parity"]),
+            Self::Memory(memory) => memory.run(output),
+            Self::Timing(flags) => flags.draw_or_measure(Report::Timing, "timing", &TIMINGS),
+            Self::Parity(flags) => flags.draw_or_measure(Report::Parity, "parity", &["parity"]),
             Self::All { records, out } => {
-                let records = read(records)?;
-                let all = [
-                    Report::Memory,
-                    Report::Timing,
-                    Report::Parity,
-                    Report::Quality,
-                    Report::Training,
-                ];
-                let wanted: Vec<_> =
-                    all.into_iter().filter(|&report| !records.lines(report).is_empty()).collect();
+                let (records, mut wanted) = (records::read(records)?, REPORTS.to_vec());
+                wanted.retain(|&report| !records.lines(report).is_empty());
                 if wanted.is_empty() {
-                    return Err(Error::option(
-                        "records",
-                        "none is of a job that has a picture of its own",
-                    ));
+                    let reason = "none is of a job that has a picture of its own";
+                    return Err(Error::option("records", reason));
                 }
-                wanted
-                    .into_iter()
-                    .try_for_each(|report| announce(reports::draw(report, &records, out)))
-                    .map(|()| SUCCESS)
+                for report in wanted {
+                    list_drawn(reports::draw(report, &records, out))?;
+                }
+                Ok(SUCCESS)
             }
             Self::Compare { before, after, out } => {
-                let whole = read(std::slice::from_ref(before))?;
+                let whole = records::read(std::slice::from_ref(before))?;
                 let (before, after) = match after {
-                    Some(after) => (whole, read(std::slice::from_ref(after))?),
+                    Some(after) => (whole, records::read(std::slice::from_ref(after))?),
                     None => (of_build(before, "shipped")?, of_build(before, "edited")?),
                 };
-                announce(reports::compare(&before, &after, out)).map(|()| SUCCESS)
+                list_drawn(reports::compare(&before, &after, out))
             }
         }
     }
 }
 
-impl Given {
-    fn draw_or_measure(&self, report: Report, commands: &[&str]) -> Result<u8> {
+impl RecordFlags {
+    /// With no records given, runs these commands to make them, and keeps them under `name`.
+    fn draw_or_measure(&self, report: Report, name: &str, commands: &[&str]) -> Result<u8> {
         if !self.records.is_empty() {
-            return announce(reports::draw(report, &read(&self.records)?, &self.out))
-                .map(|()| SUCCESS);
+            return list_drawn(reports::draw(report, &records::read(&self.records)?, &self.out));
         }
-        make_folder(&self.out)?;
+        files::make_folder(&self.out)?;
         let (mut lines, mut status) = (String::new(), SUCCESS);
         for arguments in commands {
             let run = || {
@@ -123,80 +116,14 @@ impl Given {
                 Some(1) => status = FAILED_CHECK,
                 _ => {
                     // What has been measured so far is kept.
-                    Some(&lines)
-                        .filter(|lines| !lines.is_empty())
-                        .map_or(Ok(()), |lines| publish(report, lines, &self.out))?;
-                    return Err(Error::driver(
-                        &format!("orthostep {arguments}"),
-                        "see above; records from another machine can be given instead",
-                    ));
+                    if !lines.is_empty() {
+                        publish(report, name, &lines, &self.out)?;
+                    }
+                    let advice = "see above; records from another machine can be given instead";
+                    return Err(Error::driver(&format!("orthostep {arguments}"), advice));
                 }
             }
         }
-        publish(report, &lines, &self.out).map(|()| status)
+        publish(report, name, &lines, &self.out).map(|_| status)
     }
-}
-
-fn read(given: &[PathBuf]) -> Result<Records> {
-    let mut paths = Vec::new();
-    for path in given {
-        let Ok(folder) = path.read_dir() else {
-            paths.push(path.clone());
-            continue;
-        };
-        let inside = folder.flatten().map(|entry| entry.path());
-        let mut inside: Vec<_> =
-            inside.filter(|path| path.extension().is_some_and(|end| end == "jsonl")).collect();
-        if inside.is_empty() {
-            return Err(Error::file(path, "it has no .jsonl files"));
-        }
-        inside.sort();
-        paths.extend(inside);
-    }
-    Records::read(&paths).map_err(failed)
-}
-
-/// The lines of one build, from a file of `kernels check`.
-fn of_build(path: &Path, build: &str) -> Result<Records> {
-    let text = crate::text::read_text(path)?;
-    let is_wanted = |line: &&str| {
-        serde_json::from_str::<serde_json::Value>(line).is_ok_and(|record| record["build"] == build)
-    };
-    let lines: Vec<&str> = text.lines().filter(is_wanted).collect();
-    if lines.is_empty() {
-        return Err(Error::file(
-            path,
-            format!("it has no {build} kernels; give a second set of records"),
-        ));
-    }
-    Records::parse(path, &lines.join("\n")).map_err(failed)
-}
-
-pub(super) fn parsed(lines: &str) -> Result<Records> {
-    Records::parse("the new records".as_ref(), lines).map_err(failed)
-}
-
-/// Writes records that have just been made, and draws them.
-pub(super) fn publish(report: Report, lines: &str, folder: &Path) -> Result<()> {
-    make_folder(folder)?;
-    let is_timeline = lines.lines().all(|line| line.contains(r#""job":"timeline""#));
-    let name = if is_timeline { "timeline".into() } else { format!("{report:?}").to_lowercase() };
-    let path = folder.join(name).with_extension("jsonl");
-    files::write_bytes(&path, lines.as_bytes())?;
-    note(format!("wrote {}", path.display()));
-    announce(reports::draw(report, &parsed(lines)?, folder))
-}
-
-fn make_folder(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder)
-        .map_err(|error| Error::file(folder, format!("cannot be written: {error}")))
-}
-
-fn announce(drawn: reports::Result<Vec<PathBuf>>) -> Result<()> {
-    drawn.map_err(failed)?.iter().for_each(|path| note(format!("wrote {}", path.display())));
-    Ok(())
-}
-
-pub(super) fn failed(error: reports::Error) -> Error {
-    Error::driver("the report", error)
 }

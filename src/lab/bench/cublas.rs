@@ -1,19 +1,18 @@
 //! The baseline: five standard steps in bf16 on cuBLAS, as PyTorch's `baddbmm` runs them. It starts
-//! from normalised input and does nothing else, so it flatters the library. No step uses it.
+//! from normalised input and does nothing else, so it favours cuBLAS. No step uses it.
 
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation};
 
-use super::Shape;
 use super::timing::time;
 use crate::device::{Library, Wanted};
-use crate::lab::Array;
+use crate::lab::model::{Array, Shape};
 use crate::{DType, Device, Error, Result, Tensor};
 
 const CLASSIC: [f32; 3] = [3.4445, -4.7750, 2.0315];
 const PLAIN: Operation = Operation::CUBLAS_OP_N;
 const TRANSPOSED: Operation = Operation::CUBLAS_OP_T;
 
-pub(super) struct Baseline {
+pub(super) struct CublasBaseline {
     device: Device,
     handle: sys::cublasHandle_t,
 }
@@ -22,7 +21,7 @@ fn checked(call: &str, status: sys::cublasStatus_t) -> Result<()> {
     status.result().map_err(|_| Error::driver(call, format!("{status:?}")))
 }
 
-impl Baseline {
+impl CublasBaseline {
     pub fn new(device: &Device) -> Result<Self> {
         let stream =
             device.stream().ok_or_else(|| Error::option("backend", "cuBLAS needs cuda"))?;
@@ -112,7 +111,7 @@ impl Baseline {
     }
 }
 
-impl Drop for Baseline {
+impl Drop for CublasBaseline {
     fn drop(&mut self) {
         // SAFETY: this is the handle's last use.
         let destroy = || unsafe { sys::cublasDestroy_v2(self.handle) };

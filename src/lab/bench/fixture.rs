@@ -1,23 +1,23 @@
-//! One rank's share of a model on a device by itself, with random weights and gradients, to measure.
+//! One rank's share of a model, alone on a device, with random weights and gradients.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Array, Model};
+use crate::lab::model::{Array, Model};
 use crate::transport::{Exchange, Transport};
 use crate::{
     Device, Error, Group, Layout, Ledger, Optimizer, Options, Outcome, Parameter, Result, Settings,
     Tensor,
 };
 
-/// Stands in for the other ranks. Each seems to send what this one does, so all agree with it, and
-/// its matrices are made of real values. The results mean nothing.
-struct Echo {
+/// Stands in for the other ranks. Each appears to send what this rank sends, so agreement checks
+/// pass and matrices hold realistic values. Only the timing is meaningful.
+struct EchoTransport {
     rank: usize,
     world_size: usize,
 }
 
-impl Transport for Echo {
+impl Transport for EchoTransport {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -38,7 +38,7 @@ impl Transport for Echo {
     }
 }
 
-pub struct Rig {
+pub struct BenchFixture {
     pub device: Device,
     layout: Layout,
     rank: usize,
@@ -46,7 +46,7 @@ pub struct Rig {
     pub(super) gradients: Vec<Tensor>,
 }
 
-impl Rig {
+impl BenchFixture {
     pub fn new(device: &Device, model: &Model, layout: &Layout, rank: usize) -> Result<Self> {
         let (size, mut parameters, mut gradients) = (layout.stage_size(), Vec::new(), Vec::new());
         // Making a billion random numbers takes longer than the measurement, so blocks that are
@@ -76,20 +76,18 @@ impl Rig {
     }
 
     pub fn optimizer(&self, options: &Options, settings: &Settings) -> Result<Optimizer> {
-        let echo = |world_size: usize| Arc::new(Echo { rank: self.rank % world_size, world_size });
-        self.optimizer_over(
-            echo(self.layout.stage_size()),
-            echo(self.layout.world_size()),
-            options,
-            settings,
-        )
+        let echo = |world_size: usize| {
+            Arc::new(EchoTransport { rank: self.rank % world_size, world_size })
+        };
+        let transports =
+            [self.layout.stage_size(), self.layout.world_size()].map(|size| echo(size) as _);
+        self.optimizer_over(transports, options, settings)
     }
 
     /// With a transport to its stage's ranks, and one to all.
     pub(super) fn optimizer_over(
         &self,
-        stage: Arc<dyn Transport>,
-        all: Arc<dyn Transport>,
+        [stage, all]: [Arc<dyn Transport>; 2],
         options: &Options,
         settings: &Settings,
     ) -> Result<Optimizer> {
@@ -97,10 +95,8 @@ impl Rig {
         if self.layout.stages() > 1 {
             builder = builder.guard_group(all);
         }
-        builder
-            .settings(settings.clone())
-            .group(Group::new(options.clone(), self.parameters.clone()))
-            .build()
+        let group = Group::new(options.clone(), self.parameters.clone());
+        builder.settings(settings.clone()).group(group).build()
     }
 
     pub fn step(&self, optimizer: &mut Optimizer) -> Result<()> {
@@ -114,16 +110,14 @@ impl Rig {
 
     /// The device memory that is in use, by the driver's count. That includes other processes'.
     pub fn driver_bytes(&self) -> Result<usize> {
-        let gpu = self
-            .device
-            .gpu()
-            .ok_or_else(|| Error::option("backend", "this measurement needs cuda"))?;
+        let needs_gpu = || Error::option("backend", "this measurement needs cuda");
+        let gpu = self.device.gpu().ok_or_else(needs_gpu)?;
         self.device.synchronize()?;
         gpu.memory_bytes().map(|(free, total)| total - free)
     }
 
-    /// An optimizer's ledger after a step, and what it adds to the driver's count. A first one has
-    /// come and gone by then, which leaves out the fixed cost of loading the kernels.
+    /// An optimizer's ledger after a step, and what it adds to the driver's count. Another is built
+    /// and dropped first, so that the fixed cost of loading the kernels is not counted.
     pub fn memory(&self, options: &Options, settings: &Settings) -> Result<(Ledger, usize)> {
         self.step(&mut self.optimizer(options, settings)?)?;
         let before = self.driver_bytes()?;
@@ -131,24 +125,4 @@ impl Rig {
         self.step(&mut optimizer)?;
         Ok((optimizer.ledger(), self.driver_bytes()?.saturating_sub(before)))
     }
-}
-
-/// A thread for each of `own`.
-pub(super) fn on_each_rank<T: Send, U: Send>(
-    own: Vec<T>,
-    work: impl Fn(usize, T) -> Result<U> + Sync,
-) -> Result<Vec<U>> {
-    std::thread::scope(|scope| {
-        let start = |(rank, own)| {
-            let work = &work;
-            std::thread::Builder::new().spawn_scoped(scope, move || work(rank, own))
-        };
-        let threads: Vec<_> = own.into_iter().enumerate().map(start).collect();
-        let threads = threads
-            .into_iter()
-            .map(|thread| thread.map_err(|error| Error::driver("starting a thread", error)));
-        threads
-            .map(|thread| thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }

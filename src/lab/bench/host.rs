@@ -1,18 +1,19 @@
-//! What offload costs in host memory, by the kernel's count. The test is that of Motif's optimizer.
+//! What offload costs in host memory, as Linux counts it. The test is from Motif's optimizer.
 
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::device::host::resident_bytes;
-use crate::lab::Array;
-use crate::lab::rig::on_each_rank;
+use crate::lab::launch::on_each_rank;
+use crate::lab::model::Array;
 use crate::options::named;
 use crate::transport::Local;
 use crate::{
-    DType, Device, Group, Offload, Optimizer, Options, Parameter, Placement, Result, Settings,
-    Sharding, Tensor,
+    DType, Device, Error, Group, Offload, Optimizer, Options, Parameter, Placement, Result,
+    Settings, Sharding, Tensor,
 };
 
 pub const RANKS: usize = 8;
@@ -23,7 +24,7 @@ const STEPS: usize = 3;
 
 named! {
     /// The tensors of the test.
-    "workload", enum Form {
+    "workload", enum TensorSet {
         /// 8 f32 matrices of 2048 by 4096.
         Matrices = "matrices",
         /// Those, and 8 vectors of 4096 for AdamW.
@@ -31,26 +32,44 @@ named! {
     }
 }
 
-/// One process's run.
+/// The host memory of one process's run.
 #[derive(Serialize, Deserialize)]
-pub struct Phases {
-    /// Of all the ranks.
+pub struct MemoryProfile {
+    /// Summed over the ranks.
     pub pinned_bytes: usize,
-    /// After each phase.
+    /// Each phase's name, and the resident set size after it.
     pub resident_bytes: Vec<(String, usize)>,
 }
 
-impl Phases {
-    pub fn growth_bytes(&self) -> f64 {
+impl MemoryProfile {
+    /// Runs [`phases`] in a new process, since one that has freed memory may still hold it.
+    pub fn in_new_process(set: TensorSet, offload: Offload) -> Result<Self> {
+        let failed = |reason: &dyn ToString| {
+            Error::driver("the host-cost test's process", reason.to_string())
+        };
+        let arguments = ["bench", "host", set.name(), "--json", "--alone", offload.name()];
+        let run =
+            || Command::new(std::env::current_exe()?).args(arguments).stdin(Stdio::null()).output();
+        let finished = run().map_err(|error| failed(&error))?;
+        serde_json::from_slice(&finished.stdout)
+            .map_err(|_| failed(&String::from_utf8_lossy(&finished.stderr)))
+    }
+
+    /// The memory that this offloaded run adds to a resident one, as a multiple of what it pins.
+    pub fn overhead_ratio(&self, resident: &Self) -> f64 {
+        (self.growth_bytes() - resident.growth_bytes()) / self.pinned_bytes as f64
+    }
+
+    fn growth_bytes(&self) -> f64 {
         let bytes = |phase: Option<&(String, usize)>| phase.map_or(0.0, |&(_, bytes)| bytes as f64);
         bytes(self.resident_bytes.last()) - bytes(self.resident_bytes.first())
     }
 }
 
 /// Ranks are threads, so this process's resident memory is their sum. It should have done nothing else.
-pub fn phases(device: &Device, form: Form, offload: Offload) -> Result<Phases> {
+pub fn phases(device: &Device, set: TensorSet, offload: Offload) -> Result<MemoryProfile> {
     let mut shapes: Vec<&[usize]> = vec![&MATRIX; TENSORS];
-    shapes.extend([&VECTOR[..]; TENSORS].into_iter().filter(|_| form == Form::WithVectors));
+    shapes.extend([&VECTOR[..]; TENSORS].into_iter().filter(|_| set == TensorSet::WithVectors));
     let sharding = Sharding::new(&[RANKS], &[Placement::Shard(0)])?;
     let noise = |shape: &&[usize]| {
         Ok(Array::noise(DType::F32, &sharding.block(shape, 0)?.shape(), 0, 0.02))
@@ -71,33 +90,28 @@ pub fn phases(device: &Device, form: Form, offload: Offload) -> Result<Phases> {
     note("weights")?;
     let settings =
         Settings { offload, chunk_size: Some(2), warmup_step: Some(1), ..Settings::default() };
-    let mut optimizers =
-        on_each_rank(Local::group(RANKS, Duration::from_secs(120)), |rank, transport| {
-            let parameter = |(index, weight)| {
-                Parameter::new(format!("layers.{index}.w"), weight)
-                    .sharded(shapes[index], sharding.clone())
-            };
-            let group = Group::new(
-                Options::default(),
-                weights[rank].iter().enumerate().map(parameter).collect(),
-            );
-            Optimizer::builder(&devices[rank])
-                .settings(settings.clone())
-                .transport(Arc::new(transport))
-                .group(group)
-                .build()
-        })?;
+    let build = |rank: usize, transport: Local| {
+        let parameter = |(index, weight)| {
+            Parameter::new(format!("layers.{index}.w"), weight)
+                .sharded(shapes[index], sharding.clone())
+        };
+        let parameters = weights[rank].iter().enumerate().map(parameter).collect();
+        let group = Group::new(Options::default(), parameters);
+        let builder = Optimizer::builder(&devices[rank]).settings(settings.clone());
+        builder.transport(Arc::new(transport)).group(group).build()
+    };
+    let mut optimizers = on_each_rank(Local::group(RANKS, Duration::from_secs(120)), build)?;
     note("optimizer")?;
     let gradients = devices.iter().map(upload).collect::<Result<Vec<_>>>()?;
     note("gradients")?;
     for step in 1..=STEPS {
-        on_each_rank(optimizers.iter_mut().collect(), |rank, optimizer| {
+        on_each_rank(&mut optimizers, |rank, optimizer| {
             optimizer.step(&gradients[rank].iter().map(Some).collect::<Vec<_>>())
         })?;
         note(&format!("step {step}"))?;
     }
     let pinned_bytes = optimizers.iter().map(|optimizer| optimizer.ledger().pinned_bytes).sum();
-    Ok(Phases { pinned_bytes, resident_bytes: noted })
+    Ok(MemoryProfile { pinned_bytes, resident_bytes: noted })
 }
 
 /// A pinned allocation against an ordinary one, each written once.

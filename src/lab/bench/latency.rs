@@ -4,8 +4,9 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use super::Timing;
-use crate::lab::{Entry, Model, Rig};
+use super::fixture::BenchFixture;
+use super::timing::Timing;
+use crate::lab::model::{Entry, Model};
 use crate::{Device, Options, Result, Settings};
 
 const LAYER: [(&str, &[usize]); 10] = [
@@ -32,23 +33,25 @@ pub struct Record {
     pub issue: Timing,
 }
 
-pub fn measure(device: &Device, options: &Options, settings: &Settings) -> Result<Record> {
+pub fn measure(device: &Device) -> Result<Record> {
+    let (options, settings) = (&Options::default(), &Settings::default());
     let layer = |layer| {
         LAYER.map(|(name, shape)| Entry::new(format!("layers.{layer}.{name}.weight"), shape))
     };
     let model = Model { tensors: (0..LAYERS).flat_map(layer).collect() };
-    let mut rig = Rig::whole(device, &model)?;
+    let mut fixture = BenchFixture::whole(device, &model)?;
     device.synchronize()?;
     let started = Instant::now();
-    rig.step(&mut rig.optimizer(options, settings)?).and_then(|()| device.synchronize())?;
+    fixture.step(&mut fixture.optimizer(options, settings)?).and_then(|()| device.synchronize())?;
     let first_step_ms = 1e3 * started.elapsed().as_secs_f64();
 
-    let mut optimizer = rig.optimizer(options, &Settings { guard: false, ..settings.clone() })?;
+    let mut optimizer =
+        fixture.optimizer(options, &Settings { guard: false, ..settings.clone() })?;
     let step = |_| {
-        rig.gradients.rotate_left(LAYER.len());
+        fixture.gradients.rotate_left(LAYER.len());
         device.synchronize()?;
         let started = Instant::now();
-        rig.step(&mut optimizer).map(|()| 1e3 * started.elapsed().as_secs_f64())
+        fixture.step(&mut optimizer).map(|()| 1e3 * started.elapsed().as_secs_f64())
     };
     let issue = Timing::of((0..STEPS).map(step).collect::<Result<_>>()?);
     Ok(Record { tensors: model.tensors.len(), first_step_ms, issue })

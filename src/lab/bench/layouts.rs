@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::time;
-use crate::lab::Rig;
-use crate::lab::forecast::Setup;
+use super::fixture::BenchFixture;
+use super::timing::time;
+use crate::lab::model::forecast::Setup;
 use crate::{Device, Error, Mode, Result};
 
 #[derive(Serialize)]
@@ -32,9 +32,9 @@ pub fn measure(device: &Device, workload: &str, setup: Setup, link_gb_s: f64) ->
     let totals = setup.totals_on(device, None)?;
     let busiest = totals.iter().max_by(|a, b| a.flops.total_cmp(&b.flops));
     let busiest = busiest.ok_or_else(|| Error::Layout("there are no ranks".into()))?;
-    let rig = Rig::new(device, setup.model, setup.layout, busiest.rank)?;
-    let mut optimizer = rig.optimizer(&setup.options[0], setup.settings)?;
-    let timing = time(device, || rig.step(&mut optimizer))?;
+    let fixture = BenchFixture::new(device, setup.model, setup.layout, busiest.rank)?;
+    let mut optimizer = fixture.optimizer(&setup.options[0], setup.settings)?;
+    let timing = time(device, || fixture.step(&mut optimizer))?;
     let traffic_bytes = busiest.sent_bytes.max(busiest.received_bytes);
     let traffic_ms = traffic_bytes as f64 / link_gb_s / 1e6;
     Ok(Record {

@@ -1,9 +1,10 @@
-//! An offloaded step, beside the link alone, a resident step, and the three done in turn.
+//! An offloaded step, beside the PCIe link alone, a resident step, and the three done in turn.
 
 use serde::Serialize;
 
+use super::fixture::BenchFixture;
 use super::timing::{Timing, time};
-use crate::lab::{Model, Rig};
+use crate::lab::model::Model;
 use crate::{DType, Device, Memory, Offload, Optimizer, Options, Result, Settings};
 
 /// The size of the copies that time the link.
@@ -27,7 +28,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// How far it is from hiding the shorter of the copies and the arithmetic behind the longer.
+    /// The time over the longer of the copies and the arithmetic: 1 if they overlap perfectly.
     pub fn over_bound(&self) -> f64 {
         self.timing.ms / self.link_ms.max(self.resident_ms)
     }
@@ -46,20 +47,21 @@ pub fn measure(
         ("f32", DType::F32, &[Offload::State][..]),
         ("bf16+masters", DType::Bf16, &[Offload::State, Offload::All]),
     ] {
-        let rig = Rig::whole(device, &model.with_type(dtype))?;
+        let fixture = BenchFixture::whole(device, &model.with_type(dtype))?;
         let options = Options { master_weights: true, ..options.clone() };
-        let mut resident =
-            rig.optimizer(&options, &Settings { offload: Offload::None, ..settings.clone() })?;
-        let resident_ms = time(device, || rig.step(&mut resident))?.ms;
+        let mut resident = fixture
+            .optimizer(&options, &Settings { offload: Offload::None, ..settings.clone() })?;
+        let resident_ms = time(device, || fixture.step(&mut resident))?.ms;
         for &offload in modes {
             let mut streamed =
-                rig.optimizer(&options, &Settings { offload, ..settings.clone() })?;
-            let (timing, ledger) = (time(device, || rig.step(&mut streamed))?, streamed.ledger());
+                fixture.optimizer(&options, &Settings { offload, ..settings.clone() })?;
+            let (timing, ledger) =
+                (time(device, || fixture.step(&mut streamed))?, streamed.ledger());
             drop(streamed);
             let (moved_bytes, staging_bytes) = (ledger.pinned_bytes, ledger.staging_bytes);
             let pinned = device.allocate_pinned(moved_bytes)?;
             let (link_ms, in_turn_ms) =
-                (link(device, &pinned)?.ms, in_turn(&rig, &mut resident, &pinned)?.ms);
+                (link(device, &pinned)?.ms, in_turn(&fixture, &mut resident, &pinned)?.ms);
             let workload = workload.into();
             records.push(Record {
                 workload,
@@ -80,9 +82,8 @@ pub fn measure(
 fn link(device: &Device, pinned: &Memory) -> Result<Timing> {
     let (back, buffers) = (device.fork(false)?, device.allocate(2 * COPY_BYTES)?);
     device.fill(pinned, 1).and(device.fill(&buffers, 1))?;
-    let pieces = (0..pinned.len())
-        .step_by(COPY_BYTES)
-        .map(|start| start..pinned.len().min(start + COPY_BYTES));
+    let starts = (0..pinned.len()).step_by(COPY_BYTES);
+    let pieces = starts.map(|start| start..pinned.len().min(start + COPY_BYTES));
     time(device, || {
         back.wait_for(device.mark()?.as_ref())?;
         for (fetched, written) in pieces.clone().zip(pieces.clone().rev()) {
@@ -93,13 +94,13 @@ fn link(device: &Device, pinned: &Memory) -> Result<Timing> {
     })
 }
 
-/// Each way is one copy, which is as fast as that can be.
-fn in_turn(rig: &Rig, resident: &mut Optimizer, pinned: &Memory) -> Result<Timing> {
-    let (device, all) = (&rig.device, 0..pinned.len());
+/// Reloads, steps and offloads with no overlap. Each direction is one copy, the fastest way.
+fn in_turn(fixture: &BenchFixture, resident: &mut Optimizer, pinned: &Memory) -> Result<Timing> {
+    let (device, all) = (&fixture.device, 0..pinned.len());
     let reloaded = device.allocate(pinned.len())?;
     time(device, || {
         device.copy(&reloaded, 0, pinned, all.clone())?;
-        rig.step(resident)?;
+        fixture.step(resident)?;
         device.copy(pinned, 0, &reloaded, all.clone())
     })
 }

@@ -1,5 +1,6 @@
-//! The cost of asking a real communicator to register what is new, when nothing is.
+//! The cost of the call that registers new buffers with NCCL, when there are none.
 
+use std::collections::BTreeSet;
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use serde::Serialize;
 use crate::transport::{Nccl, Registration, Transport};
 use crate::{Device, Result};
 
-/// Timings of each call, of which the median counts.
+/// Each call is timed this many times, and the median is reported.
 const ROUNDS: usize = 9;
 
 #[derive(Serialize)]
@@ -22,10 +23,10 @@ pub struct Record {
     pub registration: Registration,
 }
 
-/// One pool grows through the counts, which must ascend. The communicator has one rank.
+/// One pool grows through the counts. The communicator has one rank.
 pub fn measure(
     device: &Device,
-    counts: &[usize],
+    counts: &BTreeSet<usize>,
     segment_bytes: usize,
     iterations: usize,
 ) -> Result<Vec<Record>> {

@@ -1,15 +1,14 @@
 //! When each operation of one step ran, on each rank and stream. Ranks are threads that share a device.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::forecast::Setup;
-use super::rig::on_each_rank;
-use super::{Queue, Rig};
+use super::fixture::BenchFixture;
 use crate::device::trace::{Trace, Traced};
-use crate::transport::Local;
+use crate::lab::launch::{local_transports, on_each_rank};
+use crate::lab::model::forecast::Setup;
+use crate::plan::Queue;
 use crate::{Device, Offload, Result, lock};
 
 const WARM_UP_STEPS: usize = 2;
@@ -39,33 +38,26 @@ pub fn measure(device: &Device, workload: &str, setup: Setup) -> Result<Vec<Reco
     let Setup { model, layout, options, settings } = setup;
     let ranks = layout.world_size();
     let traces: Vec<Trace> = (0..ranks).map(|_| Trace::default()).collect();
-    let stages = (0..layout.stages()).flat_map(|_| Local::group(layout.stage_size(), TIME_LIMIT));
-    let mut all = on_each_rank(
-        stages.zip(Local::group(ranks, TIME_LIMIT)).collect(),
-        |rank, (stage, all)| {
-            let mut own = device.fork(false)?;
-            own.trace = Some(traces[rank].clone());
-            let rig = Rig::new(&own, model, layout, rank)?;
-            let mut optimizer =
-                rig.optimizer_over(Arc::new(stage), Arc::new(all), &options[0], settings)?;
-            (0..WARM_UP_STEPS).try_for_each(|_| rig.step(&mut optimizer))?;
-            optimizer.synchronize()?;
-            lock(&traces[rank]).clear();
-            Ok((rig, optimizer))
-        },
-    )?;
+    let mut all = on_each_rank(local_transports(layout, TIME_LIMIT), |rank, transports| {
+        let mut own = device.fork(false)?;
+        own.trace = Some(traces[rank].clone());
+        let fixture = BenchFixture::new(&own, model, layout, rank)?;
+        let mut optimizer = fixture.optimizer_over(transports, &options[0], settings)?;
+        (0..WARM_UP_STEPS).try_for_each(|_| fixture.step(&mut optimizer))?;
+        optimizer.synchronize()?;
+        lock(&traces[rank]).clear();
+        Ok((fixture, optimizer))
+    })?;
 
     let origin = device.now()?;
     device.synchronize()?;
-    on_each_rank(all.iter_mut().collect(), |_, (rig, optimizer)| {
-        rig.step(optimizer).and_then(|()| optimizer.synchronize())
+    on_each_rank(&mut all, |_, (fixture, optimizer)| {
+        fixture.step(optimizer).and_then(|()| optimizer.synchronize())
     })?;
     let span = |Traced { queue, name, detail, start, end }| {
         let rounded = |ms: f64| (ms * 1e4).round() / 1e4;
-        let (start_ms, end_ms) = (
-            rounded(start.milliseconds_since(&origin)?),
-            rounded(end.milliseconds_since(&origin)?),
-        );
+        let start_ms = rounded(start.milliseconds_since(&origin)?);
+        let end_ms = rounded(end.milliseconds_since(&origin)?);
         Ok(Span { stream: queue, name, detail, start_ms, end_ms })
     };
     let record = |(rank, trace): (usize, &Trace)| {

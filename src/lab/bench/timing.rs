@@ -1,13 +1,13 @@
 //! Times work on a GPU, in the way that `bench/peers.py` times the peers.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
 use crate::{Device, Error, Result};
 
-/// Of the warm-up, and again of the runs that count. The card slows under load, so both matter.
-const SECONDS: f64 = 0.4;
+/// The length of the warm-up, and of the timed runs. The card slows under load, so both matter.
+pub const TIMING_SECONDS: f64 = 0.4;
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Timing {
@@ -19,7 +19,7 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// Of one or more times.
+    /// Summarises one or more times.
     pub(crate) fn of(mut times: Vec<f64>) -> Self {
         times.sort_by(f64::total_cmp);
         let percentile = |percent: usize| (times[times.len() * percent / 100] * 1e4).round() / 1e4;
@@ -27,9 +27,9 @@ impl Timing {
     }
 }
 
-/// Runs back to back, with an event between each two.
+/// Repeats `run` back to back, with an event between runs.
 pub(crate) fn time(device: &Device, run: impl FnMut() -> Result<()>) -> Result<Timing> {
-    time_for(device, SECONDS, run)
+    time_for(device, TIMING_SECONDS, run)
 }
 
 pub(crate) fn time_for(
@@ -47,12 +47,17 @@ pub(crate) fn time_for(
     let runs = ((seconds / started.elapsed().as_secs_f64()) as usize).clamp(3, 2000);
 
     (0..runs).try_for_each(|_| run())?;
-    let mut marks = vec![stream.timestamp()?];
+    let mut events = vec![stream.timestamp()?];
     for _ in 0..runs {
         run()?;
-        marks.push(stream.timestamp()?);
+        events.push(stream.timestamp()?);
     }
     stream.synchronize()?;
-    let times = marks.windows(2).map(|pair| pair[1].milliseconds_since(&pair[0]).map(f64::from));
+    let times = events.windows(2).map(|pair| pair[1].milliseconds_since(&pair[0]).map(f64::from));
     times.collect::<Result<_>>().map(Timing::of)
+}
+
+/// Delays a GPU stream's later work. The host does not wait.
+pub fn pause(device: &Device, time: Duration) -> Result<()> {
+    device.stream().map_or(Ok(()), |stream| stream.pause(time))
 }

@@ -1,6 +1,5 @@
-//! Chooses where a command runs, and says so.
+//! Where a command runs, and how its ranks are connected.
 
-use crate::backend::Arithmetic;
 use crate::backend::cuda::nvrtc::Nvrtc;
 use crate::device::driver;
 use crate::options::{named, require};
@@ -20,9 +19,21 @@ named! {
     }
 }
 
+named! {
+    /// How the ranks of a command are connected.
+    "transport", enum TransportKind {
+        /// Threads of one process, on the CPU or sharing one GPU.
+        Local = "local",
+        /// A process a rank, each on a GPU, over NCCL.
+        Nccl = "nccl",
+        /// A process a rank, over plain sockets through one rendezvous. Slow, but it needs no GPU.
+        Tcp = "tcp",
+    }
+}
+
 impl Backend {
-    /// Settles `Auto`, without opening a GPU. If it falls to the CPU, the text says why.
-    pub(super) fn resolve(self) -> Result<(Self, String)> {
+    /// Resolves `Auto` without opening a GPU. If that gives the CPU, the text says why.
+    pub fn resolve(self) -> Result<(Self, String)> {
         let usable = || driver::Gpu::check_usable(0).and_then(|()| Nvrtc::get());
         Ok(match self {
             Self::Auto => usable().map_or_else(
@@ -34,8 +45,8 @@ impl Backend {
         })
     }
 
-    /// For the rank with this number on its machine. Ranks take the GPUs in turn.
-    pub(super) fn open(self, local_rank: usize) -> Result<Device> {
+    /// Opens the device of a rank. A machine's ranks take its GPUs round-robin.
+    pub fn open(self, local_rank: usize) -> Result<Device> {
         if self == Self::Cuda {
             Device::cuda(local_rank % driver::gpu_count()?)
         } else {
@@ -43,20 +54,14 @@ impl Backend {
         }
     }
 
-    /// Edited kernels are never passed over in silence.
-    pub(super) fn check_kernels(self, settings: &Settings) -> Result<()> {
+    /// Refuses edited kernels on a backend that would ignore them.
+    pub fn check_kernels(self, settings: &Settings) -> Result<()> {
         let usable = self == Self::Cuda || settings.kernel_dir.is_none();
         require("backend", self, usable, "cuda for edited kernels")
     }
 
-    pub(super) fn announce(self, device: &Device, reason: &str) -> Result<()> {
-        let place = if self == Self::Cuda { device.to_string() } else { self.to_string() };
-        super::note(format!("backend: {place}{reason}"));
-        if self == Self::Cuda && !Arithmetic::matches_model(device)? {
-            super::note(
-                "this card's tensor cores do not round as Hopper's do, so its bits differ from the CPU's",
-            );
-        }
-        Ok(())
+    /// Refuses the oracle, for commands that run plans.
+    pub fn require_engine(self) -> Result<()> {
+        require("backend", self, self != Self::Oracle, "auto, cuda or cpu")
     }
 }

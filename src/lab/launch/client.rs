@@ -1,4 +1,4 @@
-//! One process's connection to the hub: letters to and from any rank, and news of failures.
+//! One process's connection to the rendezvous: messages to and from any rank, and news of failures.
 
 use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::Range;
@@ -6,16 +6,16 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::Seat;
 use super::frame::{self, Frame};
+use super::rank_env::RankEnv;
 use crate::transport::{Exchange, Mailbox, Transport};
 use crate::{Error, Result, lock};
 
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
-/// For the command's own letters. Each group of ranks that exchanges over the link has another.
+/// The channel of the command's own messages. Each group of the `tcp` transport has another.
 const CONTROL: u32 = 0;
 
-pub(super) struct Link {
+pub(super) struct RendezvousClient {
     pub rank: usize,
     writer: Mutex<TcpStream>,
     mailbox: Mailbox<Vec<u8>>,
@@ -24,9 +24,9 @@ pub(super) struct Link {
     time_limit: Duration,
 }
 
-impl Link {
-    pub fn connect(seat: &Seat, time_limit: Duration) -> Result<Arc<Self>> {
-        let Seat { rank, world_size, ref host, port, .. } = *seat;
+impl RendezvousClient {
+    pub fn connect(env: &RankEnv, time_limit: Duration) -> Result<Arc<Self>> {
+        let RankEnv { rank, world_size, ref host, port, .. } = *env;
         let failed = |error| {
             Error::Transport(format!(
                 "cannot reach rank 0 at {host}:{port} within {time_limit:?}: {error}"
@@ -46,20 +46,15 @@ impl Link {
                 None => thread::sleep(RETRY_PERIOD),
             }
         };
-        frame::limit(&stream, time_limit).map_err(failed)?;
+        frame::set_timeouts(&stream, time_limit).map_err(failed)?;
         Frame::Hello { version: env!("CARGO_PKG_VERSION").into(), rank, world_size }
             .write(&stream)
             .map_err(failed)?;
 
         let writer = Mutex::new(stream.try_clone().map_err(failed)?);
-        let link = Arc::new(Self {
-            rank,
-            writer,
-            mailbox: Mailbox::new(),
-            dependants: Mutex::default(),
-            time_limit,
-        });
-        let (listening, beating) = (link.clone(), link.clone());
+        let (mailbox, dependants) = (Mailbox::new(), Mutex::default());
+        let client = Arc::new(Self { rank, writer, mailbox, dependants, time_limit });
+        let (listening, beating) = (client.clone(), client.clone());
         thread::Builder::new().spawn(move || listening.listen(&stream)).map_err(failed)?;
         let beat = move || {
             while beating.write(&Frame::Heartbeat).is_ok() {
@@ -67,7 +62,7 @@ impl Link {
             }
         };
         thread::Builder::new().spawn(beat).map_err(failed)?;
-        Ok(link)
+        Ok(client)
     }
 
     fn listen(&self, stream: &TcpStream) {
@@ -80,30 +75,25 @@ impl Link {
                 Ok(Frame::Failure(reason)) => self.fail_here(&reason),
                 Ok(Frame::Heartbeat | Frame::Hello { .. }) => {}
                 Err(error) => {
-                    return self.fail_here(&format!(
-                        "rank 0 or the launcher {}",
-                        frame::fate(&error, self.time_limit)
-                    ));
+                    let loss = frame::describe_loss(&error, self.time_limit);
+                    return self.fail_here(&format!("rank 0 or the launcher {loss}"));
                 }
             }
         }
     }
 
     fn write(&self, frame: &Frame) -> Result<()> {
-        let written = frame.write(&lock(&self.writer));
-        written.or_else(|error| {
-            self.check().and(Err(Error::Transport(format!(
-                "the connection to the other ranks is lost: {error}"
-            ))))
+        frame.write(&lock(&self.writer)).or_else(|error| {
+            let lost = format!("the connection to the other ranks is lost: {error}");
+            self.check().and(Err(Error::Transport(lost)))
         })
     }
 
     fn fail_here(&self, reason: &str) {
         self.mailbox.fail(reason);
-        lock(&self.dependants)
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|transport| transport.abort(reason));
+        for transport in lock(&self.dependants).iter().filter_map(Weak::upgrade) {
+            transport.abort(reason);
+        }
     }
 
     /// Ends the run on every rank.
@@ -121,7 +111,7 @@ impl Link {
         self.check()
     }
 
-    /// Says goodbye, and gives the hub time to hear it: closing a socket with frames unread would
+    /// Says goodbye, and gives the rendezvous time to hear it: closing a socket with frames unread would
     /// reset it, and lose what is still on its way.
     pub fn close(&self) {
         if self.write(&Frame::Goodbye(self.rank)).is_ok() {
@@ -133,8 +123,8 @@ impl Link {
         self.write(&Frame::Data { peer, channel: CONTROL, bytes })
     }
 
-    /// The sender may be working for any time, as the oracle does, so the limit here is on its
-    /// silence, which the hub watches.
+    /// Waits with no time limit, since the sender may be running the oracle. The rendezvous still
+    /// fails the run if the sender's heartbeats stop.
     pub fn receive(&self, peer: usize) -> Result<Vec<u8>> {
         self.mailbox.take((peer, self.rank, CONTROL), Duration::MAX)
     }
@@ -149,14 +139,14 @@ impl Link {
 }
 
 /// The `tcp` transport.
-pub(super) struct OverLink {
-    pub link: Arc<Link>,
+pub(super) struct TcpTransport {
+    pub client: Arc<RendezvousClient>,
     pub members: Range<usize>,
 }
 
-impl Transport for OverLink {
+impl Transport for TcpTransport {
     fn rank(&self) -> usize {
-        self.link.rank - self.members.start
+        self.client.rank - self.members.start
     }
 
     fn world_size(&self) -> usize {
@@ -164,20 +154,16 @@ impl Transport for OverLink {
     }
 
     fn all_to_all(&self, exchange: &Exchange) -> Result<()> {
-        // A rank is in at most one group of each size.
-        let (link, first, channel) = (&self.link, self.members.start, self.members.len() as u32);
+        // A rank is in at most one group of each size, so the size identifies the channel.
+        let (client, first, channel) =
+            (&self.client, self.members.start, self.members.len() as u32);
         for send in exchange.sends {
-            link.write(&Frame::Data {
-                peer: first + send.peer,
-                channel,
-                bytes: exchange.read(send)?,
-            })?;
+            let (peer, bytes) = (first + send.peer, exchange.read(send)?);
+            client.write(&Frame::Data { peer, channel, bytes })?;
         }
         exchange.receives.iter().try_for_each(|receive| {
-            exchange.write(
-                receive,
-                &link.mailbox.take((first + receive.peer, link.rank, channel), link.time_limit)?,
-            )
+            let address = (first + receive.peer, client.rank, channel);
+            exchange.write(receive, &client.mailbox.take(address, client.time_limit)?)
         })
     }
 }

@@ -1,4 +1,4 @@
-//! What travels between a rank and the hub.
+//! What travels between a rank and the rendezvous.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 pub(super) enum Frame {
     /// A rank's first frame.
     Hello { version: String, rank: usize, world_size: usize },
-    /// Shows that the sender's process is running. The hub answers with one.
+    /// Shows that the sender's process is running. The rendezvous answers with one.
     Heartbeat,
-    /// To the hub, `peer` is the receiver. From it, the sender.
+    /// To the rendezvous, `peer` is the receiver. From it, the sender.
     Data {
         peer: usize,
         channel: u32,
@@ -25,7 +25,7 @@ pub(super) enum Frame {
     Goodbye(usize),
 }
 
-/// Tells our connections from strays.
+/// Starts every frame, so that unrelated connections are recognised.
 const MAGIC: [u8; 8] = *b"orthostp";
 
 impl Frame {
@@ -48,7 +48,7 @@ impl Frame {
 }
 
 /// Makes every read and write give up after this long.
-pub(super) fn limit(stream: &TcpStream, time_limit: Duration) -> io::Result<()> {
+pub(super) fn set_timeouts(stream: &TcpStream, time_limit: Duration) -> io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_nodelay(true)?;
     stream.set_read_timeout(Some(time_limit))?;
@@ -56,7 +56,7 @@ pub(super) fn limit(stream: &TcpStream, time_limit: Duration) -> io::Result<()> 
 }
 
 /// What became of the other end, from the error that a read gave.
-pub(super) fn fate(error: &io::Error, silence: Duration) -> String {
+pub(super) fn describe_loss(error: &io::Error, silence: Duration) -> String {
     match error.kind() {
         io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {
             format!("has stalled: it was silent for {silence:?}")

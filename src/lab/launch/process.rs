@@ -5,16 +5,21 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::hub::Hub;
-use super::link::{Link, OverLink};
-use super::{Seat, TransportKind, device_of_rank};
-use crate::lab::rank::Rank;
-use crate::lab::{Ending, Problem};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::backend::TransportKind;
+use super::client::{RendezvousClient, TcpTransport};
+use super::rank_env::RankEnv;
+use super::rendezvous::Rendezvous;
+use super::spawn::{restart_to_share_gpus, was_restarted};
+use super::worker::{RankWorker, device_of_rank};
+use crate::lab::model::{Problem, RunResult};
 use crate::transport::{Nccl, Transport};
 use crate::{Device, Error, Layout, Result, Settings, digest, lock};
 
-pub struct Process {
-    link: Arc<Link>,
+pub struct RankProcess {
+    client: Arc<RendezvousClient>,
     kind: TransportKind,
     time_limit: Duration,
     pub world_size: usize,
@@ -22,73 +27,63 @@ pub struct Process {
     pub gpus: usize,
     /// Connecting takes seconds, so each group of ranks does it once.
     groups: Mutex<HashMap<Range<usize>, Arc<dyn Transport>>>,
-    _hub: Option<Hub>,
+    _rendezvous: Option<Rendezvous>,
 }
 
-impl Process {
+impl RankProcess {
     pub(super) fn join(
         device: &Device,
         time_limit: Duration,
         kind: TransportKind,
-        seat: &Seat,
+        env: &RankEnv,
     ) -> Result<Self> {
-        let interface = if seat.is_on_one_machine() { &seat.host } else { "0.0.0.0" };
-        let hub = (seat.rank == 0 && !seat.hosted)
-            .then(|| Hub::start(interface, seat.port, seat.world_size, time_limit))
+        let interface = if env.is_on_one_machine() { &env.host } else { "0.0.0.0" };
+        let _rendezvous = (env.rank == 0 && !env.own_launcher)
+            .then(|| Rendezvous::start(interface, env.port, env.world_size, time_limit))
             .transpose()?;
-        let link = Link::connect(seat, time_limit)?;
-        let mut process = Self {
-            link,
-            kind,
-            time_limit,
-            world_size: seat.world_size,
-            gpus: 0,
-            groups: Mutex::default(),
-            _hub: hub,
-        };
+        let client = RendezvousClient::connect(env, time_limit)?;
+        let (world_size, groups) = (env.world_size, Mutex::default());
+        let mut process =
+            Self { client, kind, time_limit, world_size, gpus: 0, groups, _rendezvous };
 
         let own_gpu = device.gpu().map(|gpu| gpu.uuid()).transpose()?;
-        let gpus = process.gather(own_gpu.map_or(Vec::new(), Vec::from), seat.world_size)?;
+        let gpus = process.gather(own_gpu.map_or(Vec::new(), Vec::from), env.world_size)?;
         let distinct = gpus.iter().filter(|uuid| !uuid.is_empty()).collect::<HashSet<_>>().len();
         process.gpus = process.broadcast(distinct)?;
-        if kind == TransportKind::Nccl && process.gpus < seat.world_size {
-            share_gpu(seat);
+        // Our own launcher has set the variables already. Under another, only now is it known that
+        // GPUs are shared, so every rank leaves the rendezvous, restarts and joins again.
+        let shared = kind == TransportKind::Nccl && process.gpus < world_size;
+        if shared && !env.own_launcher && !was_restarted() {
+            drop(process);
+            return Err(restart_to_share_gpus(env));
         }
         Ok(process)
     }
 
     pub fn rank(&self) -> usize {
-        self.link.rank
+        self.client.rank
     }
 
     /// Ends the run on every rank.
     pub fn fail(&self, error: &Error) {
-        self.link.fail(&match error {
+        self.client.fail(&match error {
             Error::Transport(reason) => reason.clone(),
             other => format!("rank {} failed: {other}", self.rank()),
         });
     }
 
-    /// Rank 0's value, on every rank. The others wait here for as long as it is alive.
-    pub fn broadcast<T: serde::Serialize + serde::de::DeserializeOwned>(
-        &self,
-        value: T,
-    ) -> Result<T> {
-        let bytes = self
-            .link
-            .broadcast(0..self.world_size, postcard::to_stdvec(&value).map_err(garbled)?)?;
-        postcard::from_bytes(&bytes).map_err(garbled)
+    /// RankWorker 0's value, on every rank. The others wait here for as long as it is alive.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
+        let own = postcard::to_stdvec(&value).map_err(undecodable)?;
+        postcard::from_bytes(&self.client.broadcast(0..self.world_size, own)?).map_err(undecodable)
     }
 
     /// The first `count` ranks' bytes, on rank 0.
     fn gather(&self, bytes: Vec<u8>, count: usize) -> Result<Vec<Vec<u8>>> {
-        match self.rank() {
-            0 => [Ok(bytes)]
-                .into_iter()
-                .chain((1..count).map(|peer| self.link.receive(peer)))
-                .collect(),
-            _ => self.link.send(0, bytes).map(|()| Vec::new()),
+        if self.rank() > 0 {
+            return self.client.send(0, bytes).map(|()| Vec::new());
         }
+        std::iter::once(Ok(bytes)).chain((1..count).map(|peer| self.client.receive(peer))).collect()
     }
 
     /// A layout with fewer ranks than there are processes takes the first ones.
@@ -98,66 +93,53 @@ impl Process {
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
-    ) -> Result<Vec<Ending>> {
-        let needed = layout.world_size();
-        // All start together, however long rank 0 took over the last result.
-        let own = [
-            format!("layout {layout}"),
-            format!(
-                "{} steps, resumed: {}, saved: {}",
-                problem.steps.len(),
-                problem.resume.is_some(),
-                problem.save.is_some()
-            ),
-            format!("{:?}", problem.options()),
-            format!("{settings:?}"),
-            format!(
-                "a model with digest {}",
-                &digest(&[format!("{:?}", problem.model).as_bytes()])[..16]
-            ),
-        ];
-        let leaders = self.broadcast(own.clone())?;
-        let agree = |facts: Range<usize>| match facts
-            .into_iter()
-            .find(|&fact| own[fact] != leaders[fact])
-        {
-            Some(fact) => Err(Error::Disagreement(format!(
-                "rank 0 has {}, but rank {} has {}",
-                leaders[fact],
-                self.rank(),
-                own[fact]
-            ))),
-            None => Ok(()),
-        };
-        agree(0..2)?;
-        if needed > self.world_size {
-            return Err(Error::Layout(format!(
-                "{layout} needs {needed} ranks, but {} were started",
-                self.world_size
-            )));
+    ) -> Result<Vec<RunResult>> {
+        let (rank, needed, started) = (self.rank(), layout.world_size(), self.world_size);
+        let (resumed, saved) = (problem.resume.is_some(), problem.save.is_some());
+        let steps = format!("{} steps, resumed: {resumed}, saved: {saved}", problem.steps.len());
+        let outline = [format!("layout {layout}"), steps];
+        let model = digest(&[format!("{:?}", problem.model).as_bytes()]);
+        let model = format!("a model with digest {}", &model[..16]);
+        let details = [format!("{:?}", problem.options()), format!("{settings:?}"), model];
+        // This is also a barrier: all start together, however long rank 0 took over the last result.
+        let (leader_outline, leader_details) =
+            self.broadcast((outline.clone(), details.clone()))?;
+        self.require_same(&outline, &leader_outline)?;
+        if needed > started {
+            let reason = format!("{layout} needs {needed} ranks, but {started} were started");
+            return Err(Error::Layout(reason));
         }
-        if self.rank() >= needed {
+        if rank >= needed {
             return Ok(Vec::new());
         }
-        let device = device_of_rank(device, self.rank())?;
+        let device = device_of_rank(device, rank)?;
         let connect = |members| self.connect(&device, members);
-        let ending = Rank::new(problem, layout, settings, self.rank(), device.clone(), &connect)
-            // The optimizer says more exactly how ranks differ, but it sees only its own stage.
-            .and_then(|rank| agree(2..own.len()).and_then(|()| rank.run()));
-        let ending = ending.map_err(|error| self.explain(error))?;
-        let endings = self.gather(postcard::to_stdvec(&ending).map_err(garbled)?, needed)?;
-        endings.iter().map(|bytes| postcard::from_bytes(bytes).map_err(garbled)).collect()
+        // Building the optimizer names a difference more exactly, but only within one stage.
+        let result = RankWorker::new(problem, layout, settings, rank, device.clone(), &connect)
+            .and_then(|worker| {
+                self.require_same(&details, &leader_details).and_then(|()| worker.run())
+            })
+            .map_err(|error| self.explain(error))?;
+        let results = self.gather(postcard::to_stdvec(&result).map_err(undecodable)?, needed)?;
+        results.iter().map(|bytes| postcard::from_bytes(bytes).map_err(undecodable)).collect()
     }
 
-    /// NCCL knows only that some rank was lost. The hub knows which, but may say so a moment later.
+    fn require_same(&self, own: &[String], leader: &[String]) -> Result<()> {
+        let Some((own, leader)) = own.iter().zip(leader).find(|(a, b)| a != b) else {
+            return Ok(());
+        };
+        Err(Error::Disagreement(format!("rank 0 has {leader}, but rank {} has {own}", self.rank())))
+    }
+
+    /// NCCL knows only that some rank was lost. The rendezvous knows which, but may say so a moment later.
     fn explain(&self, error: Error) -> Error {
         if !matches!(error, Error::Transport(_)) {
             return error;
         }
-        if self.link.check().is_ok() {
+        if self.client.check().is_ok() {
             std::thread::sleep(Duration::from_millis(200));
         }
-        self.link.check().err().unwrap_or(error)
+        self.client.check().err().unwrap_or(error)
     }
 
     fn connect(&self, device: &Device, members: Range<usize>) -> Result<Arc<dyn Transport>> {
@@ -167,51 +149,30 @@ impl Process {
         }
         let transport: Arc<dyn Transport> = if self.kind == TransportKind::Nccl {
             let broadcast = |id: &mut [u8]| {
-                let first = self.link.broadcast(members.clone(), id.to_vec())?;
+                let first = self.client.broadcast(members.clone(), id.to_vec())?;
                 id.iter_mut().zip(first).for_each(|(own, first)| *own = first);
                 Ok(())
             };
-            Arc::new(Nccl::connect(
-                device,
-                self.rank() - members.start,
-                members.len(),
-                self.time_limit,
-                broadcast,
-            )?)
+            let (rank, size) = (self.rank() - members.start, members.len());
+            Arc::new(Nccl::connect(device, rank, size, self.time_limit, broadcast)?)
         } else {
-            Arc::new(OverLink { link: self.link.clone(), members: members.clone() })
+            Arc::new(TcpTransport { client: self.client.clone(), members: members.clone() })
         };
-        self.link.abort_on_failure(&transport)?;
+        self.client.abort_on_failure(&transport)?;
         Ok(groups.entry(members).or_insert(transport).clone())
     }
 }
 
-impl Drop for Process {
+impl Drop for RankProcess {
     fn drop(&mut self) {
-        // In one order on all ranks, in case closing a communicator waits for its other members.
+        // Closed in the same order on all ranks, in case closing a communicator waits for its other members.
         let mut groups: Vec<_> = lock(&self.groups).drain().collect();
         groups.sort_by_key(|(members, _)| (members.len(), members.start));
         drop(groups);
-        self.link.close();
+        self.client.close();
     }
 }
 
-fn garbled(error: postcard::Error) -> Error {
+fn undecodable(error: postcard::Error) -> Error {
     Error::Transport(format!("the ranks are not running the same command: {error}"))
-}
-
-/// NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own, and they
-/// talk over sockets. That shows correctness and nothing of speed. NVIDIA does not support it.
-fn share_gpu(seat: &Seat) {
-    let host = format!("orthostep-{}", seat.rank);
-    let interface = seat.is_on_one_machine().then_some(("NCCL_SOCKET_IFNAME", "lo"));
-    for (name, value) in
-        [("NCCL_HOSTID", host.as_str()), ("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "Socket")]
-            .into_iter()
-            .chain(interface)
-    {
-        // SAFETY: NCCL has not started. The only other threads, the link's, the hub's and the
-        // driver's, are past their start and do not read the environment.
-        unsafe { std::env::set_var(name, value) };
-    }
 }

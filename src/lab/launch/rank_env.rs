@@ -1,27 +1,28 @@
 //! A process's place among the ranks, as `torchrun`, Slurm or our own launcher describes it.
 
 use crate::layout::MAX_RANKS;
+use crate::options::require;
 use crate::{Error, Result};
 
-/// Set by our launcher, which runs the hub itself.
-pub(super) const HOSTED: &str = "ORTHOSTEP_LAUNCHED";
+/// Set by our launcher, which runs the rendezvous itself.
+pub(super) const LAUNCHED: &str = "ORTHOSTEP_LAUNCHED";
 pub(super) const PORT: &str = "ORTHOSTEP_PORT";
 pub(super) const LOOPBACK: &str = "127.0.0.1";
 const DEFAULT_MASTER_PORT: usize = 29_500;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
+pub struct RankEnv {
     pub rank: usize,
     pub world_size: usize,
     /// Its number among the ranks on its machine.
     pub local_rank: usize,
     pub(super) host: String,
     pub(super) port: u16,
-    /// Our own launcher started it, and runs the hub. Otherwise rank 0 does.
-    pub hosted: bool,
+    /// Our own launcher started it, and runs the rendezvous. Otherwise rank 0 does.
+    pub own_launcher: bool,
 }
 
-impl Seat {
+impl RankEnv {
     /// `None` if no launcher started this process.
     pub fn from_environment() -> Result<Option<Self>> {
         Self::from_variables(|name| std::env::var(name).ok())
@@ -29,11 +30,8 @@ impl Seat {
 
     fn from_variables(text: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let number = |name: &str| {
-            let parse = |value: String| {
-                value
-                    .parse()
-                    .map_err(|_| Error::option(name, format!("'{value}' is not a whole number")))
-            };
+            let refuse = |value| Error::option(name, format!("'{value}' is not a whole number"));
+            let parse = |value: String| value.parse().map_err(|_| refuse(value.clone()));
             text(name).map(parse).transpose()
         };
         // A batch script has SLURM_PROCID too, but only the tasks of `srun` have a step.
@@ -45,12 +43,7 @@ impl Seat {
         let (rank, world_size): (usize, usize) =
             (number(names[0])?.unwrap_or(0), number(names[1])?.unwrap_or(1));
         let wanted = format!("above {} {rank} and at most {MAX_RANKS}", names[0]);
-        crate::options::require(
-            names[1],
-            world_size,
-            rank < world_size && world_size <= MAX_RANKS,
-            &wanted,
-        )?;
+        require(names[1], world_size, rank < world_size && world_size <= MAX_RANKS, &wanted)?;
 
         let one_machine = world_size == 1
             || number("LOCAL_WORLD_SIZE")? == Some(world_size)
@@ -65,8 +58,9 @@ impl Seat {
             .unwrap_or(number("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT).saturating_add(1));
         let port = u16::try_from(port)
             .map_err(|_| Error::option(PORT, format!("{port} is not a port")))?;
-        let (local_rank, hosted) = (number(names[2])?.unwrap_or(rank), text(HOSTED).is_some());
-        Ok(Some(Self { rank, world_size, local_rank, host, port, hosted }))
+        let (local_rank, own_launcher) =
+            (number(names[2])?.unwrap_or(rank), text(LAUNCHED).is_some());
+        Ok(Some(Self { rank, world_size, local_rank, host, port, own_launcher }))
     }
 
     pub fn is_on_one_machine(&self) -> bool {
@@ -74,7 +68,7 @@ impl Seat {
     }
 }
 
-/// Of a Slurm list such as `gpu[03-05,9],login`.
+/// The first host of a Slurm list such as `gpu[03-05,9],login`.
 fn first_host(list: &str) -> String {
     let mut host = String::new();
     let mut rest = list;
@@ -94,8 +88,8 @@ mod tests {
 
     use super::*;
 
-    fn seat(variables: &str) -> Result<Option<Seat>> {
-        Seat::from_variables(|name| {
+    fn env(variables: &str) -> Result<Option<RankEnv>> {
+        RankEnv::from_variables(|name| {
             variables
                 .split(' ')
                 .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
@@ -139,17 +133,17 @@ mod tests {
         #[case] host: &str,
         #[case] port: u16,
     ) {
-        let seat = seat(variables).unwrap().unwrap();
+        let env = env(variables).unwrap().unwrap();
         assert_eq!(
-            (seat.rank, seat.local_rank, seat.host.as_str(), seat.port),
+            (env.rank, env.local_rank, env.host.as_str(), env.port),
             (rank, local_rank, host, port)
         );
     }
 
     #[test]
     fn a_batch_script_is_not_a_rank_and_nonsense_is_named() {
-        assert_eq!(seat("SLURM_PROCID=0 SLURM_NTASKS=8"), Ok(None));
-        assert!(seat("RANK=8 WORLD_SIZE=8").unwrap_err().to_string().contains("WORLD_SIZE"));
-        assert!(seat("RANK=0 WORLD_SIZE=8").unwrap_err().to_string().contains("MASTER_ADDR"));
+        assert_eq!(env("SLURM_PROCID=0 SLURM_NTASKS=8"), Ok(None));
+        assert!(env("RANK=8 WORLD_SIZE=8").unwrap_err().to_string().contains("WORLD_SIZE"));
+        assert!(env("RANK=0 WORLD_SIZE=8").unwrap_err().to_string().contains("MASTER_ADDR"));
     }
 }

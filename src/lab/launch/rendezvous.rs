@@ -14,7 +14,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(5);
 /// A rank says hello as soon as it has connected.
 const HELLO_LIMIT: Duration = Duration::from_secs(5);
 
-pub(super) struct Hub {
+pub(super) struct Rendezvous {
     pub port: u16,
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
@@ -27,7 +27,7 @@ struct Shared {
     time_limit: Duration,
 }
 
-impl Hub {
+impl Rendezvous {
     pub fn start(host: &str, port: u16, world_size: usize, time_limit: Duration) -> Result<Self> {
         let failed = |error| {
             Error::Transport(format!(
@@ -54,7 +54,7 @@ impl Hub {
     }
 }
 
-impl Drop for Hub {
+impl Drop for Rendezvous {
     /// Waits until every rank has left or been lost.
     fn drop(&mut self) {
         self.thread.take().map(JoinHandle::join);
@@ -89,11 +89,11 @@ impl Shared {
                     thread::sleep(POLL_PERIOD);
                     continue;
                 };
-                if let Some((rank, queue)) = self.greet(&stream, &mut absent) {
-                    let attend = thread::Builder::new()
-                        .spawn_scoped(scope, move || self.attend(rank, &stream, queue));
-                    attend.map(drop).unwrap_or_else(|error| {
-                        self.fail(&format!("the hub cannot start a thread: {error}"))
+                if let Some((rank, queue)) = self.admit(&stream, &mut absent) {
+                    let relay = thread::Builder::new()
+                        .spawn_scoped(scope, move || self.relay(rank, &stream, queue));
+                    relay.map(drop).unwrap_or_else(|error| {
+                        self.fail(&format!("the rendezvous cannot start a thread: {error}"))
                     });
                 }
             }
@@ -102,12 +102,12 @@ impl Shared {
     }
 
     /// A connection that is not a rank's is ignored. A rank that does not fit fails the run.
-    fn greet(
+    fn admit(
         &self,
         stream: &TcpStream,
         absent: &mut [Option<Receiver<Frame>>],
     ) -> Option<(usize, Receiver<Frame>)> {
-        frame::limit(stream, HELLO_LIMIT.min(self.time_limit)).ok()?;
+        frame::set_timeouts(stream, HELLO_LIMIT.min(self.time_limit)).ok()?;
         let Frame::Hello { version, rank, world_size } = Frame::read(stream).ok()? else {
             return None;
         };
@@ -127,21 +127,17 @@ impl Shared {
         None
     }
 
-    fn attend(&self, rank: usize, stream: &TcpStream, queue: Receiver<Frame>) {
-        // Under the time limit, so that ranks learn who stalled before their own waits run out.
+    /// Forwards one rank's frames until it leaves or is lost.
+    fn relay(&self, rank: usize, stream: &TcpStream, queue: Receiver<Frame>) {
+        // Shorter than the time limit, so that ranks learn who stalled before their own waits run out.
         let silence = self.time_limit * 3 / 4;
-        frame::limit(stream, silence).ok();
+        frame::set_timeouts(stream, silence).ok();
         thread::scope(|scope| {
-            let is_last =
-                move |frame: &Frame| matches!(frame, Frame::Goodbye(leaver) if *leaver == rank);
-            let write = move || {
-                queue
-                    .iter()
-                    .take_while(|frame| !is_last(frame))
-                    .try_for_each(|frame| frame.write(stream))
-            };
+            let is_last = move |frame: &Frame| matches!(*frame, Frame::Goodbye(who) if who == rank);
+            let frames = queue.into_iter().take_while(move |frame| !is_last(frame));
+            let write = move || frames.into_iter().try_for_each(|frame| frame.write(stream));
             if let Err(error) = thread::Builder::new().spawn_scoped(scope, write) {
-                self.fail(&format!("the hub cannot start a thread: {error}"));
+                self.fail(&format!("the rendezvous cannot start a thread: {error}"));
             }
             loop {
                 match Frame::read(stream) {
@@ -156,7 +152,10 @@ impl Shared {
                     Ok(Frame::Failure(reason)) => self.fail(&reason),
                     Ok(Frame::Goodbye(_)) => break,
                     Err(error) => {
-                        break self.fail(&format!("rank {rank} {}", frame::fate(&error, silence)));
+                        break self.fail(&format!(
+                            "rank {rank} {}",
+                            frame::describe_loss(&error, silence)
+                        ));
                     }
                 }
             }

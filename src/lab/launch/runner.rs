@@ -1,58 +1,28 @@
 //! Runs a problem on all the ranks of a layout: as threads here, or as one process of many.
 
-mod frame;
-mod hub;
-mod launch;
-mod link;
-mod process;
-mod seat;
-mod threads;
-
+use std::path::Path;
 use std::time::Duration;
 
-pub use launch::launch;
-pub use process::Process;
-pub use seat::Seat;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::{Ending, Problem, Queue};
-use crate::options::named;
+use super::process::RankProcess;
+use super::threads::run_as_threads;
+use crate::lab::model::{Problem, RunResult};
+use crate::plan::Queue;
 use crate::{Device, Layout, Result, Settings};
 
-named! {
-    /// How the ranks of a command are connected.
-    "transport", enum TransportKind {
-        /// Threads of one process, on the CPU or sharing one GPU.
-        Local = "local",
-        /// A process a rank, each on a GPU, over NCCL.
-        Nccl = "nccl",
-        /// A process a rank, over plain sockets through one hub. Slow, but it needs no GPU.
-        Tcp = "tcp",
-    }
-}
-
-pub struct World {
+pub struct RankRunner {
     pub device: Device,
-    time_limit: Duration,
-    process: Option<Process>,
+    pub(super) time_limit: Duration,
+    /// Set if this process is one rank of many. Every rank must then make the same calls.
+    pub process: Option<RankProcess>,
 }
 
-impl World {
+impl RankRunner {
     /// Ranks are threads, as many as each layout needs.
     pub fn local(device: &Device, time_limit: Duration) -> Self {
         Self { device: device.clone(), time_limit, process: None }
-    }
-
-    /// This process is one rank. Every other must make the same calls.
-    pub fn join(
-        device: &Device,
-        time_limit: Duration,
-        kind: TransportKind,
-        seat: &Seat,
-    ) -> Result<Self> {
-        Ok(Self {
-            process: Some(Process::join(device, time_limit, kind, seat)?),
-            ..Self::local(device, time_limit)
-        })
     }
 
     /// On the CPU, runs each plan in a legal order picked by the seed, on poisoned scratch.
@@ -61,44 +31,56 @@ impl World {
         self
     }
 
-    /// Holds one of each plan's streams back, by this time before each operation on a GPU, and for
-    /// as long as is legal in a shuffled order.
+    /// Delays one stream, to expose missing waits. A GPU pauses for `time` before each of the
+    /// stream's operations, and a shuffled CPU runs them as late as is legal.
     pub fn lagging(mut self, queue: Queue, time: Duration) -> Self {
         self.device.lag = Some((queue, time));
         self
     }
 
-    /// The leader's value.
-    pub fn broadcast<T: serde::Serialize + serde::de::DeserializeOwned>(
-        &self,
-        value: T,
-    ) -> Result<T> {
+    /// Returns rank 0's value in every process.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
         match &self.process {
             Some(process) => process.broadcast(value),
             None => Ok(value),
         }
     }
 
-    pub fn process(&self) -> Option<&Process> {
-        self.process.as_ref()
+    /// Whether some of this many ranks have no GPU of their own.
+    pub fn is_simulated(&self, ranks: usize) -> bool {
+        ranks > 1 && self.process.as_ref().is_none_or(|process| process.gpus < process.world_size)
     }
 
     /// Whether results come to this process.
-    pub fn leads(&self) -> bool {
+    pub fn is_leader(&self) -> bool {
         self.process.as_ref().is_none_or(|process| process.rank() == 0)
     }
 
-    /// Every rank's result if this process leads, and else nothing.
+    /// Every rank's result on the leader, and nothing on other processes.
     pub fn run(
         &self,
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
-    ) -> Result<Vec<Ending>> {
+    ) -> Result<Vec<RunResult>> {
         match &self.process {
             Some(process) => process.run(&self.device, problem, layout, settings),
-            None => threads::run(self, problem, layout, settings, &|_, _| {}),
+            None => {
+                run_as_threads(&self.device, self.time_limit, problem, layout, settings, &|_, _| {})
+            }
         }
+    }
+
+    /// Refuses a checkpoint that the optimizer would refuse, with the same message. The oracle's
+    /// own reader looks at neither digests, routes nor types.
+    pub fn check_resumable(problem: &Problem) -> Result<()> {
+        if problem.resume.is_none() {
+            return Ok(());
+        }
+        let [mut no_steps, _] = problem.split(0, Path::new(""));
+        no_steps.save = None;
+        let runner = Self::local(&Device::cpu(), Duration::MAX);
+        runner.run(&no_steps, &"single".parse()?, &Settings::default()).map(drop)
     }
 
     /// As [`Self::run`], once `plant` has changed each rank's plan.
@@ -109,16 +91,8 @@ impl World {
         layout: &Layout,
         settings: &Settings,
         plant: impl Fn(usize, &mut crate::plan::Plan) + Sync,
-    ) -> Result<Vec<Ending>> {
-        threads::run(self, problem, layout, settings, &|rank, optimizer| {
-            plant(rank, optimizer.plan_mut())
-        })
+    ) -> Result<Vec<RunResult>> {
+        let built = |rank, optimizer: &mut crate::Optimizer| plant(rank, optimizer.plan_mut());
+        run_as_threads(&self.device, self.time_limit, problem, layout, settings, &built)
     }
-}
-
-/// A rank's own stream, and its own order of execution if that is shuffled.
-fn device_of_rank(device: &Device, rank: usize) -> Result<Device> {
-    let mut own = device.fork(false)?;
-    own.order_seed = device.order_seed.map(|seed| seed.wrapping_add(rank as u64));
-    Ok(own)
 }

@@ -1,45 +1,79 @@
 //! Starts this same command once for each rank, and leaves none of them behind.
 
+use std::io;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::hub::Hub;
-use super::seat::{HOSTED, LOOPBACK, PORT};
+use super::rank_env::{LAUNCHED, LOOPBACK, PORT, RankEnv};
+use super::rendezvous::Rendezvous;
 use crate::{Error, Result};
 
+/// Set in a rank that has restarted itself to share a GPU.
+const RESTARTED: &str = "ORTHOSTEP_RESTARTED";
 const POLL_PERIOD: Duration = Duration::from_millis(10);
 /// How long the others have to report, once one rank has ended badly.
 const GRACE: Duration = Duration::from_secs(10);
 
 /// Kills whichever are still running when it is dropped.
-struct Ranks(Vec<Child>);
+struct Children(Vec<Child>);
 
-impl Drop for Ranks {
+impl Drop for Children {
     fn drop(&mut self) {
         self.0.iter_mut().for_each(|child| _ = child.kill());
         self.0.iter_mut().for_each(|child| _ = child.wait());
     }
 }
 
+/// This program, with the arguments that it was given.
+fn same_command() -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(std::env::args_os().skip(1));
+    Ok(command)
+}
+
+/// NCCL refuses two ranks on one GPU of one host, so each rank claims a host of its own, and they
+/// talk over sockets. That shows correctness and nothing of speed. NVIDIA does not support it.
+fn allow_shared_gpu(command: &mut Command, rank: usize, one_machine: bool) {
+    command.env("NCCL_HOSTID", format!("orthostep-{rank}"));
+    command.envs([("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "Socket")]);
+    command.envs(one_machine.then_some(("NCCL_SOCKET_IFNAME", "lo")));
+}
+
+pub(super) fn was_restarted() -> bool {
+    std::env::var_os(RESTARTED).is_some()
+}
+
+/// Replaces this process by the same command with NCCL's variables set, because changing the
+/// environment of a process that has threads is undefined behaviour. Returns only on failure.
+pub(super) fn restart_to_share_gpus(env: &RankEnv) -> Error {
+    let exec = |mut command: Command| {
+        allow_shared_gpu(command.env(RESTARTED, "1"), env.rank, env.is_on_one_machine());
+        cfg_select! {
+            unix => std::os::unix::process::CommandExt::exec(&mut command),
+            _ => io::ErrorKind::Unsupported.into(),
+        }
+    };
+    Error::driver("restarting to share a GPU", same_command().map_or_else(|error| error, exec))
+}
+
 /// Returns the worst of the ranks' exit statuses, or why the run failed.
-pub fn launch(world_size: usize, time_limit: Duration) -> Result<u8> {
+pub(super) fn spawn_ranks(world_size: usize, share_gpus: bool, time_limit: Duration) -> Result<u8> {
     let failed = |error| Error::driver("starting the ranks", error);
-    let program = std::env::current_exe().map_err(failed)?;
-    let hub = Hub::start(LOOPBACK, 0, world_size, time_limit)?;
-    let mut ranks = Ranks(Vec::new());
+    let rendezvous = Rendezvous::start(LOOPBACK, 0, world_size, time_limit)?;
+    let spawn = |rank: usize| {
+        let mut command = same_command()?;
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, world_size.to_string())));
+        command.env(PORT, rendezvous.port.to_string()).env(LAUNCHED, "1");
+        if share_gpus {
+            allow_shared_gpu(&mut command, rank, true);
+        }
+        command.stdin(Stdio::null()).spawn()
+    };
+    let mut ranks = Children(Vec::new());
     for rank in 0..world_size {
-        let numbers = [
-            ("RANK", rank),
-            ("LOCAL_RANK", rank),
-            ("WORLD_SIZE", world_size),
-            ("LOCAL_WORLD_SIZE", world_size),
-            (PORT, hub.port.into()),
-            (HOSTED, 1),
-        ];
-        let mut command = Command::new(&program);
-        command.args(std::env::args_os().skip(1)).stdin(Stdio::null());
-        let child = command.envs(numbers.map(|(name, number)| (name, number.to_string()))).spawn();
-        ranks.0.push(child.map_err(failed).inspect_err(|error| hub.fail(&error.to_string()))?);
+        let child = spawn(rank).map_err(failed);
+        ranks.0.push(child.inspect_err(|error| rendezvous.fail(&error.to_string()))?);
     }
 
     let mut statuses: Vec<Option<u8>> = vec![None; world_size];
@@ -54,17 +88,17 @@ pub fn launch(world_size: usize, time_limit: Duration) -> Result<u8> {
             else {
                 continue;
             };
-            // 1 is a failed check, which ends in good order.
+            // Status 1 is a failed check, after which a rank exits normally.
             statuses[rank] =
                 Some(status.code().filter(|code| (0..=1).contains(code)).unwrap_or(2) as u8);
             if statuses[rank] == Some(2) {
-                hub.fail(&format!("rank {rank} has exited ({status})"));
+                rendezvous.fail(&format!("rank {rank} has exited ({status})"));
                 first_failure.get_or_insert_with(Instant::now);
             }
         }
     }
-    // Ranks that are deep in their work are killed before they can say why.
-    match hub.failure() {
+    // A busy rank may be killed before it can print the reason, so it is returned here.
+    match rendezvous.failure() {
         Some(reason) => Err(Error::Transport(reason)),
         None => Ok(statuses.into_iter().flatten().max().unwrap_or(0)),
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{Array, Ending, Entry, Problem, TensorState};
+use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
 use crate::transport::Transport;
 use crate::{
     Block, Device, Error, Group, Layout, Optimizer, Options, Outcome, Parameter, QkClip, Result,
@@ -13,7 +13,7 @@ use crate::{
 /// Connects this rank to a range of ranks that includes it.
 pub(super) type Connect<'a> = &'a dyn Fn(Range<usize>) -> Result<Arc<dyn Transport>>;
 
-pub(super) struct Rank<'a> {
+pub(super) struct RankWorker<'a> {
     problem: &'a Problem,
     device: Device,
     pub optimizer: Optimizer,
@@ -25,7 +25,7 @@ pub(super) struct Rank<'a> {
     transport: Option<Arc<dyn Transport>>,
 }
 
-impl<'a> Rank<'a> {
+impl<'a> RankWorker<'a> {
     pub fn new(
         problem: &'a Problem,
         layout: &Layout,
@@ -69,18 +69,11 @@ impl<'a> Rank<'a> {
         if layout.stages() > 1 {
             builder = builder.guard_group(connect(0..layout.world_size())?);
         }
-        Ok(Self {
-            problem,
-            optimizer: builder.build()?,
-            device,
-            held,
-            layers,
-            guard: settings.guard,
-            transport,
-        })
+        let (optimizer, guard) = (builder.build()?, settings.guard);
+        Ok(Self { problem, device, optimizer, held, layers, guard, transport })
     }
 
-    pub fn run(mut self) -> Result<Ending> {
+    pub fn run(mut self) -> Result<RunResult> {
         let ledger = self.optimizer.ledger();
         if let Some(folder) = &self.problem.resume {
             self.optimizer.load(folder)?;
@@ -90,36 +83,25 @@ impl<'a> Rank<'a> {
             (0..self.problem.steps.len()).map(|step| self.step(step)).collect::<Result<_>>()?;
         self.optimizer.synchronize()?;
         let download = |(entry, _, weight): &(&Entry, Block, Tensor)| {
-            let state = self
-                .optimizer
-                .state(&entry.name)
-                .ok_or_else(|| Error::tensor(&entry.name, "it has no state"))?;
-            let [master, variance] = [&state.master, &state.variance]
-                .map(|tensor| tensor.as_ref().map(Array::download).transpose());
-            let (weight, momentum) = (Array::download(weight)?, Array::download(&state.momentum)?);
-            Ok((
-                entry.name.clone(),
-                TensorState {
-                    weight,
-                    master: master?,
-                    momentum,
-                    variance: variance?,
-                    steps: state.steps,
-                },
-            ))
+            let missing = || Error::tensor(&entry.name, "it has no state");
+            let state = self.optimizer.state(&entry.name).ok_or_else(missing)?;
+            let buffer = |(name, tensor): (&str, _)| Ok((name.into(), Array::download(tensor)?));
+            let buffers = state.buffers().map(buffer).collect::<Result<_>>()?;
+            let weight = Array::download(weight)?;
+            Ok((entry.name.clone(), TensorState { weight, buffers, steps: state.steps }))
         };
         let tensors = self.held.iter().map(download).collect::<Result<_>>()?;
         let product_kernels = self.optimizer.product_kernels();
         let registration = self.transport.as_ref().and_then(|transport| transport.registration());
-        let ending = Ending { tensors, skipped, product_kernels, ledger, registration };
+        let result = RunResult { tensors, skipped, product_kernels, ledger, registration };
         if let Some((folder, extra)) = &self.problem.save {
             // A run that has diverged must not replace a good checkpoint.
             if self.guard {
-                ending.check_finite(self.problem)?;
+                result.check_finite(self.problem)?;
             }
             self.optimizer.save_with(folder, extra.as_deref())?;
         }
-        Ok(ending)
+        Ok(result)
     }
 
     fn set_options(&mut self, groups: &[Options]) -> Result<()> {
@@ -133,10 +115,8 @@ impl<'a> Rank<'a> {
         self.set_options(&step.options)?;
         step.offload.map_or(Ok(()), |offload| self.optimizer.set_offload(offload))?;
         let upload = |(entry, block, _): &(&Entry, Block, Tensor)| {
-            self.problem
-                .gradient(number, entry)?
-                .map(|whole| whole.block(block).upload(&self.device))
-                .transpose()
+            let whole = self.problem.gradient(number, entry)?;
+            whole.map(|whole| whole.block(block).upload(&self.device)).transpose()
         };
         let gradients = self.held.iter().map(upload).collect::<Result<Vec<_>>>()?;
         let gradients: Vec<Option<&Tensor>> = gradients.iter().map(Option::as_ref).collect();
@@ -153,4 +133,11 @@ impl<'a> Rank<'a> {
             Outcome::Skipped { tensor } => Some(tensor),
         })
     }
+}
+
+/// Gives a rank its own stream, and its own order of execution if that is shuffled.
+pub(super) fn device_of_rank(device: &Device, rank: usize) -> Result<Device> {
+    let mut own = device.fork(false)?;
+    own.order_seed = device.order_seed.map(|seed| seed.wrapping_add(rank as u64));
+    Ok(own)
 }

@@ -32,7 +32,7 @@ impl Array {
     /// Nearly Gaussian values with this standard deviation, the same on every platform.
     pub fn noise(dtype: DType, shape: &[usize], seed: u64, deviation: f32) -> Self {
         const RUN: usize = 1 << 14;
-        /// That of the sum of four uniform 16-bit integers.
+        /// The standard deviation of the sum of four uniform 16-bit integers.
         const SUM_DEVIATION: f32 = 37_837.2;
         let value = |index: usize| {
             let draws: [i16; 4] = bytemuck::cast(mix(mix(seed).wrapping_add(index as u64)));
@@ -49,6 +49,10 @@ impl Array {
 
     pub fn values(&self) -> Vec<f32> {
         self.dtype.to_values(&self.bytes)
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.values().iter().all(|value| value.is_finite())
     }
 
     pub fn to_ndarray(&self) -> ArrayD<f32> {
@@ -71,21 +75,21 @@ impl Array {
     /// One rank's block of this whole tensor. Padding is zero.
     pub fn block(&self, block: &Block) -> Self {
         let size = self.dtype.bytes();
-        let (mut part, mut done) = (Self::zeros(self.dtype, &block.shape()), 0);
+        let (mut shard, mut done) = (Self::zeros(self.dtype, &block.shape()), 0);
         for run in block.runs(&self.shape, 0..block.len()) {
-            part.bytes[done..][..run.len() * size]
+            shard.bytes[done..][..run.len() * size]
                 .copy_from_slice(&self.bytes[run.start * size..run.end * size]);
             done += run.len() * size;
         }
-        part
+        shard
     }
 
     /// The reverse of [`Self::block`].
-    pub fn set_block(&mut self, block: &Block, part: &Self) {
+    pub fn set_block(&mut self, block: &Block, shard: &Self) {
         let (size, mut done) = (self.dtype.bytes(), 0);
         for run in block.runs(&self.shape, 0..block.len()) {
             self.bytes[run.start * size..run.end * size]
-                .copy_from_slice(&part.bytes[done..][..run.len() * size]);
+                .copy_from_slice(&shard.bytes[done..][..run.len() * size]);
             done += run.len() * size;
         }
     }

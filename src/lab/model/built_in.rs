@@ -1,8 +1,8 @@
 //! The built-in models. The full-size ones have the shapes of their makers' published checkpoints,
 //! with each layer's experts stacked.
 
-use super::{Entry, Model};
-use crate::lab::bench::Workloads;
+use super::description::{Entry, Model};
+use super::workloads::Workloads;
 
 const ATTENTION: [&str; 4] =
     ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"];
@@ -12,6 +12,16 @@ const EXPERTS: [&str; 3] =
 const SHARED: [&str; 3] =
     ["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj", "mlp.shared_experts.down_proj"];
 const GPT2: [&str; 4] = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"];
+const LLAMA4_ATTENTION: [&str; 4] =
+    ["attention.wq.weight", "attention.wk.weight", "attention.wv.weight", "attention.wo.weight"];
+const LLAMA4_MLP: [&str; 3] =
+    ["feed_forward.w1.weight", "feed_forward.w3.weight", "feed_forward.w2.weight"];
+const LLAMA4_EXPERTS: [&str; 3] = ["moe.experts.w1", "moe.experts.w3", "moe.experts.w2"];
+const LLAMA4_SHARED: [&str; 3] = [
+    "moe.shared_experts.w1.weight",
+    "moe.shared_experts.w3.weight",
+    "moe.shared_experts.w2.weight",
+];
 
 type Layer = Vec<(&'static str, Vec<usize>)>;
 
@@ -49,31 +59,13 @@ impl Model {
 fn llama4(width: usize, experts: usize) -> Model {
     let mut tensors = vec![Entry::new("tok_embeddings.weight", &[8 * width, width])];
     for index in 0..4 {
-        let attention = [
-            "attention.wq.weight",
-            "attention.wk.weight",
-            "attention.wv.weight",
-            "attention.wo.weight",
-        ];
-        let mut layer: Layer = attention.map(|name| (name, vec![width, width])).into();
+        let mut layer: Layer = LLAMA4_ATTENTION.map(|name| (name, vec![width, width])).into();
         if index % 2 == 0 {
-            let names =
-                ["feed_forward.w1.weight", "feed_forward.w3.weight", "feed_forward.w2.weight"];
-            layer.extend(gated(names, &[], 3 * width, width));
+            layer.extend(gated(LLAMA4_MLP, &[], 3 * width, width));
         } else {
-            layer.extend(gated(
-                ["moe.experts.w1", "moe.experts.w3", "moe.experts.w2"],
-                &[experts],
-                2 * width,
-                width,
-            ));
+            layer.extend(gated(LLAMA4_EXPERTS, &[experts], 2 * width, width));
             layer.push(("moe.router.gate.weight", vec![experts, width]));
-            let names = [
-                "moe.shared_experts.w1.weight",
-                "moe.shared_experts.w3.weight",
-                "moe.shared_experts.w2.weight",
-            ];
-            layer.extend(gated(names, &[], 2 * width, width));
+            layer.extend(gated(LLAMA4_SHARED, &[], 2 * width, width));
         }
         layer.extend([("attention_norm.weight", vec![width]), ("ffn_norm.weight", vec![width])]);
         tensors.extend(
@@ -114,21 +106,14 @@ fn deepseek_layer(index: usize) -> Layer {
 }
 
 fn attention(width: usize, query: usize, key: usize) -> Layer {
-    ATTENTION
-        .into_iter()
-        .zip([[query, width], [key, width], [key, width], [width, query]].map(Vec::from))
-        .collect()
+    let shapes = [[query, width], [key, width], [key, width], [width, query]];
+    ATTENTION.into_iter().zip(shapes.map(Vec::from)).collect()
 }
 
 /// The gate, up and down projections.
 fn gated(names: [&'static str; 3], batch: &[usize], hidden: usize, width: usize) -> Layer {
-    names
-        .into_iter()
-        .zip(
-            [[hidden, width], [hidden, width], [width, hidden]]
-                .map(|matrix| [batch, &matrix].concat()),
-        )
-        .collect()
+    let matrices = [[hidden, width], [hidden, width], [width, hidden]];
+    names.into_iter().zip(matrices.map(|matrix| [batch, &matrix].concat())).collect()
 }
 
 fn layers(count: usize, layer: impl Fn(usize) -> Layer) -> impl Iterator<Item = Entry> {

@@ -1,11 +1,9 @@
 //! A model as names and shapes, with no values.
 
-mod built_in;
-mod load;
-
 use crate::model::{MAX_TENSORS, matches};
 use crate::{DType, Error, Layout, Result, Route, Routing, Sharding};
 
+/// One tensor of a model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub name: String,
@@ -14,9 +12,9 @@ pub struct Entry {
     pub route: Route,
     /// Why it has that route.
     pub reason: &'static str,
-    /// Its group of options.
+    /// The index of its parameter group.
     pub group: usize,
-    /// In place of the layout's.
+    /// Overrides the sharding that a layout would give it.
     pub sharding: Option<Sharding>,
 }
 
@@ -55,7 +53,7 @@ pub struct Model {
 
 /// Where a layout puts one tensor.
 #[derive(Clone, Debug)]
-pub struct Placed {
+pub struct TensorPlace {
     pub stage: usize,
     pub sharding: Sharding,
 }
@@ -69,7 +67,7 @@ impl Model {
         self.tensors.iter().map(Entry::elements).sum()
     }
 
-    /// Routes every tensor anew, and checks it. An override that matches nothing is taken for a slip.
+    /// Routes and checks every tensor. An override that matches nothing is an error.
     pub fn routed(mut self, routing: &Routing) -> Result<Self> {
         let count = self.tensors.len();
         crate::options::require("model", count, count <= MAX_TENSORS, "of at most 2^20 tensors")?;
@@ -85,28 +83,28 @@ impl Model {
         Ok(self)
     }
 
+    fn map(&self, change: impl Fn(Entry) -> Entry) -> Self {
+        Self { tensors: self.tensors.iter().cloned().map(change).collect() }
+    }
+
     pub fn with_type(&self, dtype: DType) -> Self {
-        Self {
-            tensors: self.tensors.iter().map(|entry| Entry { dtype, ..entry.clone() }).collect(),
-        }
+        self.map(|entry| Entry { dtype, ..entry })
     }
 
-    /// Without any sharding given in place of a layout's.
+    /// The model without its sharding overrides.
     pub fn unsharded(&self) -> Self {
-        Self {
-            tensors: self
-                .tensors
-                .iter()
-                .map(|entry| Entry { sharding: None, ..entry.clone() })
-                .collect(),
-        }
+        self.map(|entry| Entry { sharding: None, ..entry })
     }
 
-    pub fn place(&self, layout: &Layout) -> Result<Vec<Placed>> {
+    pub fn has_stacks(&self) -> bool {
+        self.tensors.iter().any(|entry| entry.route.is_stack())
+    }
+
+    pub fn place(&self, layout: &Layout) -> Result<Vec<TensorPlace>> {
         let names: Vec<&str> = self.tensors.iter().map(|entry| entry.name.as_str()).collect();
         let place = |(entry, stage): (&Entry, usize)| {
             let by_layout = || layout.sharding(&entry.name, &entry.shape, &entry.route);
-            Ok(Placed { stage, sharding: entry.sharding.clone().map_or_else(by_layout, Ok)? })
+            Ok(TensorPlace { stage, sharding: entry.sharding.clone().map_or_else(by_layout, Ok)? })
         };
         self.tensors.iter().zip(layout.assign_stages(&names)).map(place).collect()
     }

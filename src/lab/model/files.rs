@@ -1,16 +1,17 @@
-//! Whole arrays in safetensors files. Writing one is whole or not at all.
+//! Whole arrays in safetensors files. Files are replaced atomically.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{TensorInfo, TensorView};
 use tempfile::NamedTempFile;
 
-use super::Array;
+use super::array::Array;
 use crate::checkpoint::tensor_file::stored_as;
-pub use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
 use crate::{DType, Error, Result};
+
+pub use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
 
 impl TensorFile {
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {
@@ -19,13 +20,8 @@ impl TensorFile {
 
     /// A tensor's type, if it is one that a kernel can read.
     pub fn float_type(&self, name: &str, info: &TensorInfo) -> Result<DType> {
-        let refuse = || {
-            Error::file(
-                &self.path,
-                format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype),
-            )
-        };
-        dtype_of(info.dtype).ok_or_else(refuse)
+        let reason = format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype);
+        dtype_of(info.dtype).ok_or_else(|| Error::file(&self.path, reason))
     }
 
     /// `None` if the file has no such tensor.
@@ -40,6 +36,14 @@ impl TensorFile {
         self.info(name).map(read).transpose()
     }
 
+    /// A safetensors file of this one's metadata and of the tensors that are not in `names`. `None`
+    /// if there is neither.
+    pub fn without(&self, names: &HashSet<&str>) -> Result<Option<Vec<u8>>> {
+        let has_more = self.header.metadata().is_some()
+            || self.tensors().iter().any(|(name, _)| !names.contains(name.as_str()));
+        has_more.then(|| serialize(&self.path, &[], Some(self), names)).transpose()
+    }
+
     fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>> {
         self.read(info.data_offsets.0..info.data_offsets.1)
     }
@@ -51,11 +55,11 @@ pub fn check_writable(path: &Path) -> Result<()> {
 }
 
 /// A file's bytes: the arrays, and the metadata and tensors of `base` that `left_out` does not name.
-pub fn serialize(
+fn serialize(
     path: &Path,
     arrays: &[(&str, &Array)],
     base: Option<&TensorFile>,
-    left_out: impl Fn(&str) -> bool,
+    left_out: &HashSet<&str>,
 ) -> Result<Vec<u8>> {
     let mut views = HashMap::new();
     let view = |dtype, shape: &[usize], bytes| {
@@ -66,7 +70,9 @@ pub fn serialize(
     }
     let mut kept = Vec::new();
     if let Some(base) = base {
-        for (name, info) in base.tensors().into_iter().filter(|(name, _)| !left_out(name)) {
+        for (name, info) in
+            base.tensors().into_iter().filter(|(name, _)| !left_out.contains(&**name))
+        {
             kept.push((name, info, base.bytes(info)?));
         }
     }
@@ -81,7 +87,7 @@ pub fn serialize(
 /// Writes the arrays, and with them the metadata and all other tensors of `base`, byte for byte.
 pub fn write(path: &Path, arrays: &[(&str, &Array)], base: Option<&TensorFile>) -> Result<()> {
     let names: HashSet<&str> = arrays.iter().map(|&(name, _)| name).collect();
-    write_bytes(path, &serialize(path, arrays, base, |name| names.contains(name))?)
+    write_bytes(path, &serialize(path, arrays, base, &names)?)
 }
 
 pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -97,7 +103,18 @@ pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     finish().map_err(|error| Error::file(path, format!("cannot be written: {error}")))
 }
 
-/// Also returns the file to replace, which for a link is the one that it points to.
+pub fn make_folder(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder)
+        .map_err(|error| Error::file(folder, format!("cannot be written: {error}")))
+}
+
+/// A folder's files with this extension.
+pub fn files_in(folder: &Path, extension: &str) -> std::io::Result<BTreeSet<PathBuf>> {
+    let paths = folder.read_dir()?.flatten().map(|entry| entry.path());
+    Ok(paths.filter(|path| path.extension().is_some_and(|end| end == extension)).collect())
+}
+
+/// A temporary file, and the file that it will replace, with symbolic links resolved.
 fn temporary_beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     // Renaming over a device such as /dev/null would replace it.
     if (path.exists() && !path.is_file()) || path.to_string_lossy().ends_with('/') {

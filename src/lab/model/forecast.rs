@@ -3,61 +3,76 @@
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::{Entry, Model};
+use super::description::{Entry, Model};
 use crate::backend::cuda::lowering::Lowering;
 use crate::backend::cuda::{self, card_of};
 use crate::device::host;
 use crate::kernel::{BatchShape, Card, Kit};
 use crate::plan::{self, Bank, Message, Plan, Request, Schedule, TensorSpec, Work};
 use crate::transport::Team;
-use crate::{Device, Layout, Ledger, Options, QkClip, Result, Settings};
+use crate::{Device, Layout, Ledger, Offload, Options, QkClip, Result, Settings};
 
+/// One rank's work, traffic and memory in one step.
 #[derive(Clone, Debug, Default, Serialize)]
-pub struct Totals {
+pub struct RankForecast {
     pub rank: usize,
     pub stage: usize,
     /// The matrices that it iterates.
     pub matrices: usize,
-    /// The operations in their products, counting half of a symmetric one.
+    /// The floating-point operations of their products. A symmetric product counts half.
     pub flops: f64,
     pub exchanges: usize,
     pub sent_bytes: usize,
     pub received_bytes: usize,
     pub weight_bytes: usize,
-    /// What the optimizer will say once it is built.
+    /// What `Optimizer::ledger` will return.
     pub ledger: Ledger,
 }
-
-/// Those of an H100 SXM.
-pub const H100_MULTIPROCESSORS: usize = 132;
 
 /// A model under a layout.
 #[derive(Clone, Copy)]
 pub struct Setup<'a> {
     pub model: &'a Model,
     pub layout: &'a Layout,
-    /// For each group.
+    /// One for each parameter group.
     pub options: &'a [Options],
     pub settings: &'a Settings,
 }
 
 impl Setup<'_> {
-    /// For every rank on the CPU, in a step where every tensor has a gradient.
-    pub fn totals(&self) -> Result<Vec<Totals>> {
+    /// A forecast for every rank on the CPU, of a step where every tensor has a gradient.
+    pub fn totals(&self) -> Result<Vec<RankForecast>> {
         self.totals_with(None, None)
     }
 
     /// The same on a device, which has launch tables if it is a GPU.
-    pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
+    pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
         self.totals_with(device.gpu().map(card_of), clip)
     }
 
     /// The same on a card that need not be here.
-    pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<Totals>> {
+    pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<RankForecast>> {
         self.totals_with(Some(Card { hopper: true, multiprocessors }), None)
     }
 
-    fn totals_with(&self, card: Option<Card>, clip: Option<&QkClip>) -> Result<Vec<Totals>> {
+    /// [`Self::totals_on_hopper`] for each mode of `Offload::ALL`.
+    pub fn totals_by_offload(&self, multiprocessors: usize) -> Result<[Vec<RankForecast>; 3]> {
+        let forecast = |offload| {
+            let settings = &Settings { offload, ..self.settings.clone() };
+            Setup { settings, ..*self }.totals_on_hopper(multiprocessors)
+        };
+        // `all` differs from `state` only if there are master weights.
+        let (state, masters) = (forecast(Offload::State)?, self.options[0].master_weights);
+        let all = if masters { forecast(Offload::All)? } else { state.clone() };
+        Ok([forecast(Offload::None)?, state, all])
+    }
+
+    /// Refuses a run that would not fit in host memory.
+    pub fn require_host_memory(&self, on_cpu: bool) -> Result<()> {
+        require_host_bytes(host_bytes(self.model, &self.totals()?, on_cpu), "")
+    }
+
+    fn totals_with(&self, card: Option<Card>, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
         let (size, kit) = (self.layout.stage_size(), Kit::load(self.settings)?);
         let lowering = card.map(|card| Lowering::new(card, &kit));
         let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());
@@ -71,8 +86,12 @@ impl Setup<'_> {
                 })?;
                 let ledger = Ledger::of_workspace(plan.workspace_bytes, tables + record_bytes)
                     .with_state(Bank::ALL.map(|bank| state.bytes(bank)));
-                let mut totals =
-                    Totals { rank: stage * size + rank, stage, ledger, ..Totals::of(&plan) };
+                let mut totals = RankForecast {
+                    rank: stage * size + rank,
+                    stage,
+                    ledger,
+                    ..RankForecast::of(&plan)
+                };
                 for (entry, spec) in tensors {
                     let elements: usize =
                         spec.sharding.block(&entry.shape, rank)?.shape().iter().product();
@@ -150,7 +169,7 @@ impl Setup<'_> {
     }
 }
 
-impl Totals {
+impl RankForecast {
     fn of(plan: &Plan) -> Self {
         let mut totals = Self::default();
         let bytes = |messages: &[Message]| {
@@ -181,15 +200,12 @@ impl Totals {
 
 /// The host memory that a run needs at its peak, roughly: every rank's tensors and the copies that
 /// are read back, and the whole tensors that they are compared with or assembled into.
-pub fn host_bytes(model: &Model, ranks: &[Totals], on_cpu: bool) -> usize {
-    let of_rank = |rank: &Totals| {
+pub fn host_bytes(model: &Model, ranks: &[RankForecast], on_cpu: bool) -> usize {
+    let of_rank = |rank: &RankForecast| {
         let held = rank.weight_bytes + rank.ledger.state_bytes + rank.ledger.pinned_bytes;
         // The CPU backend widens a batch to f32 as it works on it.
-        held + if on_cpu {
-            held + rank.weight_bytes + 3 * rank.ledger.workspace_bytes()
-        } else {
-            rank.ledger.pinned_bytes
-        }
+        let on_cpu_bytes = held + rank.weight_bytes + 3 * rank.ledger.workspace_bytes();
+        held + if on_cpu { on_cpu_bytes } else { rank.ledger.pinned_bytes }
     };
     let largest = model.tensors.iter().map(Entry::elements).max().unwrap_or(0);
     ranks.iter().map(of_rank).sum::<usize>()

@@ -8,8 +8,9 @@ use safetensors::Dtype;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::{Entry, Model};
-use crate::lab::files::TensorFile;
+use super::description::{Entry, Model};
+use super::files::files_in;
+use crate::lab::model::files::TensorFile;
 use crate::model::checked_len;
 use crate::text::read_json;
 use crate::{DType, Error, Result};
@@ -58,20 +59,10 @@ fn shards(folder: &Path) -> Result<BTreeSet<PathBuf>> {
         weight_map: BTreeMap<String, String>,
     }
     if folder.join(INDEX).exists() {
-        return Ok(read_json::<Index>(&folder.join(INDEX))?
-            .weight_map
-            .values()
-            .map(|file| folder.join(file))
-            .collect());
+        let index: Index = read_json(&folder.join(INDEX))?;
+        return Ok(index.weight_map.values().map(|file| folder.join(file)).collect());
     }
-    let files = folder
-        .read_dir()
-        .map_err(|error| Error::file(folder, error))?
-        .flatten()
-        .map(|entry| entry.path());
-    Ok(files
-        .filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"))
-        .collect())
+    files_in(folder, "safetensors").map_err(|error| Error::file(folder, error))
 }
 
 /// Integer tensors are buffers, not parameters. Floats narrower than f32 are trained as bf16.

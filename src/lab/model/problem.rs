@@ -1,13 +1,16 @@
-//! A whole run as whole tensors: weights, and each step's gradients and options.
+//! The inputs of a run, as whole tensors: the weights, and each step's gradients and options.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::{TensorFile, dtype_of};
-use super::{Array, Entry, Model, Stored};
+use super::array::Array;
+use super::description::{Entry, Model};
+use super::forecast::Setup;
+use super::saved::SavedModel;
+use crate::lab::model::files::{TensorFile, dtype_of};
 use crate::random::mix;
-use crate::{DType, Error, Offload, Options, QkClip, Result, Routing};
+use crate::{DType, Error, Layout, Offload, Options, QkClip, Result, Routing, Settings};
 
 /// Gives a tensor's weight for `None`, and its gradient, if it has one, for a step.
 type Values = Arc<dyn Fn(Option<usize>, &Entry) -> Result<Option<Array>> + Send + Sync>;
@@ -19,11 +22,13 @@ pub struct Problem {
     pub clip: Option<QkClip>,
     /// The checkpoint that the weights and state start from.
     pub resume: Option<PathBuf>,
+    /// Whether that checkpoint is marked as inexact.
+    pub resumes_inexact: bool,
     /// Where to save after the last step, with the bytes of any extra file.
     pub save: Option<(PathBuf, Option<Arc<[u8]>>)>,
-    /// For each group, if there are no steps.
+    /// Each group's options, for a problem with no steps.
     idle_options: Vec<Options>,
-    /// The number that `values` knows the first step by.
+    /// The step number that is passed to `values` for the first step.
     first_step: usize,
     /// Values are made or read when they are wanted, so only one step's are held at a time.
     values: Values,
@@ -33,8 +38,9 @@ pub struct Problem {
 pub struct Step {
     /// For each group.
     pub options: Vec<Options>,
+    /// For QK-clip: each layer's largest logit of each head.
     pub logits: Option<Vec<Vec<f32>>>,
-    /// The mode to switch to first.
+    /// An offload mode to switch to before the step.
     pub offload: Option<Offload>,
 }
 
@@ -88,33 +94,29 @@ impl Problem {
         Ok(Self::new(Model { tensors }.routed(routing)?, options, steps, Arc::new(values)))
     }
 
-    /// Goes on from a checkpoint, with one step for each gradient file.
-    pub fn resumed(stored: &Stored, gradients: &[PathBuf]) -> Result<Self> {
-        let shapes: HashMap<&str, &[usize]> = stored
-            .model
-            .tensors
-            .iter()
-            .map(|entry| (entry.name.as_str(), &entry.shape[..]))
-            .collect();
-        let gradients =
-            open_gradients(gradients, &stored.folder, |name| shapes.get(name).copied())?;
+    /// Resumes from a checkpoint, with one step for each gradient file.
+    pub fn resumed(saved: &SavedModel, gradients: &[PathBuf]) -> Result<Self> {
+        let entries = saved.model.tensors.iter();
+        let shapes: HashMap<_, _> = entries.map(|entry| (&*entry.name, &*entry.shape)).collect();
+        let gradients = open_gradients(gradients, &saved.folder, |name| shapes.get(name).copied())?;
         let steps = gradients.len();
         let values = move |step: Option<usize>, entry: &Entry| {
             step.map_or(Ok(None), |step| gradients[step].array(&entry.name))
         };
-        Ok(Self::new(stored.model.clone(), &Options::default(), steps, Arc::new(values))
-            .after(stored))
+        Ok(Self::new(saved.model.clone(), &Options::default(), steps, Arc::new(values))
+            .starting_from(saved))
     }
 
-    /// Goes on from a checkpoint, with the random gradients that an unbroken run would have had next.
-    pub fn resumed_at_random(stored: &Stored, steps: usize, seed: u64) -> Self {
-        let random = Self::random(stored.model.clone(), &Options::default(), steps, seed);
-        Self { first_step: stored.steps, ..random.after(stored) }
+    /// Resumes from a checkpoint, with the random gradients that an unbroken run would have had next.
+    pub fn resumed_at_random(saved: &SavedModel, steps: usize, seed: u64) -> Self {
+        let random = Self::random(saved.model.clone(), &Options::default(), steps, seed);
+        Self { first_step: saved.steps, ..random.starting_from(saved) }
     }
 
-    fn after(mut self, stored: &Stored) -> Self {
-        self.steps.iter_mut().for_each(|step| step.options = stored.options.clone());
-        Self { resume: Some(stored.folder.clone()), idle_options: stored.options.clone(), ..self }
+    fn starting_from(mut self, saved: &SavedModel) -> Self {
+        self.steps.iter_mut().for_each(|step| step.options = saved.options.clone());
+        (self.resume, self.resumes_inexact) = (Some(saved.folder.clone()), saved.inexact);
+        Self { idle_options: saved.options.clone(), ..self }
     }
 
     fn new(model: Model, options: &Options, steps: usize, values: Values) -> Self {
@@ -126,6 +128,7 @@ impl Problem {
             steps,
             clip: None,
             resume: None,
+            resumes_inexact: false,
             save: None,
             idle_options,
             first_step: 0,
@@ -135,15 +138,19 @@ impl Problem {
 
     /// The steps before this one, which end with a save, and the rest, which resume from it.
     pub fn split(&self, step: usize, folder: &Path) -> [Self; 2] {
-        let part = |steps: &[Step]| Self {
+        let with_steps = |steps: &[Step]| Self {
             steps: steps.into(),
             idle_options: self.options().into(),
             ..self.clone()
         };
         let (before, after) = self.steps.split_at(step);
         [
-            Self { save: Some((folder.into(), None)), ..part(before) },
-            Self { resume: Some(folder.into()), first_step: self.first_step + step, ..part(after) },
+            Self { save: Some((folder.into(), None)), ..with_steps(before) },
+            Self {
+                resume: Some(folder.into()),
+                first_step: self.first_step + step,
+                ..with_steps(after)
+            },
         ]
     }
 
@@ -162,7 +169,7 @@ impl Problem {
         Self { values: Arc::new(values), ..self }
     }
 
-    /// Zeros, if a checkpoint will overwrite it.
+    /// The starting weight, or zeros if a checkpoint will overwrite it.
     pub fn weight(&self, entry: &Entry) -> Result<Array> {
         if self.resume.is_some() {
             return Ok(Array::zeros(entry.dtype, &entry.shape));
@@ -172,6 +179,11 @@ impl Problem {
 
     pub fn gradient(&self, step: usize, entry: &Entry) -> Result<Option<Array>> {
         (self.values)(Some(self.first_step + step), entry)
+    }
+
+    /// This problem under a layout, for forecasts.
+    pub fn setup<'a>(&'a self, layout: &'a Layout, settings: &'a Settings) -> Setup<'a> {
+        Setup { model: &self.model, layout, options: self.options(), settings }
     }
 
     /// Each group's options at the start.
@@ -189,20 +201,13 @@ fn open_gradients<'a>(
     let open = |path: &PathBuf| {
         let (file, source) = (TensorFile::open(path)?, source.display());
         for (name, gradient) in file.tensors() {
-            let fault = match shape_of(&name) {
-                None => format!("tensor {name} is not in {source}"),
-                Some(shape) if shape != gradient.shape => {
-                    format!(
-                        "tensor {name} has shape {:?}, but {shape:?} in {source}",
-                        gradient.shape
-                    )
-                }
-                Some(_) => {
-                    file.float_type(&name, gradient)?;
-                    continue;
-                }
-            };
-            return Err(Error::file(path, fault));
+            let found = &gradient.shape;
+            let refuse = |fault: String| Err(Error::file(path, format!("tensor {name} {fault}")));
+            match shape_of(&name) {
+                Some(shape) if shape == found => file.float_type(&name, gradient),
+                Some(shape) => refuse(format!("has shape {found:?}, but {shape:?} in {source}")),
+                None => refuse(format!("is not in {source}")),
+            }?;
         }
         Ok(file)
     };

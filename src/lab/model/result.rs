@@ -1,69 +1,81 @@
-//! What a run leaves behind, and how two runs differ.
+//! The weights and state after a run, and the comparison of two runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use ndarray::ArrayView1;
 use orthostep_oracle::{Difference, compare};
 use serde::{Deserialize, Serialize};
 
-use super::{Array, Model, Problem};
+use super::array::Array;
+use super::description::{Entry, Model};
+use super::problem::Problem;
 use crate::transport::Registration;
 use crate::{Block, Error, Layout, Ledger, Result, digest};
 
+const MASTER: &str = "master";
+
 /// One rank's blocks after a run, or the whole tensors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Ending {
+pub struct RunResult {
     /// By name.
     pub tensors: BTreeMap<String, TensorState>,
     /// For each step, the tensor that made the guard skip it.
     pub skipped: Vec<Option<String>>,
     pub product_kernels: Vec<String>,
-    /// A rank's, as it was built.
+    /// The rank's memory, just after its optimizer was built.
     pub ledger: Ledger,
-    /// Of the exchange buffers.
+    /// How the exchange buffers were registered with NCCL.
     pub registration: Option<Registration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TensorState {
     pub weight: Array,
-    pub master: Option<Array>,
-    pub momentum: Array,
-    pub variance: Option<Array>,
+    /// The optimizer's buffers, under their names in a checkpoint.
+    pub buffers: BTreeMap<String, Array>,
     pub steps: u64,
 }
 
 impl TensorState {
-    /// State comes first: it is computed first, so a fault there explains one in the weight.
-    fn arrays(&self) -> [(&'static str, Option<&Array>); 4] {
-        [
-            ("momentum", Some(&self.momentum)),
-            ("variance", self.variance.as_ref()),
-            ("master", self.master.as_ref()),
-            ("weight", Some(&self.weight)),
-        ]
+    /// The f32 copy of a bf16 weight.
+    pub fn master(&self) -> Option<&Array> {
+        self.buffers.get(MASTER)
     }
 
-    fn arrays_mut(&mut self) -> [Option<&mut Array>; 4] {
-        [
-            Some(&mut self.momentum),
-            self.variance.as_mut(),
-            self.master.as_mut(),
-            Some(&mut self.weight),
-        ]
+    /// The buffers that the update rule keeps: all but the master copy.
+    fn rule_buffers(&self) -> impl Iterator<Item = (&str, &Array)> {
+        let all = self.buffers.iter().map(|(name, array)| (name.as_str(), array));
+        all.filter(|&(name, _)| name != MASTER)
+    }
+
+    /// The first array that differs, with both versions of it. The rule's buffers come first,
+    /// because a fault in one of them explains a fault in the weight.
+    fn first_difference<'a>(
+        &'a self,
+        other: &'a Self,
+    ) -> Option<(&'a str, [Option<&'a Array>; 2])> {
+        let names = self.rule_buffers().chain(other.rule_buffers()).map(|(name, _)| name);
+        let pair = |name| (name, [self.buffers.get(name), other.buffers.get(name)]);
+        let weights = ("weight", [Some(&self.weight), Some(&other.weight)]);
+        names.chain([MASTER]).map(pair).chain([weights]).find(|(_, [a, b])| a != b)
     }
 
     fn map(&self, change: impl Fn(&Array) -> Array) -> Self {
-        let [master, variance] =
-            [&self.master, &self.variance].map(|array| array.as_ref().map(&change));
-        Self {
-            weight: change(&self.weight),
-            master,
-            momentum: change(&self.momentum),
-            variance,
-            steps: self.steps,
-        }
+        let buffers = self.buffers.iter().map(|(name, array)| (name.clone(), change(array)));
+        Self { weight: change(&self.weight), buffers: buffers.collect(), steps: self.steps }
+    }
+
+    /// Digests are published, so this layout is fixed: the rule's buffers in order of name, padded
+    /// with empty ones to at least two, then the master copy or an empty one, and then the weight.
+    fn digest(&self, name: &str) -> String {
+        let mut arrays: Vec<_> = self.rule_buffers().map(|(_, array)| Some(array)).collect();
+        arrays.resize(arrays.len().max(2), None);
+        arrays.extend([self.master(), Some(&self.weight)]);
+        let steps = self.steps.to_le_bytes();
+        let mut fields = vec![name.as_bytes(), &steps];
+        fields.extend(arrays.iter().map(|array| array.map_or(&[][..], |array| &array.bytes)));
+        digest(&fields)
     }
 }
 
@@ -72,8 +84,9 @@ impl TensorState {
 pub struct Mismatch {
     pub rank: usize,
     pub tensor: String,
-    /// `weight`, `momentum` and so on.
-    pub part: &'static str,
+    /// A buffer's name, `weight` or `steps`.
+    #[serde(rename = "part")]
+    pub buffer: String,
     /// In the whole tensor.
     pub coordinate: Vec<usize>,
     pub detail: String,
@@ -81,53 +94,46 @@ pub struct Mismatch {
 
 impl fmt::Display for Mismatch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} of {} on rank {}: {}", self.part, self.tensor, self.rank, self.detail)
+        write!(f, "{} of {} on rank {}: {}", self.buffer, self.tensor, self.rank, self.detail)
     }
 }
 
-/// Every rank's block of every tensor, as (name, rank, block), tensor by tensor.
-fn blocks<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<(&'a super::Entry, usize, Block)>> {
+/// Every rank's block of every tensor, as (tensor, rank, block), tensor by tensor.
+fn blocks<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<(&'a Entry, usize, Block)>> {
     let mut all = Vec::new();
     for (entry, placed) in model.tensors.iter().zip(model.place(layout)?) {
+        let first_rank = placed.stage * layout.stage_size();
         for rank in 0..layout.stage_size() {
-            all.push((
-                entry,
-                placed.stage * layout.stage_size() + rank,
-                placed.sharding.block(&entry.shape, rank)?,
-            ));
+            all.push((entry, first_rank + rank, placed.sharding.block(&entry.shape, rank)?));
         }
     }
     Ok(all)
 }
 
-impl Ending {
-    pub(super) fn get(&self, name: &str) -> Result<&TensorState> {
+impl RunResult {
+    pub fn get(&self, name: &str) -> Result<&TensorState> {
         self.tensors.get(name).ok_or_else(|| Error::tensor(name, "a rank did not report it"))
     }
 
     /// Puts the ranks' blocks together.
     pub fn assemble(ranks: &[Self], model: &Model, layout: &Layout) -> Result<Self> {
+        let kernels: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.product_kernels).collect();
         let mut whole = Self {
             skipped: ranks[0].skipped.clone(),
-            product_kernels: Self::product_kernels(ranks),
+            product_kernels: kernels.into_iter().cloned().collect(),
             registration: ranks.iter().filter_map(|rank| rank.registration).max(),
             ..Self::default()
         };
         for (entry, rank, block) in blocks(model, layout)? {
-            let part = ranks[rank].get(&entry.name)?;
-            let zeros = || part.map(|array| Array::zeros(array.dtype, &entry.shape));
-            let arrays = whole.tensors.entry(entry.name.clone()).or_insert_with(zeros).arrays_mut();
-            for (array, (_, part)) in arrays.into_iter().zip(part.arrays()) {
-                array.zip(part).into_iter().for_each(|(array, part)| array.set_block(&block, part));
+            let shard = ranks[rank].get(&entry.name)?;
+            let zeros = || shard.map(|array| Array::zeros(array.dtype, &entry.shape));
+            let state = whole.tensors.entry(entry.name.clone()).or_insert_with(zeros);
+            state.weight.set_block(&block, &shard.weight);
+            for (name, array) in &mut state.buffers {
+                shard.buffers.get(name).inspect(|shard| array.set_block(&block, shard));
             }
         }
         Ok(whole)
-    }
-
-    /// Those that any rank ran.
-    pub fn product_kernels(ranks: &[Self]) -> Vec<String> {
-        let all = ranks.iter().flat_map(|rank| rank.product_kernels.iter().cloned());
-        all.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 
     /// Compares every rank's weights and state, bit for bit, with these whole tensors.
@@ -137,47 +143,31 @@ impl Ending {
         model: &Model,
         layout: &Layout,
     ) -> Result<Option<Mismatch>> {
-        let skips = |ending: &Self| ending.skipped.iter().map(Option::is_some).collect::<Vec<_>>();
+        let skips = |run: &Self| run.skipped.iter().map(Option::is_some).collect::<Vec<_>>();
         for (entry, rank, block) in blocks(model, layout)? {
-            let (expected, found) = (
-                self.get(&entry.name)?.map(|array| array.block(&block)),
-                ranks[rank].get(&entry.name)?,
-            );
-            let mismatch = |part, (coordinate, detail)| Mismatch {
-                rank,
-                tensor: entry.name.clone(),
-                part,
-                coordinate,
-                detail,
+            let (tensor, run) = (entry.name.clone(), &ranks[rank]);
+            let expected = self.get(&tensor)?.map(|array| array.block(&block));
+            let found = run.get(&tensor)?;
+            let (buffer, (coordinate, detail)) = match expected.first_difference(found) {
+                _ if (expected.steps, skips(self)) != (found.steps, skips(run)) => {
+                    let expected = format!("{} with skips {:?}", expected.steps, self.skipped);
+                    let found = format!("{} with skips {:?}", found.steps, run.skipped);
+                    ("steps", (Vec::new(), format!("expected {expected}, found {found}")))
+                }
+                Some((buffer, arrays)) => (buffer, locate(arrays, &block, &entry.shape)),
+                None => continue,
             };
-            if (expected.steps, skips(self)) != (found.steps, skips(&ranks[rank])) {
-                let describe = |state: &TensorState, run: &Self| {
-                    format!("{} with skips {:?}", state.steps, run.skipped)
-                };
-                let detail = format!(
-                    "expected {}, found {}",
-                    describe(&expected, self),
-                    describe(found, &ranks[rank])
-                );
-                return Ok(Some(mismatch("steps", (Vec::new(), detail))));
-            }
-            let mut pairs = expected.arrays().into_iter().zip(found.arrays());
-            if let Some(((part, expected), (_, found))) =
-                pairs.find(|(expected, found)| expected != found)
-            {
-                return Ok(Some(mismatch(part, locate(expected, found, &block, &entry.shape))));
-            }
+            return Ok(Some(Mismatch { rank, tensor, buffer: buffer.into(), coordinate, detail }));
         }
         Ok(None)
     }
 
     /// Fails if a weight that started finite, and has taken a step, is no longer so.
     pub fn check_finite(&self, problem: &Problem) -> Result<()> {
-        let finite = |array: &Array| array.values().iter().all(|value| value.is_finite());
         for entry in &problem.model.tensors {
             let stepped = self.tensors.get(&entry.name).filter(|state| state.steps > 0);
-            if stepped.is_some_and(|state| !finite(&state.weight))
-                && finite(&problem.weight(entry)?)
+            if stepped.is_some_and(|state| !state.weight.is_finite())
+                && problem.weight(entry)?.is_finite()
             {
                 let reason =
                     "its weight diverged; use other coefficients, more restarts or a lower rate";
@@ -187,29 +177,18 @@ impl Ending {
         Ok(())
     }
 
-    /// Of the weight and state of every tensor that has taken a step.
+    /// A digest of the weight and state of every tensor that has taken a step.
     pub fn digest(&self) -> String {
-        let of_tensor = |(name, state): (&String, &TensorState)| {
-            let steps = state.steps.to_le_bytes();
-            let arrays =
-                state.arrays().map(|(_, array)| array.map_or(&[][..], |array| &array.bytes));
-            digest(&[&[name.as_bytes(), &steps][..], &arrays].concat())
-        };
         let stepped = self.tensors.iter().filter(|(_, state)| state.steps > 0);
-        digest(&[stepped.map(of_tensor).collect::<String>().as_bytes()])[..32].into()
+        let digests: String = stepped.map(|(name, state)| state.digest(name)).collect();
+        digest(&[digests.as_bytes()])[..32].into()
     }
 }
 
 /// The first differing element's coordinate in the whole tensor, and a description.
-fn locate(
-    expected: Option<&Array>,
-    found: Option<&Array>,
-    block: &Block,
-    shape: &[usize],
-) -> (Vec<usize>, String) {
-    let [expected_values, found_values] =
-        [expected, found].map(|array| array.map_or(Vec::new(), Array::values));
-    match compare(ArrayView1::from(&expected_values), ArrayView1::from(&found_values)) {
+fn locate(arrays: [Option<&Array>; 2], block: &Block, shape: &[usize]) -> (Vec<usize>, String) {
+    let [expected, found] = arrays.map(|array| array.map_or(Vec::new(), Array::values));
+    match compare(ArrayView1::from(&expected), ArrayView1::from(&found)) {
         Some(Difference::Values { count, first, expected, found }) if first[0] < block.len() => {
             let index = block.whole_index(shape, first[0]);
             let along =
@@ -220,7 +199,7 @@ fn locate(
         Some(Difference::Values { .. }) => (Vec::new(), "its padding was written".into()),
         _ => {
             let [expected, found] =
-                [expected, found].map(|array| array.map(|array| (array.dtype, &array.shape)));
+                arrays.map(|array| array.map(|array| (array.dtype, &array.shape)));
             (Vec::new(), format!("expected {expected:?}, found {found:?}"))
         }
     }

@@ -1,61 +1,64 @@
-//! Checkpoints as the command and the oracle see them: a model with its options, or whole tensors.
+//! The model and the options that a checkpoint's manifest describes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use super::{Array, Ending, Entry, Model, Problem, TensorState, World};
+use super::description::{Entry, Model};
 use crate::checkpoint::folder::Draft;
 use crate::checkpoint::manifest::{Manifest, SavedTensor};
-use crate::checkpoint::{self, Held, Ranks};
-use crate::plan::TensorSpec;
-use crate::transport::Team;
-use crate::{Device, Error, Options, Result, Settings, Sharding, State};
+use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
+use crate::model::matches;
+use crate::{DType, Error, Options, Result, Routing};
 
-/// What a checkpoint's manifest says.
-pub struct Stored {
+pub struct SavedModel {
     pub folder: PathBuf,
     pub model: Model,
     /// For each group.
     pub options: Vec<Options>,
-    /// The most that any tensor has taken.
+    /// The largest step count of any tensor.
     pub steps: usize,
     /// The file of tensors that no step touches.
     pub extra: Option<PathBuf>,
+    /// Whether any step was taken with `--inexact` kernels.
+    pub inexact: bool,
 }
 
-impl Stored {
+impl SavedModel {
     pub fn open(folder: &Path) -> Result<Self> {
         let (manifest, _) = Manifest::read(folder)?;
         let entry = |saved: &SavedTensor| {
-            let (route, entry) = (saved.route.parse()?, Entry::new(&saved.name, &saved.shape));
-            Ok(Entry {
-                dtype: saved.weight,
-                route,
-                reason: "it was saved so",
-                group: saved.options,
-                ..entry
-            })
+            let mut entry = Entry::new(&saved.name, &saved.shape);
+            (entry.route, entry.reason) = (saved.route.parse()?, "it was saved so");
+            Ok(Entry { dtype: saved.weight, group: saved.options, ..entry })
         };
-        let extra = manifest
-            .extra
-            .as_ref()
-            .map(|file| file.verify(folder).map(|()| folder.join(&file.name)));
+        let options = manifest.options.iter().map(|saved| saved.to_options());
+        manifest.extra.iter().try_for_each(|file| file.verify(folder))?;
         Ok(Self {
             folder: folder.into(),
             model: Model { tensors: manifest.tensors.iter().map(entry).collect::<Result<_>>()? },
-            options: manifest
-                .options
-                .iter()
-                .map(|saved| saved.to_options())
-                .collect::<Result<_>>()?,
+            options: options.collect::<Result<_>>()?,
             steps: manifest.tensors.iter().map(|saved| saved.steps as usize).max().unwrap_or(0),
-            extra: extra.transpose()?,
+            extra: manifest.extra.as_ref().map(|file| folder.join(&file.name)),
+            inexact: manifest.inexact,
         })
     }
 
-    pub fn is_inexact(folder: &Path) -> Result<bool> {
-        Manifest::read(folder).map(|(manifest, _)| manifest.inexact)
+    /// Applies route overrides. Loading then refuses any that differs from the saved route.
+    pub fn override_routes(&mut self, routing: &Routing) {
+        for entry in &mut self.model.tensors {
+            if routing.overrides.iter().any(|(pattern, _)| matches(pattern, &entry.name)) {
+                entry.route = routing.route(&entry.name, &entry.shape).0;
+            }
+        }
+    }
+
+    /// Fails unless the file's f32 and bf16 tensors have the saved names and shapes.
+    pub fn check_weights_file(&self, path: &Path) -> Result<()> {
+        let file = TensorFile::open(path)?;
+        let mut floats = file.tensors();
+        floats.retain(|(_, info)| matches!(dtype_of(info.dtype), Some(DType::F32 | DType::Bf16)));
+        let tensors = floats.iter().map(|(name, info)| Entry::new(name, &info.shape)).collect();
+        self.check_is_of(&Model { tensors }, &path.display().to_string())
     }
 
     /// Fails now if a checkpoint could not be saved there later.
@@ -79,41 +82,4 @@ impl Stored {
         );
         Err(Error::file(&self.folder, reason))
     }
-}
-
-/// The whole tensors that a resumed problem starts from.
-pub(super) fn read_whole(problem: &Problem) -> Result<BTreeMap<String, TensorState>> {
-    let [mut idle, _] = problem.split(0, Path::new(""));
-    (idle.save, idle.model) = (None, problem.model.unsharded());
-    let world = World::local(&Device::cpu(), Duration::MAX);
-    Ok(world.run(&idle, &"single".parse()?, &Settings::default())?.remove(0).tensors)
-}
-
-/// Saves the whole tensors that a problem ended with, if it asks for that.
-pub(super) fn write_whole(problem: &Problem, ending: &Ending) -> Result<()> {
-    let Some((folder, extra)) = &problem.save else { return Ok(()) };
-    let (device, mut tensors) = (Device::cpu(), Vec::new());
-    let options = problem.steps.last().map_or(problem.options(), |step| &step.options);
-    for Entry { name, shape, dtype, route, group, .. } in &problem.model.tensors {
-        let (arrays, options) = (ending.get(name)?, &options[*group]);
-        let spec =
-            TensorSpec::new(name, shape, *dtype, route.clone(), Sharding::replicated(1)?, options);
-        let upload = |array: &Array| array.upload(&device);
-        let [variance, master] =
-            [&arrays.variance, &arrays.master].map(|array| array.as_ref().map(upload).transpose());
-        let state = State {
-            momentum: upload(&arrays.momentum)?,
-            variance: variance?,
-            master: master?,
-            steps: arrays.steps,
-        };
-        tensors.push((spec, options, upload(&arrays.weight)?, state));
-    }
-    let held: Vec<Held> = tensors
-        .iter()
-        .map(|(spec, options, weight, state)| Held { spec, options, weight, state })
-        .collect();
-    let team = Team::new(&device, None)?;
-    let inexact = problem.resume.as_deref().map_or(Ok(false), Stored::is_inexact)?;
-    checkpoint::save(folder, &held, extra.as_deref(), inexact, Ranks { own: &team, all: &team })
 }

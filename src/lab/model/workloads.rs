@@ -5,8 +5,10 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::Shape;
 use crate::{Error, Result, Route};
+
+/// The shape of a batch: matrices, rows, columns.
+pub type Shape = [usize; 3];
 
 /// Each map keeps the file's order.
 #[derive(Default, Deserialize)]
@@ -40,12 +42,8 @@ impl Workloads {
             Some(&[rows, columns]) => [1, rows, columns],
             Some(&[count, rows, columns]) => [count, rows, columns],
             _ => {
-                let names: Vec<&str> = self
-                    .orthogonalize
-                    .keys()
-                    .chain(self.others.keys())
-                    .map(String::as_str)
-                    .collect();
+                let names = self.orthogonalize.keys().chain(self.others.keys());
+                let names: Vec<&str> = names.map(String::as_str).collect();
                 let reason = format!(
                     "'{name}' is neither a shape such as 16x1024x4096 nor one of {}",
                     names.join(", ")

@@ -1,10 +1,12 @@
 //! The sweep's table.
 
-use crate::lab::{Entry, Model, Problem};
+use crate::lab::launch::RankConfig;
+use crate::lab::model::{Entry, Model, Problem};
 use crate::model::parts;
 use crate::random::mix;
 use crate::{
-    Attention, DType, Heads, Layout, Mode, Offload, Options, QkClip, Result, Settings, Sharding,
+    Attention, DType, Error, Heads, Layout, Mode, Offload, Options, QkClip, Result, Settings,
+    Sharding,
 };
 
 /// A way of making a problem from the sweep's model. Each has one right answer for all layouts.
@@ -23,21 +25,22 @@ pub enum Variation {
 
 /// How a row is run, apart from the sweep's own settings.
 #[derive(Clone, Copy)]
-enum Twist {
-    Usual,
+enum Execution {
+    Unchanged,
     /// A chunk size and a warm-up.
     Chunks(usize, usize),
-    Owners(Mode),
+    WithMode(Mode),
     Offloaded(Offload),
+    /// The offload mode changes before each step.
     Switched,
     ResumedFrom(&'static str),
 }
 
-/// A name, a variation, a twist, and the layouts.
-type Row = (&'static str, Variation, Twist, &'static [&'static str]);
+/// A name, a variation, an execution, and the layouts.
+type Row = (&'static str, Variation, Execution, &'static [&'static str]);
 
 const TABLE: [Row; 17] = {
-    use Twist::*;
+    use Execution::*;
     use Variation::*;
     const EXPERTS: &[&str] =
         &["dp8", "fsdp8", "hsdp2x4", "fsdp8_ep8", "fsdp8_ep2", "fsdp8_ep4", "hsdp_ep2"];
@@ -45,16 +48,16 @@ const TABLE: [Row; 17] = {
         &["single", "fsdp3", "fsdp7", "fsdp4_tp2", "hsdp2x2_tp2", "zero3", "zero8"];
     [
         ("experts", Plain, Chunks(2, 5), EXPERTS),
-        ("2-experts", TwoExperts, Usual, &["fsdp8_ep2", "hsdp_ep2"]),
+        ("2-experts", TwoExperts, Unchanged, &["fsdp8_ep2", "hsdp_ep2"]),
         ("uneven", Uneven, Chunks(1, 0), &["fsdp8"]),
-        ("stages", Plain, Usual, &["pp2_hsdp2x2"]),
-        ("more", Plain, Usual, MORE),
-        ("per-replica", Plain, Owners(Mode::PerReplica), &["hsdp2x4"]),
-        ("all-gather", Plain, Owners(Mode::AllGather), &["fsdp8_ep2"]),
-        ("qk-clip", ClipGrouped, Usual, &["fsdp3", "fsdp4_tp2"]),
-        ("qk-clip-latent", ClipLatent, Usual, &["zero7"]),
-        ("bf16", Bf16, Usual, &["fsdp8"]),
-        ("bf16-masters", Bf16WithMasters, Usual, &["hsdp2x4"]),
+        ("stages", Plain, Unchanged, &["pp2_hsdp2x2"]),
+        ("more", Plain, Unchanged, MORE),
+        ("per-replica", Plain, WithMode(Mode::PerReplica), &["hsdp2x4"]),
+        ("all-gather", Plain, WithMode(Mode::AllGather), &["fsdp8_ep2"]),
+        ("qk-clip", ClipGrouped, Unchanged, &["fsdp3", "fsdp4_tp2"]),
+        ("qk-clip-latent", ClipLatent, Unchanged, &["zero7"]),
+        ("bf16", Bf16, Unchanged, &["fsdp8"]),
+        ("bf16-masters", Bf16WithMasters, Unchanged, &["hsdp2x4"]),
         ("offload-all", Bf16WithMasters, Offloaded(Offload::All), &["fsdp4_tp2", "zero3"]),
         ("offload-switched", Bf16WithMasters, Switched, &["hsdp2x4"]),
         ("resume-offloaded", Bf16WithMasters, ResumedFrom("hsdp2x4"), &["fsdp3"]),
@@ -82,6 +85,30 @@ impl Case {
     pub fn world_size(&self) -> usize {
         self.resumed_from.iter().map(Layout::world_size).fold(self.layout.world_size(), usize::max)
     }
+
+    /// Keeps the cases that `wanted` names, in full or by row. An empty list keeps all.
+    pub fn select(cases: &mut Vec<Self>, wanted: &[String]) -> Result<()> {
+        let picks = |wanted: &String, case: &Self| {
+            case.name == *wanted || case.name.starts_with(&format!("{wanted}/"))
+        };
+        if let Some(unknown) = wanted.iter().find(|one| !cases.iter().any(|case| picks(one, case)))
+        {
+            let names = Vec::from_iter(cases.iter().map(|case| case.name.as_str())).join(", ");
+            return Err(Error::option("cases", format!("'{unknown}' is not among {names}")));
+        }
+        cases.retain(|case| wanted.is_empty() || wanted.iter().any(|one| picks(one, case)));
+        Ok(())
+    }
+
+    /// Why the ranks that a launcher started cannot run this case, if they cannot.
+    pub(crate) fn obstacle(&self, ranks: &RankConfig, has_scratch: bool) -> Option<String> {
+        let (name, size, env) = (&self.name, self.world_size(), ranks.env.as_ref()?);
+        if size > env.world_size {
+            return Some(format!("{name} needs {size} ranks, but {} were started", env.world_size));
+        }
+        (self.resumed_from.is_some() && !has_scratch && !env.is_on_one_machine())
+            .then(|| format!("{name} needs --scratch, a folder that all the machines share"))
+    }
 }
 
 #[derive(Clone)]
@@ -98,17 +125,11 @@ impl Sweep {
     /// a warm-up in the sweep's settings overrides a row's.
     pub fn table(&self) -> Result<(Vec<Case>, Vec<String>)> {
         let (mut cases, mut notes) = (Vec::new(), Vec::new());
-        for (row, variation, twist, layouts) in TABLE {
+        for (row, variation, execution, layouts) in TABLE {
             let lacks = match variation {
-                Variation::TwoExperts
-                    if !self.model.tensors.iter().any(|entry| entry.route.is_stack()) =>
-                {
-                    Some("stacks of experts")
-                }
-                Variation::ClipGrouped | Variation::ClipLatent
-                    if self.attention(false).is_empty() =>
-                {
-                    Some("query and key weights")
+                Variation::TwoExperts => (!self.model.has_stacks()).then_some("stacks of experts"),
+                Variation::ClipGrouped | Variation::ClipLatent => {
+                    self.attention(false).is_empty().then_some("query and key weights")
                 }
                 _ => None,
             };
@@ -117,22 +138,19 @@ impl Sweep {
                 continue;
             }
             for layout in layouts {
-                let mut case = Case {
-                    name: format!("{row}/{layout}"),
-                    variation,
-                    ..self.case(&layout.parse()?)
-                };
+                let name = format!("{row}/{layout}");
+                let mut case = Case { name, variation, ..self.case(&layout.parse()?) };
                 let settings = &mut case.settings;
-                match twist {
-                    Twist::Usual => {}
-                    Twist::Chunks(chunk_size, warmup) => {
+                match execution {
+                    Execution::Unchanged => {}
+                    Execution::Chunks(chunk_size, warmup) => {
                         settings.chunk_size.get_or_insert(chunk_size);
                         settings.warmup_step.get_or_insert(warmup);
                     }
-                    Twist::Owners(mode) => settings.mode = mode,
-                    Twist::Offloaded(offload) => settings.offload = offload,
-                    Twist::Switched => case.switched = true,
-                    Twist::ResumedFrom(first) => case.resumed_from = Some(first.parse()?),
+                    Execution::WithMode(mode) => settings.mode = mode,
+                    Execution::Offloaded(offload) => settings.offload = offload,
+                    Execution::Switched => case.switched = true,
+                    Execution::ResumedFrom(first) => case.resumed_from = Some(first.parse()?),
                 }
                 cases.push(case);
             }
@@ -158,7 +176,7 @@ impl Sweep {
             Variation::TwoExperts => model = with_two_experts(model),
             Variation::Uneven => model = uneven()?,
             Variation::Bf16 | Variation::Bf16WithMasters => {
-                model.tensors.iter_mut().for_each(|entry| entry.dtype = DType::Bf16);
+                model = model.with_type(DType::Bf16);
                 (options.momentum_type, options.master_weights) =
                     (DType::Bf16, variation == Variation::Bf16WithMasters);
             }
@@ -171,12 +189,9 @@ impl Sweep {
             // From 0 to 250, so that some heads are over the threshold and some are not.
             let mut logits = (self.seed..).map(|counter| (mix(counter) % 1000) as f32 / 4.0);
             for step in &mut problem.steps {
-                step.logits = Some(
-                    layers
-                        .iter()
-                        .map(|layer| logits.by_ref().take(layer.heads.query_heads()).collect())
-                        .collect(),
-                );
+                let of_layer =
+                    |layer: &Attention| logits.by_ref().take(layer.heads.query_heads()).collect();
+                step.logits = Some(layers.iter().map(of_layer).collect());
             }
             problem.clip = Some(QkClip::new(layers));
         }
@@ -210,11 +225,8 @@ impl Sweep {
                     rows: (query_rows / 4).min(key_rows / 2),
                 }
             };
-            Some(Attention {
-                query: query.name.as_str().into(),
-                key: key.name.as_str().into(),
-                heads,
-            })
+            let [query, key] = [query, key].map(|entry| entry.name.as_str().into());
+            Some(Attention { query, key, heads })
         };
         weights().filter_map(layer).collect()
     }

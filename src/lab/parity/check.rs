@@ -1,20 +1,15 @@
-//! The parity sweep: every rank's weights and state against the oracle's, with no tolerance.
+//! Runs one case of the sweep, and compares its result with the reference.
 
-mod cases;
-#[cfg(test)]
-mod faults;
-mod shrink;
-
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::{HashMap, hash_map};
 use std::path::PathBuf;
+use std::time::Duration;
 
-pub use cases::{Case, Sweep, Variation};
-pub use shrink::shrink;
-
-use super::forecast::{self, Setup};
-use super::{Ending, Mismatch, Problem, World, bench, reference};
+use super::cases::{Case, Sweep, Variation};
+use super::reference;
 use crate::backend::Arithmetic;
+use crate::lab::launch::RankRunner;
+use crate::lab::model::forecast::RankForecast;
+use crate::lab::model::{Mismatch, Problem, RunResult};
 use crate::transport::Registration;
 use crate::{DType, Device, Error, Layout, Offload, Result, Settings};
 
@@ -22,82 +17,79 @@ use crate::{DType, Device, Error, Layout, Offload, Result, Settings};
 /// operands on Hopper come to about 3.5%.
 const F64_BOUND: f64 = 0.05;
 
-/// What the ranks are held to.
+/// What the ranks must equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standard {
+pub enum ParityTarget {
     Oracle,
     /// The card does not round as Hopper does. Layouts must still equal one rank on that card, and
     /// that must be close to f64.
     SingleRank,
 }
 
-impl Standard {
+impl ParityTarget {
     pub fn for_device(device: &Device) -> Result<Self> {
         Ok(if Arithmetic::matches_model(device)? { Self::Oracle } else { Self::SingleRank })
     }
 }
 
-pub struct Verdict {
+pub struct CaseResult {
     pub mismatch: Option<Mismatch>,
-    /// Of the whole tensors that the ranks ended with.
+    /// The digest of the whole tensors that the ranks ended with.
     pub digest: String,
     pub product_kernels: Vec<String>,
     pub registration: Option<Registration>,
 }
 
-/// Runs cases, and keeps what each variation should end with.
-pub struct Judge<'a> {
+/// Runs cases, and caches each variation's expected result.
+pub struct ParityCheck<'a> {
     sweep: &'a Sweep,
-    world: &'a World,
-    standard: Standard,
-    /// Where checkpoints go for a moment. Every rank must see it.
+    runner: &'a RankRunner,
+    target: ParityTarget,
+    /// A folder for temporary checkpoints. Every rank must see it.
     pub scratch: PathBuf,
-    expected: HashMap<Variation, (Ending, Option<Mismatch>)>,
+    expected: HashMap<Variation, (RunResult, Option<Mismatch>)>,
 }
 
-impl<'a> Judge<'a> {
-    pub fn new(sweep: &'a Sweep, world: &'a World, standard: Standard) -> Self {
-        Self { sweep, world, standard, scratch: std::env::temp_dir(), expected: HashMap::new() }
+impl<'a> ParityCheck<'a> {
+    pub fn new(sweep: &'a Sweep, runner: &'a RankRunner, target: ParityTarget) -> Self {
+        Self { sweep, runner, target, scratch: std::env::temp_dir(), expected: HashMap::new() }
     }
 
-    /// Only the leading process gets a verdict.
-    pub fn run(&mut self, case: &Case) -> Result<Option<Verdict>> {
+    /// Only the leader gets a result.
+    pub fn run(&mut self, case: &Case) -> Result<Option<CaseResult>> {
         let (problem, layout) = (self.sweep.problem(case.variation)?, &case.layout);
         let ranks = self.take_steps(&problem, case)?;
-        if !self.world.leads() {
+        if !self.runner.is_leader() {
             return Ok(None);
         }
         let model = &problem.model;
-        let setup = Setup { model, layout, options: problem.options(), settings: &case.settings };
+        let setup = problem.setup(layout, &case.settings);
         setup.check(problem.clip.as_ref())?;
-        let forecasts = setup.totals_on(&self.world.device, problem.clip.as_ref())?;
-        if let Some((forecast, rank)) =
-            forecasts.iter().zip(&ranks).find(|(a, b)| a.ledger != b.ledger)
-        {
-            let (number, forecast, found) = (forecast.rank, forecast.ledger, rank.ledger);
-            return Err(Error::Plan(format!(
-                "rank {number} was forecast {forecast:?}, but has {found:?}"
-            )));
+        let forecasts = setup.totals_on(&self.runner.device, problem.clip.as_ref())?;
+        for (RankForecast { rank, ledger, .. }, result) in forecasts.iter().zip(&ranks) {
+            if *ledger != result.ledger {
+                let reason =
+                    format!("rank {rank} was forecast {ledger:?}, but has {:?}", result.ledger);
+                return Err(Error::Plan(reason));
+            }
         }
 
-        // Only the plain variation comes back after others, so memory holds two at most.
+        // Only the plain variation recurs after others, so the cache holds at most two.
         self.expected
             .retain(|&variation, _| [Variation::Plain, case.variation].contains(&variation));
-        let (expected, inaccuracy) = match (self.expected.entry(case.variation), self.standard) {
-            (Entry::Occupied(known), _) => known.into_mut(),
-            (Entry::Vacant(new), Standard::Oracle) => {
-                new.insert((reference::run(&problem, case.settings.guard)?, None))
-            }
-            (Entry::Vacant(new), Standard::SingleRank) => {
-                new.insert(single_rank(&self.world.device, &problem, case)?)
-            }
+        let (expected, inaccuracy) = match self.expected.entry(case.variation) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(new) => new.insert(match self.target {
+                ParityTarget::Oracle => (reference::run(&problem, case.settings.guard)?, None),
+                ParityTarget::SingleRank => single_rank(&self.runner.device, &problem, case)?,
+            }),
         };
         // NaNs would be equal under any layout, and prove nothing.
         expected.check_finite(&problem)?;
         let mismatch =
             expected.first_mismatch(&ranks, model, layout)?.or_else(|| inaccuracy.clone());
-        let whole = Ending::assemble(&ranks, model, layout)?;
-        Ok(Some(Verdict {
+        let whole = RunResult::assemble(&ranks, model, layout)?;
+        Ok(Some(CaseResult {
             mismatch,
             digest: whole.digest(),
             product_kernels: whole.product_kernels,
@@ -105,30 +97,24 @@ impl<'a> Judge<'a> {
         }))
     }
 
-    fn take_steps(&self, problem: &Problem, case: &Case) -> Result<Vec<Ending>> {
-        let (world, mut problem) = (self.world, problem.clone());
+    fn take_steps(&self, problem: &Problem, case: &Case) -> Result<Vec<RunResult>> {
+        let (runner, mut problem) = (self.runner, problem.clone());
         if case.switched {
             let modes = [Offload::State, Offload::All, Offload::None].into_iter().cycle();
             problem.steps.iter_mut().zip(modes).for_each(|(step, mode)| step.offload = Some(mode));
         }
         let Some(first) = &case.resumed_from else {
-            return world.run(&problem, &case.layout, &case.settings);
+            return runner.run(&problem, &case.layout, &case.settings);
         };
         let create = || tempfile::Builder::new().prefix("orthostep-").tempdir_in(&self.scratch);
-        let own = world
-            .leads()
-            .then(create)
-            .transpose()
-            .map_err(|error| Error::file(&self.scratch, error))?;
+        let own = runner.is_leader().then(create).transpose();
+        let own = own.map_err(|error| Error::file(&self.scratch, error))?;
         let folder: PathBuf =
-            world.broadcast(own.iter().map(|own| own.path().join("saved")).collect())?;
+            runner.broadcast(own.iter().map(|own| own.path().join("saved")).collect())?;
         let [before, after] = problem.split(problem.steps.len() / 2, &folder);
-        let earlier = world.run(
-            &before,
-            first,
-            &Settings { offload: Offload::All, ..case.settings.clone() },
-        )?;
-        let mut ranks = world.run(&after, &case.layout, &case.settings)?;
+        let offloaded = Settings { offload: Offload::All, ..case.settings.clone() };
+        let earlier = runner.run(&before, first, &offloaded)?;
+        let mut ranks = runner.run(&after, &case.layout, &case.settings)?;
         for rank in &mut ranks {
             rank.skipped.splice(0..0, earlier[0].skipped.iter().cloned());
         }
@@ -141,68 +127,24 @@ fn single_rank(
     device: &Device,
     problem: &Problem,
     case: &Case,
-) -> Result<(Ending, Option<Mismatch>)> {
+) -> Result<(RunResult, Option<Mismatch>)> {
     let single: Layout = "single".parse()?;
     let mut whole = problem.clone();
     whole.model = problem.model.unsharded();
-    let ending = World::local(device, std::time::Duration::MAX)
-        .run(&whole, &single, &case.settings)?
-        .remove(0);
-    // The truth has no clip, and rounding to bf16 alone can exceed a small update.
+    let result =
+        RankRunner::local(device, Duration::MAX).run(&whole, &single, &case.settings)?.remove(0);
+    // The f64 run has no QK-clip, and rounding to bf16 alone can exceed a small update.
     let truths =
         if problem.clip.is_none() { reference::truth(problem)? } else { Default::default() };
     let inaccuracy = truths.into_iter().find_map(|(tensor, truth)| {
-        let state = &ending.tensors[&tensor];
-        let weight = Some(state.master.as_ref().unwrap_or(&state.weight))
+        let state = &result.tensors[&tensor];
+        let weight = Some(state.master().unwrap_or(&state.weight))
             .filter(|weight| weight.dtype == DType::F32)?;
         let error =
             Some(truth.error_of(weight)).filter(|error| error.is_nan() || *error > F64_BOUND)?;
         let detail =
             format!("{:.1}% from f64, which is over {}%", 100.0 * error, 100.0 * F64_BOUND);
-        Some(Mismatch { rank: 0, tensor, part: "weight", coordinate: Vec::new(), detail })
+        Some(Mismatch { rank: 0, tensor, buffer: "weight".into(), coordinate: Vec::new(), detail })
     });
-    Ok((ending, inaccuracy))
-}
-
-/// A rough forecast of what a sweep takes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
-    /// In the products that the host computes.
-    pub flops: f64,
-    /// That ranks make, move and compare.
-    pub elements: f64,
-    pub host_bytes: usize,
-}
-
-impl Cost {
-    /// With products at a rate measured now.
-    pub fn seconds_here(&self) -> f64 {
-        const SECONDS_AN_ELEMENT: f64 = 10e-9;
-        self.flops / (2.0 * bench::model_rate_now()) + self.elements * SECONDS_AN_ELEMENT
-    }
-}
-
-impl Sweep {
-    pub fn cost(&self, cases: &[Case], on_cpu: bool) -> Result<Cost> {
-        let (mut cost, mut seen) = (Cost::default(), Vec::new());
-        for case in cases {
-            let problem = self.problem(case.variation)?;
-            let (model, options, single) = (&problem.model, problem.options(), "single".parse()?);
-            let setup = Setup { model, layout: &case.layout, options, settings: &case.settings };
-            let ranks = setup.totals()?;
-            let mut flops: f64 = ranks.iter().filter(|_| on_cpu).map(|rank| rank.flops).sum();
-            if !seen.contains(&case.variation) {
-                seen.push(case.variation);
-                flops += Setup { model: &model.unsharded(), layout: &single, ..setup }.totals()?[0]
-                    .flops;
-            }
-            cost.flops += self.steps as f64 * flops;
-            cost.elements += [self.steps, model.parameters(), case.layout.stage_size()]
-                .map(|n| n as f64)
-                .iter()
-                .product::<f64>();
-            cost.host_bytes = cost.host_bytes.max(forecast::host_bytes(model, &ranks, on_cpu));
-        }
-        Ok(cost)
-    }
+    Ok((result, inaccuracy))
 }

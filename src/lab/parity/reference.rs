@@ -1,4 +1,5 @@
-//! Runs a problem on the oracle, exactly or in f64. This only translates options into its numbers.
+//! Runs a problem on the oracle, exactly or in f64. Only the user's own choices are passed on:
+//! anything that the engine derived from them would bring the engine's faults into the reference.
 
 use std::collections::BTreeMap;
 
@@ -6,142 +7,94 @@ use ndarray::{ArrayD, ArrayView2};
 use orthostep_oracle::{self as oracle, Format, truth};
 use rayon::prelude::*;
 
-use super::{Array, Ending, Entry, Problem, TensorState, stored};
-use crate::{DType, Heads, Iteration, Method, MomentumForm, Options, Result, Route, Scale};
+use super::oracle_checkpoint;
+use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
+use crate::{
+    Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, Options, Result, Route,
+    Scale,
+};
 
 /// The weights and state that every backend and layout must end with.
-pub fn run(problem: &Problem, guard: bool) -> Result<Ending> {
+pub fn run(problem: &Problem, guard: bool) -> Result<RunResult> {
     let entries = &problem.model.tensors;
-    let mut saved = problem.resume.is_some().then(|| stored::read_whole(problem)).transpose()?;
-    let start = |entry: &Entry| match saved.as_mut().and_then(|saved| saved.remove(&entry.name)) {
-        Some(state) => Ok(Tracked::resumed(&state)),
-        None => Tracked::new(problem, entry),
+    let start = |entry: &Entry| {
+        let (options, values) = (&problem.options()[entry.group], problem.weight(entry)?);
+        let (rule, format) = (rule(entry, options), format(entry.dtype));
+        Ok(oracle::State::new(&rule, values.to_ndarray(), format, options.master_weights))
     };
-    let mut tensors = entries.iter().map(start).collect::<Result<Vec<_>>>()?;
-    let mut skipped = Vec::new();
-    for (number, step) in problem.steps.iter().enumerate() {
-        step.options.iter().try_for_each(Options::validate)?;
-        let gradient = |entry| Ok(problem.gradient(number, entry)?.map(|array| array.to_ndarray()));
-        let gradients = entries.iter().map(gradient).collect::<Result<Vec<_>>>()?;
-        let layers =
-            problem.clip.iter().flat_map(|clip| &clip.layers).zip(step.logits.iter().flatten());
-
-        let unusable =
-            entries.iter().zip(&gradients).filter(|_| guard).find(|(entry, gradient)| {
-                let limit = if entry.route == Route::AdamW {
-                    oracle::AdamW::GUARD_LIMIT
-                } else {
-                    oracle::Muon::GUARD_LIMIT
-                };
-                gradient.as_ref().is_some_and(|gradient| !oracle::guard(gradient.view(), limit))
-            });
-        let overflowed =
-            layers.clone().find(|(_, logits)| !logits.iter().all(|&logit| logit < f32::INFINITY));
-        let bad = unusable
-            .map(|(entry, _)| &entry.name)
-            .or(overflowed.map(|(layer, _)| &layer.query.tensor));
-        skipped.push(bad.cloned());
-        if bad.is_some() {
-            continue;
-        }
-
-        (&mut tensors, entries, &gradients).into_par_iter().for_each(
-            |(tensor, entry, gradient)| {
-                gradient
-                    .iter()
-                    .for_each(|gradient| tensor.step(entry, &step.options[entry.group], gradient));
-            },
-        );
-        for (layer, logits) in layers {
-            let threshold = problem.clip.as_ref().map_or(f64::INFINITY, |clip| clip.threshold);
-            let (query, key) = oracle::qk_clip(heads(layer.heads.clone()), logits, threshold);
-            for (rows, factors) in [(&layer.query, query), (&layer.key, key)] {
-                let index = entries.iter().position(|entry| entry.name == rows.tensor);
-                if let Some(index) = index.filter(|&index| gradients[index].is_some()) {
-                    tensors[index].weight.scale_rows(rows.first_row, &factors);
-                }
-            }
-        }
+    let mut states = entries.iter().map(start).collect::<Result<Vec<_>>>()?;
+    if let Some(folder) = &problem.resume {
+        oracle_checkpoint::load(folder, entries, &mut states)?;
     }
-    let finish = |(entry, tensor): (&Entry, Tracked)| (entry.name.clone(), tensor.finish(entry));
-    let tensors = entries.iter().zip(tensors).map(finish).collect();
-    let ending = Ending { tensors, skipped, ..Ending::default() };
+    let take_step = |number| step(problem, number, guard, &mut states);
+    let skipped = (0..problem.steps.len()).map(take_step).collect::<Result<_>>()?;
+    let finish = |(entry, state): (&Entry, _)| (entry.name.clone(), to_arrays(state));
+    let tensors = entries.iter().zip(states).map(finish).collect();
+    let result = RunResult { tensors, skipped, ..RunResult::default() };
     if guard && problem.save.is_some() {
-        ending.check_finite(problem)?;
+        result.check_finite(problem)?;
     }
-    stored::write_whole(problem, &ending).map(|()| ending)
+    oracle_checkpoint::save(problem, &result).map(|()| result)
 }
 
-struct Tracked {
-    weight: oracle::Weight,
-    momentum: ArrayD<f32>,
-    momentum_type: DType,
-    variance: Option<ArrayD<f32>>,
-    steps: u64,
-}
+/// Returns the tensor that made the guard skip the step, if one did.
+fn step(
+    problem: &Problem,
+    number: usize,
+    guard: bool,
+    states: &mut [oracle::State],
+) -> Result<Option<String>> {
+    let (entries, step) = (&problem.model.tensors, &problem.steps[number]);
+    step.options.iter().try_for_each(Options::validate)?;
+    let gradient = |entry| Ok(problem.gradient(number, entry)?.map(|array| array.to_ndarray()));
+    let gradients = entries.iter().map(gradient).collect::<Result<Vec<_>>>()?;
+    let rule_of = |entry: &Entry| rule(entry, &step.options[entry.group]);
+    let layers =
+        problem.clip.iter().flat_map(|clip| &clip.layers).zip(step.logits.iter().flatten());
 
-impl Tracked {
-    fn new(problem: &Problem, entry: &Entry) -> Result<Self> {
-        let (options, values) =
-            (&problem.options()[entry.group], problem.weight(entry)?.to_ndarray());
-        let has_master = options.master_weights && entry.dtype != DType::F32;
-        let (adamw, zeros) = (entry.route == Route::AdamW, ArrayD::zeros(entry.shape.as_slice()));
-        Ok(Self {
-            weight: oracle::Weight {
-                master: has_master.then(|| values.clone()),
-                values,
-                format: format(entry.dtype),
-            },
-            variance: adamw.then(|| zeros.clone()),
-            momentum: zeros,
-            momentum_type: if adamw { DType::F32 } else { options.momentum_type },
-            steps: 0,
-        })
+    for (entry, gradient) in entries.iter().zip(&gradients).filter(|_| guard) {
+        if gradient.as_ref().is_some_and(|gradient| !rule_of(entry).accepts(gradient.view())) {
+            return Ok(Some(entry.name.clone()));
+        }
     }
-
-    fn resumed(state: &TensorState) -> Self {
-        let [master, variance] =
-            [&state.master, &state.variance].map(|array| array.as_ref().map(Array::to_ndarray));
-        Self {
-            weight: oracle::Weight {
-                master,
-                values: state.weight.to_ndarray(),
-                format: format(state.weight.dtype),
-            },
-            variance,
-            momentum: state.momentum.to_ndarray(),
-            momentum_type: state.momentum.dtype,
-            steps: state.steps,
+    for (layer, logits) in layers.clone() {
+        if !logits.iter().all(|&logit| logit < f32::INFINITY) {
+            return Ok(Some(layer.query.tensor.clone()));
         }
     }
 
-    fn step(&mut self, entry: &Entry, options: &Options, gradient: &ArrayD<f32>) {
-        self.steps += 1;
-        let Self { weight, momentum, variance, steps, .. } = self;
-        match variance {
-            Some(variance) => {
-                adamw(options).step(*steps, weight, (momentum, variance), gradient.view())
+    (&mut *states, entries, &gradients).into_par_iter().for_each(|(state, entry, gradient)| {
+        gradient.iter().for_each(|gradient| state.step(&rule_of(entry), gradient.view()));
+    });
+    for (layer, logits) in layers {
+        let threshold = problem.clip.as_ref().map_or(f64::INFINITY, |clip| clip.threshold);
+        let (query, key) = oracle::qk_clip(heads(layer.heads.clone()), logits, threshold);
+        for (rows, factors) in [(&layer.query, query), (&layer.key, key)] {
+            let index = entries.iter().position(|entry| entry.name == rows.tensor);
+            if let Some(index) = index.filter(|&index| gradients[index].is_some()) {
+                states[index].weight.scale_rows(rows.first_row, &factors);
             }
-            None => muon(options).step(&matrices(&entry.route), weight, momentum, gradient.view()),
         }
     }
+    Ok(None)
+}
 
-    fn finish(self, entry: &Entry) -> TensorState {
-        let f32_array = |values: ArrayD<f32>| Array::from_ndarray(DType::F32, &values);
-        TensorState {
-            weight: Array::from_ndarray(entry.dtype, &self.weight.values),
-            master: self.weight.master.map(f32_array),
-            momentum: Array::from_ndarray(self.momentum_type, &self.momentum),
-            variance: self.variance.map(f32_array),
-            steps: self.steps,
-        }
-    }
+fn to_arrays(mut state: oracle::State) -> TensorState {
+    let array = |format, values: &ArrayD<f32>| match format {
+        Format::F32 => Array::from_ndarray(DType::F32, values),
+        Format::Bf16 => Array::from_ndarray(DType::Bf16, values),
+        Format::F16 => Array::from_ndarray(DType::F16, values),
+    };
+    let (weight, steps) = (array(state.weight.format, &state.weight.values), state.steps);
+    let buffers = state.buffers().into_iter();
+    let buffers = buffers.map(|(name, format, values)| (name.into(), array(format, values)));
+    TensorState { weight, buffers: buffers.collect(), steps }
 }
 
 /// One tensor's weight in f64, with no guard and no clip.
 pub struct Truth {
     pub weight: ArrayD<f64>,
-    /// The size of its summed updates: of how far it is from where decay alone would have left it.
+    /// The norm of its summed updates, without weight decay.
     pub movement: f64,
 }
 
@@ -159,36 +112,12 @@ impl Truth {
 pub fn truth(problem: &Problem) -> Result<BTreeMap<String, Truth>> {
     let of_tensor = |entry: &Entry| {
         let widen = |array: Array| array.to_ndarray().mapv(f64::from);
-        let mut weight = widen(problem.weight(entry)?);
-        let [mut momentum, mut variance] = [(); 2].map(|()| ArrayD::zeros(entry.shape.as_slice()));
-        let (mut decayed, mut taken) = (weight.clone(), 0);
+        let mut state = truth::State::new(widen(problem.weight(entry)?));
         for (number, step) in problem.steps.iter().enumerate() {
             let Some(gradient) = problem.gradient(number, entry)?.map(widen) else { continue };
-            let options = &step.options[entry.group];
-            taken += 1;
-            let (lr, weight_decay) = if entry.route == Route::AdamW {
-                truth::adamw(
-                    &adamw(options),
-                    taken,
-                    &mut weight,
-                    (&mut momentum, &mut variance),
-                    gradient.view(),
-                );
-                options.adamw_lr_and_decay()
-            } else {
-                truth::muon(
-                    &muon(options),
-                    &matrices(&entry.route),
-                    &mut weight,
-                    &mut momentum,
-                    gradient.view(),
-                );
-                (options.lr, options.weight_decay)
-            };
-            decayed *= 1.0 - lr * weight_decay;
+            state.step(&rule(entry, &step.options[entry.group]), gradient.view());
         }
-        let movement = truth::norm((&weight - &decayed).view());
-        Ok((entry.name.clone(), Truth { weight, movement }))
+        Ok((entry.name.clone(), Truth { movement: state.movement(), weight: state.weight }))
     };
     problem.model.tensors.par_iter().map(of_tensor).collect()
 }
@@ -197,9 +126,14 @@ pub fn truth(problem: &Problem) -> Result<BTreeMap<String, Truth>> {
 pub fn orthogonalize(name: &str, input: &Array, options: &Iteration) -> Result<Array> {
     options.validate()?;
     let (values, mut output) = (input.values(), Vec::new());
-    for matrix in Route::Stack.matrices(name, &input.shape)? {
-        let d = ArrayView2::from_shape((matrix.rows, matrix.columns), &values[matrix.elements()]);
-        let d = d.map_err(|error| crate::Error::tensor(name, error))?;
+    if input.shape.len() < 2 {
+        return Err(Error::tensor(name, "a matrix needs two or more axes"));
+    }
+    let stack = oracle::Matrices { stack: true, fused_rows: Vec::new() };
+    let matrices = if values.is_empty() { Vec::new() } else { stack.cut(&input.shape) };
+    for (elements, size) in matrices {
+        let d = ArrayView2::from_shape(size, &values[elements]);
+        let d = d.map_err(|error| Error::tensor(name, error))?;
         output.extend(&oracle::orthogonalize(d, &iteration(options)));
     }
     Ok(Array::from_values(DType::F32, &input.shape, &output))
@@ -213,10 +147,16 @@ fn format(dtype: DType) -> Format {
     }
 }
 
-pub(super) fn iteration(options: &Iteration) -> oracle::Iteration {
+pub(crate) fn iteration(options: &Iteration) -> oracle::Iteration {
+    let table = match &options.coefficients {
+        Coefficients::Classic => oracle::Table::Classic,
+        Coefficients::Quintic => oracle::Table::Quintic,
+        Coefficients::PolarExpress => oracle::Table::PolarExpress,
+        Coefficients::Custom(rows) => oracle::Table::Custom(rows.clone()),
+    };
     oracle::Iteration {
-        coefficients: options.rows(),
-        restarts: options.segments().iter().skip(1).map(|segment| segment.start).collect(),
+        coefficients: table.rows(options.steps),
+        restarts: options.restarts.clone().unwrap_or_else(|| table.default_restarts(options.steps)),
         method: match options.method {
             Method::Auto => oracle::Method::Auto,
             Method::Standard => oracle::Method::Standard,
@@ -245,16 +185,21 @@ fn muon(options: &Options) -> oracle::Muon {
     }
 }
 
-fn adamw(options: &Options) -> oracle::AdamW {
-    let (lr, weight_decay) = options.adamw_lr_and_decay();
-    oracle::AdamW { lr, weight_decay, betas: options.adamw.betas, eps: options.adamw.eps }
+fn rule(entry: &Entry, options: &Options) -> oracle::Rule {
+    let (stack, fused_rows) = match &entry.route {
+        Route::AdamW => return oracle::Rule::AdamW(adamw(options)),
+        Route::Matrix => (false, Vec::new()),
+        Route::Stack => (true, Vec::new()),
+        Route::FusedMatrix(rows) => (false, rows.clone()),
+        Route::FusedStack(rows) => (true, rows.clone()),
+    };
+    oracle::Rule::Muon(muon(options), oracle::Matrices { stack, fused_rows })
 }
 
-fn matrices(route: &Route) -> oracle::Matrices {
-    oracle::Matrices {
-        stack: route.is_stack(),
-        fused_rows: route.fused_rows().unwrap_or_default().into(),
-    }
+fn adamw(options: &Options) -> oracle::AdamW {
+    let lr = options.adamw.lr.unwrap_or(options.lr);
+    let weight_decay = options.adamw.weight_decay.unwrap_or(options.weight_decay);
+    oracle::AdamW { lr, weight_decay, betas: options.adamw.betas, eps: options.adamw.eps }
 }
 
 fn heads(heads: Heads) -> oracle::Heads {

@@ -2,9 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::{Case, Cost, Sweep};
+use super::cases::{Case, Sweep};
+use super::cost::Cost;
 use crate::Result;
-use crate::lab::{Entry, Model};
+use crate::lab::model::{Entry, Model};
 
 /// Every rank must arrive at the same model, so these are fixed and not measured. On two cores they
 /// come to a minute or two.
@@ -54,27 +55,14 @@ fn without_repeats(model: &Model, cases: &[Case]) -> Result<Model> {
     let mut kept = vec![false; model.tensors.len()];
     for case in cases {
         let mut seen = HashSet::new();
-        for (index, (entry, placed)) in
-            model.tensors.iter().zip(model.place(&case.layout)?).enumerate()
-        {
-            kept[index] |= seen.insert((
-                entry.pattern(),
-                &entry.shape,
-                &entry.route,
-                placed.stage,
-                placed.sharding,
-            ));
+        for (index, place) in model.place(&case.layout)?.into_iter().enumerate() {
+            let entry = &model.tensors[index];
+            let kind = (entry.pattern(), &entry.shape, &entry.route, place.stage, place.sharding);
+            kept[index] |= seen.insert(kind);
         }
     }
-    Ok(Model {
-        tensors: model
-            .tensors
-            .iter()
-            .zip(kept)
-            .filter(|&(_, kept)| kept)
-            .map(|(entry, _)| entry.clone())
-            .collect(),
-    })
+    let tensors = model.tensors.iter().zip(kept).filter(|&(_, kept)| kept);
+    Ok(Model { tensors: tensors.map(|(entry, _)| entry.clone()).collect() })
 }
 
 /// A stack's placement depends on whether it has fewer experts than there are shards, so a stack

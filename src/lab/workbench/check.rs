@@ -1,48 +1,41 @@
-//! The trial of a set of kernels on one shape: each one's resources, its bits and its time.
+//! Checks a set of kernels on one shape: each one's resources, its bits and its time.
 //!
-//! The reference is the shipped elementwise kernels and the simple product kernel, which the tests hold
-//! to the oracle.
+//! The reference is the shipped elementwise kernels and the simple product kernel, which the tests
+//! compare with the oracle.
 
-mod course;
-mod desk;
-mod exact;
-mod finding;
-mod judge;
-mod results;
-#[cfg(test)]
-mod tests;
-
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::time::Instant;
 
-use course::Course;
-use desk::Desk;
-pub use finding::Finding;
-use judge::{Candidate, Judge};
 use serde::Serialize;
 
-use super::bench::Timing;
-use super::forecast::H100_MULTIPROCESSORS;
-use super::mirror::Mirrors;
+use super::comparator::{Candidate, Comparator};
+use super::finding::Finding;
+use super::harness::KernelHarness;
+use super::readback::Readback;
+use super::test_plan::TestPlan;
+use super::watchdog::with_watchdog;
 use crate::backend::cuda::lowering::{Lowered, Lowering};
 use crate::backend::cuda::{cache, card_of};
-use crate::device::trace::Trace;
+use crate::device::trace::{Trace, Traced};
 use crate::kernel::{BatchShape, Card, Kit, Variant};
-use crate::{Device, Iteration, ProductKernel, Result, lock};
+use crate::lab::bench::Timing;
+use crate::lab::model::{Shape, h100};
+use crate::options::named;
+use crate::{Device, Error, Iteration, ProductKernel, Result, Settings, lock};
 
-/// Of the warm-up, and again of the runs that count.
+/// The length of the warm-up, and of the timed runs.
 const SECONDS: f64 = 0.25;
 
 /// One kernel of one build.
-#[derive(Serialize)]
-pub struct Report {
+#[derive(Default, Serialize)]
+pub struct KernelReport {
     pub kernel: &'static str,
     pub variants: Vec<String>,
-    /// The most of any variant.
+    /// These three are the largest of any variant.
     pub registers: usize,
     pub spill_bytes: usize,
     pub shared_bytes: usize,
-    /// Of all its launches in a step. `None` if it did not run in one.
+    /// The sum of its launches in a step. `None` if it did not run in one.
     #[serde(flatten)]
     pub timing: Option<Timing>,
     pub floor_ms: Option<f64>,
@@ -52,29 +45,54 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-pub(crate) struct Trial<'a> {
-    /// `None` to compile for an H100, and no more.
+named! {
+    /// How a kernel's results compare with the reference's.
+    "verdict", enum CheckVerdict {
+        /// There is no GPU.
+        NotRun = "not run",
+        /// Bit for bit.
+        Equal = "equal",
+        /// They differ only as an `--inexact` kernel may.
+        Close = "inexact, close to f64",
+        /// The check fails.
+        Differs = "differs",
+    }
+}
+
+impl KernelReport {
+    pub fn verdict(&self, ran: bool, inexact: bool) -> CheckVerdict {
+        match &self.finding {
+            _ if !ran => CheckVerdict::NotRun,
+            None => CheckVerdict::Equal,
+            Some(finding) if inexact && finding.is_tolerable() => CheckVerdict::Close,
+            Some(_) => CheckVerdict::Differs,
+        }
+    }
+}
+
+pub struct KernelCheck<'a> {
+    /// `None` compiles for an H100 and runs nothing.
     device: Option<&'a Device>,
-    course: Course,
+    pub(super) test: TestPlan,
     builds: &'a [Kit],
     /// Each build's launches.
     lowered: Vec<Lowered>,
     reference: Kit,
 }
 
-impl<'a> Trial<'a> {
+impl<'a> KernelCheck<'a> {
     pub fn new(
         device: Option<&'a Device>,
         shape: BatchShape,
         iteration: &Iteration,
         builds: &'a [Kit],
     ) -> Result<Self> {
-        let course = Course::new(shape, iteration)?;
-        let h100 = Card { hopper: true, multiprocessors: H100_MULTIPROCESSORS };
+        let test = TestPlan::new(shape, iteration)?;
+        let h100 = Card { hopper: true, multiprocessors: h100::MULTIPROCESSORS };
         let card = device.and_then(Device::gpu).map_or(h100, card_of);
-        let lower = |kit| Lowering::new(card, kit).lower(&course.plan);
+        let lower = |kit| Lowering::new(card, kit).lower(&test.plan);
         let lowered = builds.iter().map(lower).collect::<Result<_>>()?;
-        Ok(Self { device, course, builds, lowered, reference: Kit::shipped(ProductKernel::Simple) })
+        Ok(Self { device, test, builds, lowered, reference: Kit::shipped(ProductKernel::Simple) })
     }
 
     fn capability(&self) -> (u32, u32) {
@@ -84,45 +102,48 @@ impl<'a> Trial<'a> {
     fn variants(&self, build: usize) -> Vec<Variant> {
         let mut seen = HashSet::new();
         let launched = self.lowered[build].all().map(|launch| launch.variant);
-        // Normalising is judged even where the products do it themselves.
+        // The normalise kernel is checked even where the product kernel does its work.
         let all = launched.chain([Variant::Elementwise(crate::kernel::Elementwise::Normalise)]);
         all.filter(|&variant| seen.insert(variant)).collect()
     }
 
-    /// Compiles the kernels of several trials side by side, so that each then finds them in the cache.
-    pub fn compile_all(trials: &[Self]) -> Result<()> {
-        let (mut wanted, mut seen) = (Vec::new(), HashSet::new());
-        for (trial, (build, kit)) in trials
-            .iter()
-            .flat_map(|trial| trial.builds.iter().enumerate().map(move |build| (trial, build)))
-        {
-            let new = trial
-                .variants(build)
-                .into_iter()
-                .filter(|&variant| seen.insert((variant, kit.sources.of(variant.name()))));
-            wanted.extend(new.map(|variant| (&*kit.sources, variant)));
+    /// A check for each shape. All their kernels are compiled in parallel, into the cache.
+    pub fn for_shapes(
+        device: Option<&'a Device>,
+        shapes: &[Shape],
+        iteration: &Iteration,
+        builds: &'a [Kit],
+    ) -> Result<Vec<Self>> {
+        let (mut checks, mut wanted, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        for &[batch, rows, columns] in shapes {
+            let check = Self::new(device, BatchShape { batch, rows, columns }, iteration, builds)?;
+            for (build, kit) in builds.iter().enumerate() {
+                let mut new = check.variants(build);
+                new.retain(|&variant| seen.insert((variant, kit.sources.of(variant.name()))));
+                wanted.extend(new.into_iter().map(|variant| (&*kit.sources, variant)));
+            }
+            checks.push(check);
         }
-        trials.first().map_or(Ok(()), |first| cache::compile(&wanted, first.capability()).map(drop))
+        checks.first().map(|first| cache::compile(&wanted, first.capability())).transpose()?;
+        Ok(checks)
     }
 
     /// For each build, its kernels in the order of a step, with their resources.
-    pub fn compile(&self) -> Result<Vec<Vec<Report>>> {
+    fn compile(&self) -> Result<Vec<Vec<KernelReport>>> {
         let of_build = |(build, kit): (usize, &Kit)| {
             let wanted: Vec<_> =
                 self.variants(build).into_iter().map(|variant| (&*kit.sources, variant)).collect();
-            let mut reports: Vec<Report> = Vec::new();
+            let mut reports: Vec<KernelReport> = Vec::new();
             for (&(_, variant), compiled) in
                 wanted.iter().zip(cache::compile(&wanted, self.capability())?)
             {
                 let kernel = variant.name();
-                let at = reports
-                    .iter()
-                    .position(|report| report.kernel == kernel)
-                    .unwrap_or(reports.len());
-                reports.extend(
-                    (at == reports.len())
-                        .then(|| Report::new(kernel, self.course.floor_ms(kernel))),
-                );
+                let known = reports.iter().position(|report| report.kernel == kernel);
+                let at = known.unwrap_or_else(|| {
+                    let floor_ms = self.test.floor_ms(kernel);
+                    reports.push(KernelReport { kernel, floor_ms, ..KernelReport::default() });
+                    reports.len() - 1
+                });
                 let report = &mut reports[at];
                 report.variants.push(variant.to_string());
                 report.registers = report.registers.max(compiled.count(" registers"));
@@ -138,126 +159,139 @@ impl<'a> Trial<'a> {
         self.builds.iter().enumerate().map(of_build).collect()
     }
 
-    /// Adds the verdicts, and if it is `timed`, the times. `running` hears of each kernel before it starts.
-    pub fn run(
+    /// For each build, a report on each kernel. One that takes over `seconds` ends the process.
+    pub fn run(&self, seconds: u32, inexact: bool, timed: bool) -> Result<Vec<Vec<KernelReport>>> {
+        let mut reports = self.compile()?;
+        let Some(device) = self.device else { return Ok(reports) };
+        with_watchdog(seconds, |running| {
+            let (mut comparator, mut candidates) = self.set_up(device, inexact)?;
+            self.compare(&mut comparator, &mut candidates, &mut reports, running)?;
+            if timed { self.time(&mut candidates, &mut reports) } else { Ok(()) }
+        })?;
+        Ok(reports)
+    }
+
+    /// Adds the findings. `running` is told of each kernel before it starts.
+    fn compare(
         &self,
-        reports: &mut [Vec<Report>],
-        inexact: bool,
-        timed: bool,
+        comparator: &mut Comparator,
+        candidates: &mut [Candidate],
+        reports: &mut [Vec<KernelReport>],
         running: &dyn Fn(&str),
     ) -> Result<()> {
-        let Some(device) = self.device else { return Ok(()) };
-        let (mut judge, mut candidates) = self.set_up(device, inexact)?;
-        let mut file = |build: usize, kernel: &str, finding: Option<Finding>| {
-            reports[build]
-                .iter_mut()
-                .filter(|report| report.kernel == kernel)
-                .for_each(|report| report.finding = finding.clone());
+        let mut record = |build: usize, kernel: &str, finding: Option<Finding>| {
+            if let Some(report) = reports[build].iter_mut().find(|report| report.kernel == kernel) {
+                report.finding = finding;
+            }
         };
         running("guard");
         for (build, candidate) in candidates.iter_mut().enumerate() {
-            file(build, "guard", judge.guard(candidate)?);
+            record(build, "guard", comparator.guard(candidate)?);
         }
-        for ops in self.course.groups() {
-            judge.advance(ops.clone())?;
+        for ops in self.test.groups() {
+            comparator.advance(ops.clone())?;
             for (build, candidate) in candidates.iter_mut().enumerate() {
                 let launch =
                     self.lowered[build].launches.iter().find(|launch| launch.ops.end == ops.end);
                 let kernel = launch.map_or("normalise", |launch| launch.variant.name());
                 running(kernel);
-                let finding = judge.group(candidate, ops.clone());
-                file(
-                    build,
-                    kernel,
-                    finding.map_err(|error| {
-                        crate::Error::driver(&format!("kernel {kernel}"), error)
-                    })?,
-                );
+                let failed = |error| Error::driver(&format!("kernel {kernel}"), error);
+                record(build, kernel, comparator.group(candidate, ops.clone()).map_err(failed)?);
             }
         }
-        if timed { self.time(&mut candidates, reports) } else { Ok(()) }
+        Ok(())
     }
 
-    fn set_up(&self, device: &Device, inexact: bool) -> Result<(Judge<'_>, Vec<Candidate<'_>>)> {
-        let course = &self.course;
-        let after = Desk::new(device, course, &self.reference, None)?;
+    pub(super) fn set_up(
+        &self,
+        device: &Device,
+        inexact: bool,
+    ) -> Result<(Comparator<'_>, Vec<Candidate<'_>>)> {
+        let test = &self.test;
+        let after = KernelHarness::new(device, test, &self.reference, None)?;
         let candidate = |(kit, lowered): (&Kit, &Lowered)| {
             let mut traced = device.clone();
             traced.trace = Some(Trace::default());
-            let resident = lowered
-                .launches
-                .iter()
-                .find(|launch| matches!(launch.variant, Variant::Resident(..)));
+            let mut launches = lowered.launches.iter();
+            let resident = launches.find(|launch| matches!(launch.variant, Variant::Resident(..)));
             let resident =
-                resident.map(|launch| course.plan.ops[launch.ops.start].product().is_none());
-            Ok(Candidate {
-                desk: Desk::new(&traced, course, kit, Some(&after))?,
-                plan: course.plan.clone(),
-                resident,
-            })
+                resident.map(|launch| test.plan.ops[launch.ops.start].product().is_none());
+            let harness = KernelHarness::new(&traced, test, kit, Some(&after))?;
+            Ok(Candidate { harness, plan: test.plan.clone(), resident })
         };
         let candidates =
             self.builds.iter().zip(&self.lowered).map(candidate).collect::<Result<_>>()?;
-        let before = Desk::new(device, course, &self.reference, Some(&after))?;
-        Ok((Judge { course, before, after, mirrors: Mirrors::new(device), inexact }, candidates))
+        let before = KernelHarness::new(device, test, &self.reference, Some(&after))?;
+        Ok((
+            Comparator { test, before, after, readback: Readback::new(device), inexact },
+            candidates,
+        ))
     }
 
     /// The builds take whole steps in turn, with an event on each side of every launch.
-    fn time(&self, candidates: &mut [Candidate], reports: &mut [Vec<Report>]) -> Result<()> {
+    fn time(&self, candidates: &mut [Candidate], reports: &mut [Vec<KernelReport>]) -> Result<()> {
         let prepare =
-            |candidate: &mut Candidate| candidate.desk.engine.prepare(self.course.plan.clone());
+            |candidate: &mut Candidate| candidate.harness.engine.prepare(self.test.plan.clone());
         let programs = candidates.iter_mut().map(prepare).collect::<Result<Vec<_>>>()?;
         let mut rounds = |count: usize| {
             let (started, mut traces) = (Instant::now(), Vec::new());
             for build in (0..count * programs.len()).map(|turn| turn % programs.len()) {
-                let desk = &mut candidates[build].desk;
-                desk.issue(&programs[build])?;
-                traces.extend(
-                    desk.engine
-                        .device()
-                        .trace
-                        .as_ref()
-                        .map(|trace| (build, std::mem::take(&mut *lock(trace)))),
-                );
+                let harness = &mut candidates[build].harness;
+                harness.issue(&programs[build])?;
+                let trace = harness.engine.device().trace.as_ref();
+                traces.extend(trace.map(|trace| (build, std::mem::take(&mut *lock(trace)))));
             }
-            candidates[0].desk.engine.device().synchronize().map(|()| (started.elapsed(), traces))
+            candidates[0]
+                .harness
+                .engine
+                .device()
+                .synchronize()
+                .map(|()| (started.elapsed(), traces))
         };
         let count = ((SECONDS / rounds(1)?.0.as_secs_f64()) as usize).clamp(3, 100);
-        let mut times: BTreeMap<(usize, String), Vec<f64>> = BTreeMap::new();
-        for (build, trace) in rounds(2 * count)?.1.into_iter().skip(count * programs.len()) {
-            let mut sums: BTreeMap<&str, f64> = BTreeMap::new();
-            for span in &trace {
-                let kernel = span.detail.as_ref().and_then(|variant| variant.split(' ').next());
-                *sums.entry(kernel.unwrap_or(span.name)).or_default() +=
-                    span.end.milliseconds_since(&span.start)?;
+        let traces = rounds(2 * count)?.1.split_off(count * programs.len());
+        for (build, reports) in reports.iter_mut().enumerate() {
+            for report in reports {
+                // The guard's span has only a name. Every other launch's detail is its variant.
+                let is_own = |span: &&Traced| match &span.detail {
+                    Some(variant) => report.variants.contains(variant),
+                    None => span.name == report.kernel,
+                };
+                let mut times = Vec::new();
+                for (_, trace) in traces.iter().filter(|(owner, _)| *owner == build) {
+                    let spans: Vec<_> = trace.iter().filter(is_own).collect();
+                    if !spans.is_empty() {
+                        let ms = spans.iter().map(|span| span.end.milliseconds_since(&span.start));
+                        times.push(ms.sum::<Result<f64>>()?);
+                    }
+                }
+                report.timing = (!times.is_empty()).then(|| Timing::of(times));
             }
-            sums.into_iter()
-                .for_each(|(kernel, ms)| times.entry((build, kernel.into())).or_default().push(ms));
-        }
-        for (build, report) in reports
-            .iter_mut()
-            .enumerate()
-            .flat_map(|(build, own)| own.iter_mut().map(move |report| (build, report)))
-        {
-            report.timing = times.remove(&(build, report.kernel.into())).map(Timing::of);
         }
         Ok(())
     }
 }
 
-impl Report {
-    fn new(kernel: &'static str, floor_ms: Option<f64>) -> Self {
-        let (variants, warnings) = (Vec::new(), Vec::new());
-        Self {
-            kernel,
-            variants,
-            registers: 0,
-            spill_bytes: 0,
-            shared_bytes: 0,
-            timing: None,
-            floor_ms,
-            finding: None,
-            warnings,
+/// The edited kernels that are in none of the reports, because no shape launched them.
+pub fn unchecked_edits<'a>(builds: &'a [Kit], checked: &[&str]) -> Vec<&'a str> {
+    let shipped = &builds[0].sources;
+    let is_edited =
+        |kernel| builds.iter().any(|kit| kit.sources.of(kernel)[0] != shipped.of(kernel)[0]);
+    let kernels = shipped.files.keys().filter_map(|file| file.strip_suffix(".cu"));
+    kernels.filter(|kernel| !checked.contains(kernel) && is_edited(kernel)).collect()
+}
+
+/// A quick check of edited kernels that are not marked as inexact. It fails if they change any bit.
+pub fn require_exact(device: &Device, iteration: &Iteration, settings: &Settings) -> Result<()> {
+    let applies = !settings.inexact && device.gpu().is_some();
+    let Some(folder) = settings.kernel_dir.as_ref().filter(|_| applies) else { return Ok(()) };
+    let (builds, shapes) = ([Kit::load(settings)?], [[20, 640, 904], [5, 72, 200]]);
+    for check in KernelCheck::for_shapes(Some(device), &shapes, iteration, &builds)? {
+        let reports = check.run(120, false, false)?;
+        if let Some(finding) = reports[0].iter().find_map(|report| report.finding.as_ref()) {
+            let reason = "its kernels change the bits, which needs --inexact";
+            return Err(Error::file(folder, format!("{reason}. They differ at {finding}")));
         }
     }
+    Ok(())
 }

@@ -6,50 +6,51 @@ use std::ops::Range;
 use ndarray::Array2;
 use orthostep_oracle::truth;
 
-use super::course::{Course, MATRICES, VECTOR};
-use super::desk::Desk;
 use super::exact;
 use super::finding::{Accuracy, Element, Finding};
-use super::results::{Quantity, Spread, Written, written_by};
-use crate::lab::mirror::Mirrors;
-use crate::lab::reference;
+use super::harness::KernelHarness;
+use super::outputs::{DiffSummary, OpOutput, Quantity, outputs_of};
+use super::readback::Readback;
+use super::test_plan::{MATRICES, TestPlan, VECTOR};
+use crate::lab::parity::reference;
 use crate::plan::{Place, Plan, Work};
 use crate::{Error, Result};
 
-/// Kernels under trial.
+/// The kernels that are being checked.
 pub(super) struct Candidate<'a> {
-    pub desk: Desk<'a>,
-    /// The course's plan, unless a test has planted a fault in it.
+    pub harness: KernelHarness<'a>,
+    /// A copy of the test plan's operations, in which unit tests plant faults.
     pub plan: Plan,
-    /// Whether its products are one kernel that keeps the shifted results to itself, and whether that
-    /// kernel normalises too.
+    /// `Some` if the products run in the resident kernel, which never writes Q = Z + a·I to memory.
+    /// It is true if that kernel normalises too.
     pub resident: Option<bool>,
 }
 
 impl Candidate<'_> {
-    fn run(&mut self, from: &Desk, mut ops: Range<usize>) -> Result<()> {
+    fn run(&mut self, from: &KernelHarness, mut ops: Range<usize>) -> Result<()> {
         ops.start -= usize::from(
             self.resident == Some(true) && self.plan.ops[ops.start].product().is_some(),
         );
-        self.desk.copy_from(from)?;
-        self.desk.run(Plan { ops: self.plan.ops[ops].into(), ..self.plan.clone() })
+        self.harness.copy_from(from)?;
+        self.harness.run(Plan { ops: self.plan.ops[ops].into(), ..self.plan.clone() })
     }
 }
 
-pub(super) struct Judge<'a> {
-    pub course: &'a Course,
+pub(super) struct Comparator<'a> {
+    pub test: &'a TestPlan,
     /// The reference's memory before and after the operations at hand.
-    pub before: Desk<'a>,
-    pub after: Desk<'a>,
-    pub mirrors: Mirrors,
+    pub before: KernelHarness<'a>,
+    pub after: KernelHarness<'a>,
+    pub readback: Readback,
     pub inexact: bool,
 }
 
-impl Judge<'_> {
+impl Comparator<'_> {
+    /// Compares the guards' verdicts on gradients with one extreme element.
     pub fn guard(&mut self, candidate: &mut Candidate) -> Result<Option<Finding>> {
-        let shape = self.course.shape;
+        let shape = self.test.shape;
         let (last, vector_last) =
-            (shape.batch * shape.rows * shape.columns - 1, self.course.vector_len - 1);
+            (shape.batch * shape.rows * shape.columns - 1, self.test.vector_len - 1);
         for (tensor, element, value) in [
             (MATRICES, 0, 1e30),
             (MATRICES, last, f32::NAN),
@@ -58,20 +59,15 @@ impl Judge<'_> {
             (VECTOR, vector_last, f32::INFINITY),
         ] {
             let expected = self.after.guard_with(tensor, element, value)?;
-            let found = candidate.desk.guard_with(tensor, element, value)?;
+            let found = candidate.harness.guard_with(tensor, element, value)?;
             if expected != found {
                 let [expected, found] = [expected, found]
                     .map(|bad| bad.map_or("none".into(), |tensor| format!("tensor {tensor}")));
                 let result = format!(
                     "with {value:e} at element {element} of tensor {tensor}, it refuses {found}, and should refuse {expected}"
                 );
-                return Ok(Some(Finding {
-                    stage: "guard".into(),
-                    result,
-                    differing: 1,
-                    elements: Vec::new(),
-                    accuracy: None,
-                }));
+                let (stage, elements) = ("guard".into(), Vec::new());
+                return Ok(Some(Finding { stage, result, differing: 1, elements, accuracy: None }));
             }
         }
         Ok(None)
@@ -80,65 +76,62 @@ impl Judge<'_> {
     /// Takes the reference through the next group of operations.
     pub fn advance(&mut self, ops: Range<usize>) -> Result<()> {
         self.before.copy_from(&self.after)?;
-        self.after.run(self.course.part(ops))
+        self.after.run(self.test.subplan(ops))
     }
 
-    /// Of the group that was advanced through last.
+    /// Compares the candidate with the reference on the group that was last given to `advance`.
     pub fn group(
         &mut self,
         candidate: &mut Candidate,
         ops: Range<usize>,
     ) -> Result<Option<Finding>> {
         candidate.run(&self.before, ops.clone())?;
-        let Some((written, spread)) = self.compare(candidate, ops.end - 1)? else {
+        let Some((output, summary)) = self.compare(candidate, ops.end - 1)? else {
             return Ok(None);
         };
-        let mut finding = self.describe(ops.end - 1, &written, spread)?;
-        if self.course.plan.ops[ops.start].product().is_none() {
+        let mut finding = self.describe(ops.end - 1, &output, summary)?;
+        if self.test.plan.ops[ops.start].product().is_none() {
             return Ok(Some(finding));
         }
-        let accuracy = self
-            .inexact
-            .then(|| self.accuracy(candidate, ops.start - 1, &written, spread))
-            .transpose()?;
+        let accuracy = || self.accuracy(candidate, ops.start - 1, &output, summary);
+        let accuracy = self.inexact.then(accuracy).transpose()?;
 
-        // The products may be one launch, so each is looked at as the last of a shorter one.
+        // The products may be one launch. To find the first that differs, run ever longer prefixes.
         self.after.copy_from(&self.before)?;
         for op in ops.clone() {
-            self.after.run(self.course.part(op..op + 1))?;
+            self.after.run(self.test.subplan(op..op + 1))?;
             candidate.run(&self.before, ops.start..op + 1)?;
-            if let Some((written, spread)) = self.compare(candidate, op)? {
-                finding = self.describe(op, &written, spread)?;
-                self.after.run(self.course.part(op + 1..ops.end))?;
+            if let Some((output, summary)) = self.compare(candidate, op)? {
+                finding = self.describe(op, &output, summary)?;
+                self.after.run(self.test.subplan(op + 1..ops.end))?;
                 break;
             }
         }
         Ok(Some(Finding { accuracy, ..finding }))
     }
 
-    fn compare(&mut self, candidate: &Candidate, op: usize) -> Result<Option<(Written, Spread)>> {
-        for written in written_by(self.course, &self.course.plan.ops[op].work) {
-            if (written.quantity != Quantity::Shifted || candidate.resident.is_none())
-                && let Some(spread) =
-                    written.compare(&self.after, &candidate.desk, &mut self.mirrors)?
+    fn compare(
+        &mut self,
+        candidate: &Candidate,
+        op: usize,
+    ) -> Result<Option<(OpOutput, DiffSummary)>> {
+        for output in outputs_of(self.test, &self.test.plan.ops[op].work) {
+            if (output.quantity != Quantity::Shifted || candidate.resident.is_none())
+                && let Some(summary) =
+                    output.compare(&self.after, &candidate.harness, &mut self.readback)?
             {
-                return Ok(Some((written, spread)));
+                return Ok(Some((output, summary)));
             }
         }
         Ok(None)
     }
 
-    fn describe(&self, op: usize, written: &Written, spread: Spread) -> Result<Finding> {
-        let work = &self.course.plan.ops[op].work;
-        let element = |spot| {
-            let terms = exact::terms(
-                self.course,
-                work,
-                written.quantity,
-                spot,
-                [&self.before, &self.after],
-            )?;
-            Ok(Element::new(spot, &terms, written.dtype(&self.after)?))
+    fn describe(&self, op: usize, output: &OpOutput, summary: DiffSummary) -> Result<Finding> {
+        let work = &self.test.plan.ops[op].work;
+        let element = |diff| {
+            let terms =
+                exact::terms(self.test, work, output.quantity, diff, [&self.before, &self.after])?;
+            Ok(Element::new(diff, &terms, output.dtype(&self.after)?))
         };
         let stage = match work {
             Work::Product(product) => {
@@ -146,7 +139,7 @@ impl Judge<'_> {
             }
             other => other.name().into(),
         };
-        let result = match written.quantity {
+        let result = match output.quantity {
             Quantity::State(role) => format!("the {role:?}").to_lowercase(),
             Quantity::Direction => "the direction d".into(),
             Quantity::BlockSums => "the list of block sums".into(),
@@ -154,31 +147,30 @@ impl Judge<'_> {
             Quantity::Result => "the result".into(),
             Quantity::Shifted => "Q = Z + a·I".into(),
         };
-        let elements = vec![element(spread.first)?, element(spread.largest)?];
-        Ok(Finding { stage, result, differing: spread.count, elements, accuracy: None })
+        let elements = vec![element(summary.first)?, element(summary.largest)?];
+        Ok(Finding { stage, result, differing: summary.count, elements, accuracy: None })
     }
 
     fn accuracy(
         &self,
         candidate: &Candidate,
         normalise: usize,
-        u: &Written,
-        spread: Spread,
+        u: &OpOutput,
+        summary: DiffSummary,
     ) -> Result<Accuracy> {
-        let Work::Normalise { moves, .. } = &self.course.plan.ops[normalise].work else {
+        let Work::Normalise { moves, .. } = &self.test.plan.ops[normalise].work else {
             return Err(Error::Plan("an iteration does not follow its normalisation".into()));
         };
-        let ([rows, columns], matrix) = (u.size, spread.largest.matrix);
-        let read = |desk: &Desk, place: Place| {
-            desk.values(place, rows * columns).map(|values| {
-                Array2::from_shape_fn((rows, columns), |(i, j)| values[i * columns + j])
-            })
+        let ([rows, columns], matrix) = (u.size, summary.largest.matrix);
+        let read = |harness: &KernelHarness, place: Place| {
+            let values = harness.values(place, rows * columns);
+            values.map(|values| Array2::from_shape_fn(u.size, |(i, j)| values[i * columns + j]))
         };
-        let iteration = reference::iteration(&self.course.options.iteration);
+        let iteration = reference::iteration(&self.test.options.iteration);
         let exact =
             truth::orthogonalize(read(&self.before, moves[matrix].source)?.view(), &iteration);
         let results =
-            [read(&self.after, u.places[matrix])?, read(&candidate.desk, u.places[matrix])?];
+            [read(&self.after, u.places[matrix])?, read(&candidate.harness, u.places[matrix])?];
         Ok(Accuracy::new(matrix, &exact, results))
     }
 }

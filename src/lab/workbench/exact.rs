@@ -2,23 +2,24 @@
 
 use half::bf16;
 
-use super::course::{CLIP_FACTOR, Course};
-use super::desk::Desk;
-use super::results::{Quantity, Spot};
+use super::harness::KernelHarness;
+use super::outputs::{ElementDiff, Quantity};
+use super::test_plan::{CLIP_FACTOR, TestPlan};
 use crate::kernel::BLOCK;
 use crate::plan::{Arena, Matrices, Place, Role, Slot, Span, Work};
 use crate::{DType, Error, Result};
 
-/// The terms whose sum it is. `before` has the operation's inputs, and `after` its right results.
+/// The terms that sum to the element. `before` has the operation's inputs, and `after` the
+/// reference's results.
 pub(super) fn terms(
-    course: &Course,
+    test: &TestPlan,
     work: &Work,
     quantity: Quantity,
-    spot: Spot,
-    [before, after]: [&Desk; 2],
+    diff: ElementDiff,
+    [before, after]: [&KernelHarness; 2],
 ) -> Result<Vec<f64>> {
-    let Spot { matrix, coordinate: [row, column], .. } = spot;
-    let (width, len) = (course.shape.columns, course.shape.rows * course.shape.columns);
+    let ElementDiff { matrix, coordinate: [row, column], .. } = diff;
+    let (width, len) = (test.shape.columns, test.shape.rows * test.shape.columns);
     let at = |place: Place| {
         let start = place.start
             + column
@@ -26,14 +27,14 @@ pub(super) fn terms(
         before.values(Place::consecutive(place.slot, start), 1).map(|values| values[0])
     };
     let state = |span: &Span, role| at(span.place(role));
-    let squares = |desk: &Desk, d: Place| {
+    let squares = |harness: &KernelHarness, d: Place| {
         let block = Place { start: d.start + column * BLOCK, ..d };
-        Ok(desk.values(block, BLOCK.min(len - column * BLOCK))?.iter().map(|d| d * d).collect())
+        Ok(harness.values(block, BLOCK.min(len - column * BLOCK))?.iter().map(|d| d * d).collect())
     };
 
     Ok(match work {
         Work::Momentum(items) => {
-            let (item, rates) = (&items[matrix], course.rates[items[matrix].span.tensor]);
+            let (item, rates) = (&items[matrix], test.rates[items[matrix].span.tensor]);
             if let (Quantity::BlockSums, Some(d)) = (quantity, item.direction) {
                 return squares(after, d);
             }
@@ -53,14 +54,9 @@ pub(super) fn terms(
             vec![if column == 0 { 1.0 } else { 1.0 / sum.sqrt().max(norms.eps) }]
         }
         Work::Normalise { moves, factors, .. } => {
-            let pair = Place::consecutive(
-                Slot::Workspace(Arena::Scratch, DType::F32),
-                factors / 4 + 2 * matrix,
-            );
-            vec![
-                bf16::from_f64(at(moves[matrix].source)?).to_f64()
-                    * before.values(pair, 2)?.iter().product::<f64>(),
-            ]
+            let scratch = Slot::Workspace(Arena::Scratch, DType::F32);
+            let pair = before.values(Place::consecutive(scratch, factors / 4 + 2 * matrix), 2)?;
+            vec![bf16::from_f64(at(moves[matrix].source)?).to_f64() * pair.iter().product::<f64>()]
         }
         Work::Copy(moves) => vec![at(moves[matrix].source)?],
         Work::Product(product) => {
@@ -68,14 +64,8 @@ pub(super) fn terms(
             let line = |operand: Matrices, outer: usize, transposed: bool| {
                 let Place { slot, start, stride, .. } = operand.matrix(matrix);
                 let down = Place { slot, start: start + outer, columns: 1, stride };
-                after.values(
-                    if transposed {
-                        down
-                    } else {
-                        Place::consecutive(slot, start + outer * stride)
-                    },
-                    depth,
-                )
+                let across = Place::consecutive(slot, start + outer * stride);
+                after.values(if transposed { down } else { across }, depth)
             };
             let [a_transposed, b_transposed] = product.form.transposed();
             let (a, b) =
@@ -92,14 +82,14 @@ pub(super) fn terms(
             terms
         }
         Work::Update(items) => {
-            let (item, rates) = (&items[matrix], course.rates[items[matrix].span.tensor]);
+            let (item, rates) = (&items[matrix], test.rates[items[matrix].span.tensor]);
             vec![
                 f64::from(rates.decay) * state(&item.span, Role::Weight)?,
                 -rates.lr * item.scale * at(item.source)?,
             ]
         }
         Work::AdamW(spans) => {
-            let (span, rates) = (&spans[matrix], course.rates[spans[matrix].tensor]);
+            let (span, rates) = (&spans[matrix], test.rates[spans[matrix].tensor]);
             let [gain, beta2, gain2, correction, eps, decay] =
                 [rates.gain, rates.beta2, rates.gain2, rates.correction, rates.eps, rates.decay]
                     .map(f64::from);

@@ -1,4 +1,4 @@
-//! What is said of a kernel whose bits differ.
+//! The report on a kernel whose bits differ from the reference.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use ndarray::Array2;
 use orthostep_oracle::{singular_values, truth};
 use serde::Serialize;
 
-use super::results::Spot;
+use super::outputs::ElementDiff;
 use crate::DType;
 
 /// The most that an inexact iteration may be from f64: as a whole, and in any singular value.
@@ -21,7 +21,7 @@ pub struct Finding {
     pub differing: usize,
     /// The first that differs, and the one that differs most.
     pub elements: Vec<Element>,
-    /// Of a whole iteration, if it was asked for.
+    /// The accuracy of the whole iteration, for `--inexact` kernels.
     pub accuracy: Option<Accuracy>,
 }
 
@@ -32,14 +32,14 @@ pub struct Element {
     pub expected: f64,
     pub found: f64,
     pub exact: f64,
-    /// How far from that another order of operations could end.
+    /// How far from `exact` rounding alone could take the result.
     pub rounding: f64,
 }
 
 impl Element {
     /// `dtype` is `None` for f64.
-    pub(super) fn new(spot: Spot, terms: &[f64], dtype: Option<DType>) -> Self {
-        let Spot { matrix, coordinate, expected, found } = spot;
+    pub(super) fn new(diff: ElementDiff, terms: &[f64], dtype: Option<DType>) -> Self {
+        let ElementDiff { matrix, coordinate, expected, found } = diff;
         let (exact, size): (f64, f64) =
             (terms.iter().sum(), terms.iter().map(|term| term.abs()).sum());
         let (precision, least) = match dtype {
@@ -47,7 +47,7 @@ impl Element {
             Some(DType::Bf16) => (7, 0.0),
             _ => (23, 0.0),
         };
-        // Two steps of the result's own type, and what an f32 sum of these terms may lose.
+        // Two units in the last place of the result's type, and what an f32 sum of these terms may lose.
         let in_sum = size * 0.5f64.powi(21) * (terms.len() as f64).sqrt();
         let rounding = 2.0 * (exact.abs() * 0.5f64.powi(precision)).max(least) + in_sum;
         Self { matrix, coordinate, expected, found, exact, rounding }
@@ -58,7 +58,7 @@ impl Element {
     }
 }
 
-/// For the reference and then for the kernel, on the matrix where they differ most.
+/// Errors as [reference, kernel], on the matrix where they differ most.
 #[derive(Clone, Debug, Serialize)]
 pub struct Accuracy {
     pub matrix: usize,
@@ -106,29 +106,19 @@ impl fmt::Display for Finding {
             } else {
                 "too far for rounding"
             };
-            write!(
-                f,
-                "\n  {which}: matrix {matrix} at {coordinate:?}: expected {expected:.8e}, found {found:.8e}"
-            )?;
-            write!(
-                f,
-                "\n    they are {:.1e} and {:.1e} from f64: {hint}",
-                (expected - exact).abs(),
-                (found - exact).abs()
-            )?;
+            write!(f, "\n  {which}: matrix {matrix} at {coordinate:?}: ")?;
+            write!(f, "expected {expected:.8e}, found {found:.8e}")?;
+            let [expected, found] = [expected, found].map(|value| (value - exact).abs());
+            write!(f, "\n    they are {expected:.1e} and {found:.1e} from f64: {hint}")?;
         }
         let Some(Accuracy { matrix, error, singular_error }) = &self.accuracy else {
             return Ok(());
         };
         let [expected, found] = error.map(|error| 100.0 * error);
-        write!(
-            f,
-            "\n  at the end, matrix {matrix} is {found:.3}% from f64, where the reference is {expected:.3}%"
-        )?;
+        write!(f, "\n  at the end, matrix {matrix} is {found:.3}% from f64, ")?;
+        write!(f, "where the reference is {expected:.3}%")?;
         let [expected, found] = singular_error;
-        write!(
-            f,
-            "\n  its singular values are within {found:.4} of f64's, where the reference's are within {expected:.4}"
-        )
+        write!(f, "\n  its singular values are within {found:.4} of f64's, ")?;
+        write!(f, "where the reference's are within {expected:.4}")
     }
 }

@@ -1,30 +1,30 @@
 //! One set of kernels, with a copy of everything that they work on.
 
-use super::course::{CLIP_FACTOR, Course};
+use super::test_plan::{CLIP_FACTOR, TestPlan};
 use crate::backend::{Bindings, Engine, NO_BAD_TENSOR, Program, Run};
 use crate::kernel::Kit;
 use crate::plan::{Arena, Place, Plan, Role, Slot};
 use crate::{DType, Device, Error, Memory, Result, Tensor};
 
-pub(super) struct Desk<'a> {
-    course: &'a Course,
+pub(super) struct KernelHarness<'a> {
+    test: &'a TestPlan,
     pub engine: Engine,
     tensors: Vec<[Option<Tensor>; Role::COUNT]>,
     verdict: Memory,
 }
 
-impl<'a> Desk<'a> {
-    /// With the course's values, or those of another desk.
+impl<'a> KernelHarness<'a> {
+    /// Starts from the test plan's values, or from a copy of those in `like`.
     pub fn new(
         device: &Device,
-        course: &'a Course,
+        test: &'a TestPlan,
         kit: &Kit,
         like: Option<&Self>,
     ) -> Result<Self> {
-        let mut tensors = vec![[const { None }; Role::COUNT]; course.rates.len()];
+        let mut tensors = vec![[const { None }; Role::COUNT]; test.rates.len()];
         for (tensor, role) in ndarray::indices((tensors.len(), Role::COUNT)) {
             tensors[tensor][role] = match like {
-                None => course.buffer(tensor, role).map(|array| array.upload(device)),
+                None => test.buffer(tensor, role).map(|array| array.upload(device)),
                 Some(like) => like.tensors[tensor][role]
                     .as_ref()
                     .map(|t| Tensor::zeros(device, t.dtype(), t.shape())),
@@ -32,19 +32,15 @@ impl<'a> Desk<'a> {
             .transpose()?;
         }
         let mut engine = Engine::new(device, kit.clone(), tensors.len(), 1)?;
-        engine.prepare(course.plan.clone())?;
+        engine.prepare(test.plan.clone())?;
         device.fill(engine.arena(Arena::Scratch), 0xff)?;
-        let desk = Self { course, engine, tensors, verdict: device.allocate(4)? };
-        like.map_or(Ok(()), |like| desk.copy_from(like)).map(|()| desk)
+        let harness = Self { test, engine, tensors, verdict: device.allocate(4)? };
+        like.map_or(Ok(()), |like| harness.copy_from(like)).map(|()| harness)
     }
 
     fn memories(&self) -> impl Iterator<Item = &Memory> {
-        self.tensors
-            .iter()
-            .flatten()
-            .flatten()
-            .map(Tensor::memory)
-            .chain([self.engine.arena(Arena::Scratch)])
+        let tensors = self.tensors.iter().flatten().flatten().map(Tensor::memory);
+        tensors.chain([self.engine.arena(Arena::Scratch)])
     }
 
     pub fn copy_from(&self, other: &Self) -> Result<()> {
@@ -59,7 +55,7 @@ impl<'a> Desk<'a> {
     ) -> Result<()> {
         let tensors =
             self.tensors.iter().map(|buffers| buffers.each_ref().map(Option::as_ref)).collect();
-        let (rates, clip_factors) = (self.course.rates.clone(), vec![CLIP_FACTOR]);
+        let (rates, clip_factors) = (self.test.rates.clone(), vec![CLIP_FACTOR]);
         let bindings = Bindings { tensors, rates, clip_factors, pinned: None };
         work(self.engine.bind(program, &bindings)?, &self.verdict)
     }
@@ -70,7 +66,7 @@ impl<'a> Desk<'a> {
         self.engine.device().synchronize()
     }
 
-    /// The guard and then the operations, without waiting.
+    /// Launches the guard and then the operations, without waiting for them.
     pub fn issue(&mut self, program: &Program) -> Result<()> {
         self.with_run(program, |run, verdict| run.guard(verdict).and_then(|()| run.execute(None)))
     }
@@ -82,7 +78,7 @@ impl<'a> Desk<'a> {
             (self.engine.device().clone(), gradient.read_run(element..element + 1)?);
         gradient.write_run(element, &value.to_le_bytes())?;
         device.write(&self.verdict, 0, &NO_BAD_TENSOR.to_le_bytes())?;
-        let program = self.engine.prepare(self.course.part(0..0))?;
+        let program = self.engine.prepare(self.test.subplan(0..0))?;
         self.issue(&program)?;
         gradient.write_run(element, &usual)?;
         let verdict: u32 = bytemuck::pod_read_unaligned(&device.read(&self.verdict, 0..4)?);
@@ -114,10 +110,8 @@ impl<'a> Desk<'a> {
 
     /// Sums of squares, from this byte of the scratch on.
     pub fn sums(&self, start: usize, count: usize) -> Result<Vec<f64>> {
-        let bytes = self
-            .engine
-            .device()
-            .read(self.engine.arena(Arena::Scratch), start..start + 8 * count)?;
+        let scratch = self.engine.arena(Arena::Scratch);
+        let bytes = self.engine.device().read(scratch, start..start + 8 * count)?;
         Ok(bytemuck::pod_collect_to_vec(&bytes))
     }
 }

@@ -1,11 +1,11 @@
-//! What each operation writes, and where two desks differ in it.
+//! What each operation writes, and where two harnesses differ in it.
 
 use rayon::prelude::*;
 
-use super::course::Course;
-use super::desk::Desk;
+use super::harness::KernelHarness;
+use super::readback::Readback;
+use super::test_plan::TestPlan;
 use crate::kernel::BLOCK;
-use crate::lab::mirror::Mirrors;
 use crate::plan::{Arena, Place, Role, Slot, Span, Work};
 use crate::{DType, Result};
 
@@ -13,15 +13,16 @@ use crate::{DType, Result};
 pub(super) enum Quantity {
     State(Role),
     Direction,
-    /// These alone are f64. Their places count in eights of bytes.
+    /// The only f64 output. Its places count 8-byte elements.
     BlockSums,
     Factors,
     Result,
+    /// Q = Z + a·I, a product's second output.
     Shifted,
 }
 
 /// One of an operation's results.
-pub(super) struct Written {
+pub(super) struct OpOutput {
     pub quantity: Quantity,
     /// For each matrix.
     pub places: Vec<Place>,
@@ -32,58 +33,55 @@ pub(super) struct Written {
 
 /// An element that differs.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Spot {
+pub(super) struct ElementDiff {
     pub matrix: usize,
     pub coordinate: [usize; 2],
     pub expected: f64,
     pub found: f64,
 }
 
-impl Spot {
+impl ElementDiff {
     fn distance(&self) -> f64 {
-        Some((self.found - self.expected).abs())
-            .filter(|distance| !distance.is_nan())
-            .unwrap_or(f64::INFINITY)
+        let distance = (self.found - self.expected).abs();
+        if distance.is_nan() { f64::INFINITY } else { distance }
     }
 }
 
+/// The elements of one output that differ.
 #[derive(Clone, Copy)]
-pub(super) struct Spread {
+pub(super) struct DiffSummary {
     pub count: usize,
-    pub first: Spot,
-    pub largest: Spot,
+    pub first: ElementDiff,
+    pub largest: ElementDiff,
 }
 
-impl Spread {
+impl DiffSummary {
     fn then(self, later: Self) -> Self {
-        let largest = if later.largest.distance() > self.largest.distance() {
-            later.largest
-        } else {
-            self.largest
-        };
+        let grows = later.largest.distance() > self.largest.distance();
+        let largest = if grows { later.largest } else { self.largest };
         Self { count: self.count + later.count, first: self.first, largest }
     }
 }
 
-/// In the order in which they are worked out.
-pub(super) fn written_by(course: &Course, work: &Work) -> Vec<Written> {
-    let (matrix, vector) = ([course.shape.rows, course.shape.columns], [1, course.vector_len]);
+/// An operation's outputs, in the order in which it computes them.
+pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
+    let (matrix, vector) = ([test.shape.rows, test.shape.columns], [1, test.vector_len]);
     let scalars = |start: usize, bytes: usize| {
         Place::consecutive(Slot::Workspace(Arena::Scratch, DType::F32), start / bytes)
     };
-    let written =
-        |quantity, size, places: Vec<Place>| Written { quantity, places, size, lower: false };
+    let output =
+        |quantity, size, places: Vec<Place>| OpOutput { quantity, places, size, lower: false };
     let sums = |starts: Vec<usize>| {
         let places = starts.into_iter().map(|start| scalars(start, 8)).collect();
-        written(Quantity::BlockSums, [1, (matrix[0] * matrix[1]).div_ceil(BLOCK)], places)
+        output(Quantity::BlockSums, [1, (matrix[0] * matrix[1]).div_ceil(BLOCK)], places)
     };
     let state = |role, size, spans: Vec<&Span>| {
-        written(Quantity::State(role), size, spans.iter().map(|span| span.place(role)).collect())
+        output(Quantity::State(role), size, spans.iter().map(|span| span.place(role)).collect())
     };
     match work {
         Work::Momentum(items) => vec![
             state(Role::Momentum, matrix, items.iter().map(|item| &item.span).collect()),
-            written(
+            output(
                 Quantity::Direction,
                 matrix,
                 items.iter().filter_map(|item| item.direction).collect(),
@@ -93,10 +91,10 @@ pub(super) fn written_by(course: &Course, work: &Work) -> Vec<Written> {
         Work::SumSquares(items) => vec![sums(items.iter().map(|item| item.sums).collect())],
         Work::Norms(norms) => {
             let places = (0..norms.matrices).map(|index| scalars(norms.factors + 8 * index, 4));
-            vec![written(Quantity::Factors, [1, 2], places.collect())]
+            vec![output(Quantity::Factors, [1, 2], places.collect())]
         }
         Work::Normalise { moves, .. } | Work::Copy(moves) => {
-            vec![written(Quantity::Result, matrix, moves.iter().map(|item| item.target).collect())]
+            vec![output(Quantity::Result, matrix, moves.iter().map(|item| item.target).collect())]
         }
         Work::Product(product) => {
             let results = [(Quantity::Result, product.d)]
@@ -104,7 +102,7 @@ pub(super) fn written_by(course: &Course, work: &Work) -> Vec<Written> {
                 .chain(product.shifted.map(|(_, q)| (Quantity::Shifted, q)));
             let results = results.map(|(quantity, d)| {
                 let places = (0..product.batch).map(|index| d.matrix(index)).collect();
-                Written {
+                OpOutput {
                     quantity,
                     places,
                     size: [d.rows, d.columns],
@@ -123,26 +121,26 @@ pub(super) fn written_by(course: &Course, work: &Work) -> Vec<Written> {
             vec![state(Role::Weight, vector, items.iter().map(|item| &item.span).collect())]
         }
         Work::Reduce(reduce) => {
-            vec![written(Quantity::Result, [1, reduce.count], vec![reduce.target])]
+            vec![output(Quantity::Result, [1, reduce.count], vec![reduce.target])]
         }
         Work::Exchange(_) | Work::Fetch(_) | Work::WriteBack(_) => Vec::new(),
     }
 }
 
-impl Written {
+impl OpOutput {
     /// `None` for f64.
-    pub fn dtype(&self, desk: &Desk) -> Result<Option<DType>> {
-        Ok(Some(desk.tensor(self.places[0].slot)?.dtype())
+    pub fn dtype(&self, harness: &KernelHarness) -> Result<Option<DType>> {
+        Ok(Some(harness.tensor(self.places[0].slot)?.dtype())
             .filter(|_| self.quantity != Quantity::BlockSums))
     }
 
     /// `None` if the bits are equal.
     pub fn compare(
         &self,
-        expected: &Desk,
-        found: &Desk,
-        mirrors: &mut Mirrors,
-    ) -> Result<Option<Spread>> {
+        expected: &KernelHarness,
+        found: &KernelHarness,
+        readback: &mut Readback,
+    ) -> Result<Option<DiffSummary>> {
         let ([rows, columns], first, dtype) = (self.size, self.places[0], self.dtype(expected)?);
         let size = dtype.map_or(8, DType::bytes);
         let stride = if first.columns == first.stride { columns } else { first.stride };
@@ -161,27 +159,18 @@ impl Written {
                 let bytes = start..start + size * if self.lower { row + 1 } else { columns };
                 let (expected, found) =
                     Some((&expected[bytes.clone()], &found[bytes])).filter(|(a, b)| a != b)?;
-                let pairs = expected
-                    .chunks(size)
-                    .zip(found.chunks(size))
-                    .enumerate()
-                    .filter(|(_, (a, b))| a != b);
-                let spots = pairs.map(|(column, (a, b))| Spot {
-                    matrix,
-                    coordinate: [row, column],
-                    expected: value(a),
-                    found: value(b),
+                let pairs = expected.chunks(size).zip(found.chunks(size)).enumerate();
+                let summaries = pairs.filter(|(_, (a, b))| a != b).map(|(column, (a, b))| {
+                    let (expected, found) = (value(a), value(b));
+                    let diff = ElementDiff { matrix, coordinate: [row, column], expected, found };
+                    DiffSummary { count: 1, first: diff, largest: diff }
                 });
-                spots
-                    .map(|spot| Spread { count: 1, first: spot, largest: spot })
-                    .reduce(Spread::then)
+                summaries.reduce(DiffSummary::then)
             };
-            (0..self.places.len() * rows)
-                .into_par_iter()
-                .filter_map(of_row)
-                .reduce_with(Spread::then)
+            let all_rows = (0..self.places.len() * rows).into_par_iter();
+            all_rows.filter_map(of_row).reduce_with(DiffSummary::then)
         };
         let (expected, found) = (expected.tensor(first.slot)?, found.tensor(first.slot)?);
-        mirrors.look([expected.memory(), found.memory()], size * first.start..size * end, scan)
+        readback.compare([expected.memory(), found.memory()], size * first.start..size * end, scan)
     }
 }

@@ -5,22 +5,22 @@ use std::ops::Range;
 use crate::{Device, Memory, Result};
 
 /// The copies are pinned, which makes them several times as fast, and are kept for the next use.
-pub(super) struct Mirrors {
+pub(super) struct Readback {
     device: Device,
     copies: [Memory; 2],
 }
 
-impl Mirrors {
+impl Readback {
     pub fn new(device: &Device) -> Self {
         Self { device: device.clone(), copies: [(); 2].map(|()| Memory::empty(device)) }
     }
 
-    /// Shows the same bytes of both.
-    pub fn look<T>(
+    /// Copies the same range of both sources to the host, and calls `compare` on the copies.
+    pub fn compare<T>(
         &mut self,
         sources: [&Memory; 2],
         bytes: Range<usize>,
-        look: impl FnOnce(&[u8], &[u8]) -> T,
+        compare: impl FnOnce(&[u8], &[u8]) -> T,
     ) -> Result<T> {
         let all = 0..bytes.len();
         for (copy, source) in self.copies.iter_mut().zip(sources) {
@@ -31,6 +31,8 @@ impl Mirrors {
         }
         self.device.synchronize()?;
         let [first, second] = &self.copies;
-        first.with_host(all.clone(), |first| second.with_host(all, |second| look(first, second)))?
+        first.with_host(all.clone(), |first| {
+            second.with_host(all, |second| compare(first, second))
+        })?
     }
 }

@@ -1,11 +1,10 @@
-//! The plan of a trial: a real step on one batch of matrices, and the kernels that only several ranks need.
+//! What a kernel check runs: a real step on one batch of matrices, and the kernels that only several ranks need.
 
 use std::ops::Range;
 
 use crate::backend::Rates;
 use crate::kernel::BatchShape;
-use crate::lab::Array;
-use crate::lab::bench::{H100_BYTES_A_SECOND, floor_ms};
+use crate::lab::model::{Array, h100};
 use crate::model::HeadRows;
 use crate::optimizer::rates;
 use crate::plan::{
@@ -13,7 +12,7 @@ use crate::plan::{
 };
 use crate::{DType, Iteration, Options, Result, Route, Settings, Sharding};
 
-/// The tensors.
+/// The indices of the two tensors.
 pub(super) const MATRICES: usize = 0;
 pub(super) const VECTOR: usize = 1;
 /// The vector has as many elements as the matrices, up to this, which is well past L2.
@@ -21,7 +20,7 @@ const MAX_VECTOR: usize = 1 << 25;
 const TERMS: usize = 4;
 pub(super) const CLIP_FACTOR: f32 = 0.7;
 
-pub(super) struct Course {
+pub(super) struct TestPlan {
     pub shape: BatchShape,
     pub vector_len: usize,
     pub plan: Plan,
@@ -29,7 +28,7 @@ pub(super) struct Course {
     pub rates: Vec<Rates>,
 }
 
-impl Course {
+impl TestPlan {
     pub fn new(shape: BatchShape, iteration: &Iteration) -> Result<Self> {
         let BatchShape { batch, rows, columns } = shape;
         let vector_len = (batch * rows * columns).min(MAX_VECTOR).next_multiple_of(4 * TERMS);
@@ -90,7 +89,7 @@ impl Course {
         Ok(Self { shape, vector_len, plan, options, rates })
     }
 
-    /// Each tensor's buffers at the start, in the order of [`Role`]. They are made when they are wanted.
+    /// Each tensor's buffers at the start, in the order of [`Role`]. They are made on demand.
     pub fn buffer(&self, tensor: usize, role: usize) -> Option<Array> {
         let BatchShape { batch, rows, columns } = self.shape;
         let len = if tensor == MATRICES { batch * rows * columns } else { self.vector_len };
@@ -117,7 +116,7 @@ impl Course {
             .collect()
     }
 
-    pub fn part(&self, ops: Range<usize>) -> Plan {
+    pub fn subplan(&self, ops: Range<usize>) -> Plan {
         Plan { ops: self.plan.ops[ops].into(), ..self.plan.clone() }
     }
 
@@ -136,8 +135,8 @@ impl Course {
             "qk_clip" => 8 * vector,
             "reduce" => 5 * vector,
             "norms" => return None,
-            _ => return Some(floor_ms(&[[batch, rows, columns]], 4.0)),
+            _ => return Some(h100::floor_ms(&[[batch, rows, columns]], 4.0)),
         };
-        Some(1e3 * bytes as f64 / H100_BYTES_A_SECOND)
+        Some(1e3 * bytes as f64 / h100::BYTES_A_SECOND)
     }
 }

@@ -2,20 +2,23 @@
 
 use rstest::rstest;
 
-use super::*;
+use super::check::KernelCheck;
+use super::finding::Finding;
+use crate::kernel::{BatchShape, Kit};
 use crate::plan::Work;
+use crate::{Device, Iteration, ProductKernel};
 
 /// Every finding, when `plant` has changed each operation that it wants to.
 fn findings(size: [usize; 2], inexact: bool, plant: fn(&mut Work)) -> Vec<Finding> {
     let (device, builds) = (Device::cpu(), [Kit::shipped(ProductKernel::Simple)]);
     let shape = BatchShape { batch: 3, rows: size[0], columns: size[1] };
-    let trial = Trial::new(Some(&device), shape, &Iteration::default(), &builds).unwrap();
-    let (mut judge, mut candidates) = trial.set_up(&device, inexact).unwrap();
+    let check = KernelCheck::new(Some(&device), shape, &Iteration::default(), &builds).unwrap();
+    let (mut comparator, mut candidates) = check.set_up(&device, inexact).unwrap();
     candidates[0].plan.ops.iter_mut().for_each(|op| plant(&mut op.work));
-    let mut all = Vec::from_iter(judge.guard(&mut candidates[0]).unwrap());
-    for ops in trial.course.groups() {
-        judge.advance(ops.clone()).unwrap();
-        all.extend(judge.group(&mut candidates[0], ops).unwrap());
+    let mut all = Vec::from_iter(comparator.guard(&mut candidates[0]).unwrap());
+    for ops in check.test.groups() {
+        comparator.advance(ops.clone()).unwrap();
+        all.extend(comparator.group(&mut candidates[0], ops).unwrap());
     }
     all
 }

@@ -1,39 +1,44 @@
-//! Searches the choices for one batch, one at a time, keeping the best so far.
+//! Searches the product kernel's launch choices for one batch, one dimension at a time.
 
-use super::Array;
-use super::bench::{time, time_for};
-use super::mirror::Mirrors;
+use std::collections::BTreeSet;
+
+use super::readback::Readback;
 use crate::backend::cuda::lowering::Lowering;
 use crate::backend::cuda::{cache, card_of};
 use crate::kernel::{BatchShape, Choice, Kit, ResidentShape, TileShape, Tuned};
+use crate::lab::bench::{TIMING_SECONDS, time_for};
+use crate::lab::model::forecast::Setup;
+use crate::lab::model::{Array, Workloads};
 use crate::plan::plan_orthogonalize;
 use crate::{
     DType, Device, Error, Iteration, Orthogonalizer, ProductKernel, Result, Settings, Tensor,
 };
 
-/// Of a candidate's warm-up, and again of its runs. The winner and the rule are then timed in full.
+/// The length of a candidate's warm-up, and of its timed runs. The winner and the default heuristic
+/// are then timed for longer.
 const SECONDS: f64 = 0.06;
 /// A smaller gain may be noise.
 const LEAST_GAIN: f64 = 1.01;
 
-/// Hears of each candidate, with its time, or `None` if its bits differ.
+/// Is given each candidate, with its time, or `None` if its bits differ.
 type Listener<'a> = &'a mut dyn FnMut(Choice, Option<f64>);
 
-pub(crate) struct Search<'a> {
+pub struct Tuner<'a> {
     device: &'a Device,
     kit: &'a Kit,
     iteration: &'a Iteration,
     shape: BatchShape,
-    /// So that the batch is iterated whole.
+    /// These have no limit on the workspace, so the batch is not split.
     settings: Settings,
     input: Tensor,
     expected: Tensor,
     output: Tensor,
-    mirrors: Mirrors,
+    readback: Readback,
 }
 
-impl<'a> Search<'a> {
-    /// The bits to match are those of the simple kernel. If the kit is `inexact`, they are its own by rule.
+impl<'a> Tuner<'a> {
+    /// The bits to match are those of the simple kernel. If `inexact`, they are those of the kit's
+    /// own default choice.
     pub fn new(
         device: &'a Device,
         kit: &'a Kit,
@@ -43,62 +48,46 @@ impl<'a> Search<'a> {
     ) -> Result<Self> {
         let size = [shape.batch, shape.rows, shape.columns];
         let input = Array::noise(DType::Bf16, &size, 0, 1.0).upload(device)?;
-        let (expected, output) = (
-            Tensor::zeros(device, iteration.operand, &size)?,
-            Tensor::zeros(device, iteration.operand, &size)?,
-        );
+        let zeros = || Tensor::zeros(device, iteration.operand, &size);
+        let (expected, output) = (zeros()?, zeros()?);
         let settings = Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() };
         let reference = if inexact { kit.clone() } else { Kit::shipped(ProductKernel::Simple) };
         Orthogonalizer::with_kit(device, iteration.clone(), reference, settings.clone())?
             .run(&input, &expected)?;
-        Ok(Self {
-            device,
-            kit,
-            iteration,
-            shape,
-            settings,
-            input,
-            expected,
-            output,
-            mirrors: Mirrors::new(device),
-        })
+        let readback = Readback::new(device);
+        Ok(Self { device, kit, iteration, shape, settings, input, expected, output, readback })
     }
 
-    /// An entry whose choice is empty, if nothing beats the rule.
+    /// The table's entry. Its choice is empty if nothing beats the default heuristic.
     pub fn run(&mut self, listener: Listener) -> Result<Tuned> {
-        let (rule, mut best, mut tried) = (Choice::default(), None, Vec::new());
+        let (heuristic, mut best, mut tried) = (Choice::default(), None, Vec::new());
         for round in 0..4 {
-            let mut candidates = self.candidates(round, best.map_or(rule, |(choice, _)| choice));
+            let mut candidates =
+                self.candidates(round, best.map_or(heuristic, |(choice, _)| choice));
             candidates.retain(|choice| !tried.contains(choice));
             for choice in self.compiled(candidates)? {
-                let ms = self.measure(choice, Some(SECONDS))?;
+                let ms = self.measure(choice, SECONDS)?;
                 listener(choice, ms);
                 tried.push(choice);
-                best = best
-                    .into_iter()
-                    .chain(ms.map(|ms| (choice, ms)))
-                    .min_by(|a, b| a.1.total_cmp(&b.1));
+                let timed = ms.map(|ms| (choice, ms));
+                best = best.into_iter().chain(timed).min_by(|a, b| a.1.total_cmp(&b.1));
             }
         }
         let none = || {
             Error::option("kernels", format!("no choice for {} gives the right bits", self.shape))
         };
         let (choice, _) = best.ok_or_else(none)?;
-        let (ms, default_ms) = (self.measure(choice, None)?, self.measure(rule, None)?);
+        let (ms, default_ms) =
+            (self.measure(choice, TIMING_SECONDS)?, self.measure(heuristic, TIMING_SECONDS)?);
         let gains =
             ms.is_some_and(|ms| default_ms.is_none_or(|default| default >= LEAST_GAIN * ms));
-        let (choice, ms) = if gains { (choice, ms) } else { (rule, default_ms) };
+        let (choice, ms) = if gains { (choice, ms) } else { (heuristic, default_ms) };
         let BatchShape { batch, rows, columns } = self.shape;
-        Ok(Tuned {
-            shape: [batch, rows, columns],
-            choice,
-            ms,
-            default_ms,
-            device: self.device.gpu().map(|gpu| gpu.name.clone()),
-        })
+        let device = self.device.gpu().map(|gpu| gpu.name.clone());
+        Ok(Tuned { shape: [batch, rows, columns], choice, ms, default_ms, device })
     }
 
-    /// The tile and the cluster, then the window, then the order, and then the stages.
+    /// Round 0 varies the tile and the cluster, 1 the window, 2 the order, and 3 the stages.
     fn candidates(&self, round: usize, best: Choice) -> Vec<Choice> {
         let BatchShape { batch, rows, columns } = self.shape;
         let tile = best.kernel.and_then(TileShape::of);
@@ -145,7 +134,7 @@ impl<'a> Search<'a> {
         kit
     }
 
-    /// Those that fit the card. Their kernels compile side by side.
+    /// Keeps the candidates that fit the card, and compiles their kernels in parallel.
     fn compiled(&self, mut candidates: Vec<Choice>) -> Result<Vec<Choice>> {
         let gpu = self.device.gpu().ok_or_else(|| Error::option("backend", "tuning needs cuda"))?;
         let BatchShape { batch, rows, columns } = self.shape;
@@ -162,26 +151,41 @@ impl<'a> Search<'a> {
     }
 
     /// `None` if its bits differ after its last run.
-    fn measure(&mut self, choice: Choice, seconds: Option<f64>) -> Result<Option<f64>> {
-        let (device, input, expected, output) =
-            (self.device, &self.input, &self.expected, &self.output);
-        let mut orthogonalizer = Orthogonalizer::with_kit(
-            device,
-            self.iteration.clone(),
-            self.kit_with(choice),
-            self.settings.clone(),
-        )?;
+    fn measure(&mut self, choice: Choice, seconds: f64) -> Result<Option<f64>> {
+        let (iteration, kit) = (self.iteration.clone(), self.kit_with(choice));
+        let Self { device, settings, input, expected, output, readback, .. } = self;
+        let mut orthogonalizer =
+            Orthogonalizer::with_kit(device, iteration, kit, settings.clone())?;
         device.fill(output.memory(), 0xff)?;
-        let run = || orthogonalizer.run(input, output);
-        let timing = match seconds {
-            Some(seconds) => time_for(device, seconds, run),
-            None => time(device, run),
-        }?;
-        let equal = self.mirrors.look(
-            [expected.memory(), output.memory()],
-            output.byte_range(),
-            |a, b| a == b,
-        )?;
+        let timing = time_for(device, seconds, || orthogonalizer.run(input, output))?;
+        let results = [expected.memory(), output.memory()];
+        let equal = readback.compare(results, output.byte_range(), |a, b| a == b)?;
         Ok(equal.then_some(timing.ms))
     }
+}
+
+/// The batches of these workloads and of a model's step, largest first. A table entry serves
+/// batches down to half its size, so those are left out.
+pub fn batches_to_tune(
+    workloads: &[String],
+    model: Option<Setup>,
+    iteration: &Iteration,
+    settings: &Settings,
+) -> Result<Vec<BatchShape>> {
+    let mut all = BTreeSet::new();
+    for name in workloads {
+        let shape = Workloads::get().batch(name)?;
+        all.extend(plan_orthogonalize(shape, iteration, settings, [false; 2]).batches());
+    }
+    all.extend(model.map_or(Ok(Vec::new()), |setup| setup.batches())?);
+    let mut kept: Vec<BatchShape> = Vec::new();
+    for shape @ BatchShape { batch, rows, columns } in all.into_iter().rev() {
+        let serves = |other: &BatchShape| {
+            (other.rows, other.columns) == (rows, columns) && other.batch <= 2 * batch
+        };
+        if !kept.iter().any(serves) {
+            kept.push(shape);
+        }
+    }
+    Ok(kept)
 }

@@ -1,0 +1,146 @@
+//! `orthostep kernels`
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::flags::{IterationFlags, KernelFlags};
+use super::output::{FAILED_CHECK, Output, SUCCESS, announce, note};
+use super::table::Row;
+use crate::kernel::Kit;
+use crate::lab::launch::Backend;
+use crate::lab::model::{Workloads, forecast};
+use crate::lab::workbench::{
+    CheckVerdict, KernelCheck, KernelReport, export_kernels, unchecked_edits,
+};
+use crate::{Device, Result, Settings};
+
+const BUILDS: [&str; 2] = ["shipped", "edited"];
+
+#[derive(Subcommand)]
+pub(super) enum Kernels {
+    /// Write the sources, launch.json and a guide to both. An edited file is never overwritten
+    Export {
+        /// The folder, which is made if need be
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
+    /// Show each kernel's time, resources and bits, edited beside shipped. With no GPU, its resources alone
+    Check(Box<Check>),
+}
+
+impl Kernels {
+    pub fn run(&self, output: Output) -> Result<u8> {
+        match self {
+            Self::Export { folder } => export(folder, output),
+            Self::Check(check) => check.run(output),
+        }
+    }
+}
+
+fn export(folder: &Path, output: Output) -> Result<u8> {
+    let (names, folder) = (export_kernels(folder)?, folder.display().to_string());
+    output.record(&json!({"folder": folder, "files": names}));
+    let next = format!("orthostep kernels check --kernel-dir {folder}");
+    output.text(format!("Wrote {} files. Edit them, and then run: {next}", names.len()));
+    Ok(SUCCESS)
+}
+
+#[derive(Args)]
+pub(super) struct Check {
+    /// Workloads of `bench orthogonalize`, or shapes such as 16x1024x4096. The two defaults take different product kernels
+    #[arg(value_name = "SHAPE", default_values = ["gpt2-mlp", "tiny-experts"])]
+    shapes: Vec<String>,
+    /// Seconds after which a kernel counts as hung
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = clap::value_parser!(u32).range(1..))]
+    time_limit: u32,
+    #[command(flatten)]
+    iteration: IterationFlags,
+    #[command(flatten)]
+    kernel: KernelFlags,
+}
+
+impl Check {
+    pub fn run(&self, output: Output) -> Result<u8> {
+        let (settings, iteration) = (self.kernel.settings(), self.iteration.options()?.iteration);
+        let shapes = self.shapes.iter().map(|name| Workloads::get().batch(name));
+        let shapes = shapes.collect::<Result<Vec<_>>>()?;
+        let mut builds = vec![Kit::load(&Settings { kernel_dir: None, ..settings.clone() })?];
+        builds.extend(settings.kernel_dir.as_ref().map(|_| Kit::load(&settings)).transpose()?);
+        let outputs = [output, output.marked(&settings)?];
+        let (backend, reason) = Backend::Auto.resolve()?;
+        let device = backend.open(0)?;
+        let gpu = Some(&device).filter(|_| backend == Backend::Cuda);
+        match gpu {
+            Some(_) => announce(backend, &device, &reason)?,
+            None => note(format!("compiling for an H100, and running nothing{reason}")),
+        }
+
+        for shape in shapes.iter().filter(|_| gpu.is_some()) {
+            forecast::require_host_bytes(12 * shape.iter().product::<usize>(), "")?;
+        }
+        let checks = KernelCheck::for_shapes(gpu, &shapes, &iteration, &builds)?;
+        let (mut passed, mut checked) = (true, Vec::new());
+        for (name, check) in self.shapes.iter().zip(checks) {
+            let reports = check.run(self.time_limit, settings.inexact, true)?;
+            checked.extend(reports.iter().flatten().map(|report| report.kernel));
+            passed &= show(name, &reports, &device, settings.inexact, outputs);
+        }
+        for kernel in unchecked_edits(&builds, &checked) {
+            let advice = "give another shape, or --product";
+            note(format!("{kernel}.cu is edited, but none of these shapes takes it; {advice}"));
+        }
+        Ok(if passed { SUCCESS } else { FAILED_CHECK })
+    }
+}
+
+/// Prints each kernel's builds side by side. Returns whether every kernel passes.
+fn show(
+    workload: &str,
+    builds: &[Vec<KernelReport>],
+    device: &Device,
+    inexact: bool,
+    outputs: [Output; 2],
+) -> bool {
+    let mut all = Vec::new();
+    for (build, reports) in builds.iter().enumerate() {
+        all.extend(reports.iter().map(|report| (build, report)));
+    }
+    all.sort_by_key(|(_, report)| {
+        builds.iter().flatten().position(|other| other.kernel == report.kernel)
+    });
+    let (mut passed, output) = (true, outputs[0]);
+    output.text(format!("\n{workload}"));
+    output.table(all.iter().map(|&(build, report)| {
+        let verdict = report.verdict(device.gpu().is_some(), inexact && build > 0);
+        passed &= verdict != CheckVerdict::Differs;
+        let mut record = json!(report);
+        [record["workload"], record["build"], record["verdict"]] =
+            [workload, BUILDS[build], verdict.name()].map(|text| json!(text));
+        outputs[build].measured("kernel", device, &record);
+        let ms = report.timing.map(|timing| timing.ms);
+        let share = report.floor_ms.zip(ms).map(|(floor, ms)| 100.0 * floor / ms);
+        Row::new()
+            .text("kernel", report.kernel)
+            .text("build", BUILDS[build])
+            .fixed("ms", ms, 4)
+            .number("of floor", share.map_or("-".into(), |share| format!("{share:.0}%")))
+            .number("registers", report.registers)
+            .number("spill bytes", report.spill_bytes)
+            .number("shared bytes", report.shared_bytes)
+            .text("bits", verdict)
+    }));
+    for &(build, KernelReport { kernel, variants, warnings, .. }) in &all {
+        if variants[0] != *kernel {
+            output.text(format!("{} variants: {}", BUILDS[build], variants.join(", ")));
+        }
+        warnings.iter().for_each(|warning| note(format!("{} {kernel}: {warning}", BUILDS[build])));
+    }
+    for (build, KernelReport { kernel, finding, .. }) in all {
+        if let Some(finding) = finding {
+            output.text(format!("\n{} {kernel}.cu, at {finding}", BUILDS[build]));
+        }
+    }
+    passed
+}

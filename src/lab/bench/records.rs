@@ -1,0 +1,47 @@
+//! Reads files of records for the reports.
+
+use std::path::{Path, PathBuf};
+
+use orthostep_reports::{self as reports, Records};
+
+use crate::lab::model::files::files_in;
+use crate::{Error, Result};
+
+pub fn report_error(error: reports::Error) -> Error {
+    Error::driver("the report", error)
+}
+
+/// Reads files, and the `.jsonl` files of folders.
+pub fn read(given: &[PathBuf]) -> Result<Records> {
+    let mut paths = Vec::new();
+    for path in given {
+        match files_in(path, "jsonl") {
+            Ok(inside) if inside.is_empty() => {
+                return Err(Error::file(path, "it has no .jsonl files"));
+            }
+            Ok(inside) => paths.extend(inside),
+            Err(_) => paths.push(path.clone()),
+        }
+    }
+    Records::read(&paths).map_err(report_error)
+}
+
+/// The records of one build, from a file of `kernels check`.
+pub fn of_build(path: &Path, build: &str) -> Result<Records> {
+    let text = crate::text::read_text(path)?;
+    let is_wanted = |line: &&str| {
+        serde_json::from_str::<serde_json::Value>(line).is_ok_and(|record| record["build"] == build)
+    };
+    let lines: Vec<&str> = text.lines().filter(is_wanted).collect();
+    if lines.is_empty() {
+        return Err(Error::file(
+            path,
+            format!("it has no {build} kernels; give a second set of records"),
+        ));
+    }
+    Records::parse(path, &lines.join("\n")).map_err(report_error)
+}
+
+pub fn from_lines(lines: &str) -> Result<Records> {
+    Records::parse("the new records".as_ref(), lines).map_err(report_error)
+}

@@ -1,0 +1,18 @@
+//! Runs a problem on all the ranks of a layout, as threads or as processes.
+
+mod backend;
+mod client;
+mod config;
+mod frame;
+mod process;
+mod rank_env;
+mod rendezvous;
+mod runner;
+mod spawn;
+mod threads;
+mod worker;
+
+pub(crate) use backend::{Backend, TransportKind};
+pub(crate) use config::RankConfig;
+pub use runner::RankRunner;
+pub(crate) use threads::{local_transports, on_each_rank};

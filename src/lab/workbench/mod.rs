@@ -1,0 +1,22 @@
+//! Tools for working on kernels and iterations: export, check, tune, and measure quality.
+
+mod check;
+mod comparator;
+mod exact;
+mod export;
+mod finding;
+mod harness;
+mod orthogonalize;
+mod outputs;
+pub mod quality;
+mod readback;
+mod test_plan;
+#[cfg(test)]
+mod tests;
+mod tune;
+mod watchdog;
+
+pub use check::{CheckVerdict, KernelCheck, KernelReport, require_exact, unchecked_edits};
+pub use export::export_kernels;
+pub use orthogonalize::{check_matrix_file, orthogonalize_file};
+pub use tune::{Tuner, batches_to_tune};
