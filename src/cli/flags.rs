@@ -53,7 +53,7 @@ impl IterationFlags {
         self.applied_to(Options::default())
     }
 
-    /// A preset replaces all but the types of the state.
+    /// A preset replaces every option except the momentum type and master weights.
     fn applied_to(&self, base: Options) -> Result<Options> {
         let Options { momentum_type, master_weights, .. } = base;
         let mut options =

@@ -1,4 +1,4 @@
-//! Printing. A closed pipe is not an error, and whole lines keep ranks' messages apart.
+//! Printing. A closed pipe is not an error. Messages are written whole, so ranks' do not interleave.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};

@@ -62,7 +62,7 @@ impl Parity {
             [] => sweep.table()?,
             _ => (self.layouts.iter().map(|layout| sweep.case(layout)).collect(), Vec::new()),
         };
-        // Before cases are chosen, so that replaying one of them sees the same model.
+        // Shrinking comes before selection, so that replaying one case sees the same model.
         if self.shrink {
             notes.extend(shrink(&mut sweep, &cases)?);
         }
@@ -136,30 +136,25 @@ impl Parity {
             let (seconds, size) = (started.elapsed().as_secs_f64(), case.layout.world_size());
             let arguments = std::env::args_os().map(|word| word.to_string_lossy().into());
             let replay = outcome.mismatch.as_ref().map(|_| replay_line(arguments, &case.name));
-            progress.suspend(|| {
-                output.measured(
-                    "parity",
-                    &runner.device,
-                    &json!({
-                        "case": case.name,
-                        "model": self.model,
-                        "layout": case.layout.to_string(),
-                        "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
-                        "ranks": size,
-                        "registration": outcome.registration,
-                        "backend": ranks.backend.name(),
-                        "transport": ranks.transport.name(),
-                        "simulated": runner.is_simulated(size),
-                        "against": if target == ParityTarget::Oracle { "oracle" } else { "single" },
-                        "steps": self.steps,
-                        "seed": self.seed,
-                        "equal": outcome.mismatch.is_none(),
-                        "digest": outcome.digest,
-                        "mismatch": outcome.mismatch,
-                        "replay": replay,
-                    }),
-                )
+            let record = json!({
+                "case": case.name,
+                "model": self.model,
+                "layout": case.layout.to_string(),
+                "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
+                "ranks": size,
+                "registration": outcome.registration,
+                "backend": ranks.backend,
+                "transport": ranks.transport,
+                "simulated": runner.is_simulated(size),
+                "against": if target == ParityTarget::Oracle { "oracle" } else { "single" },
+                "steps": self.steps,
+                "seed": self.seed,
+                "equal": outcome.mismatch.is_none(),
+                "digest": outcome.digest,
+                "mismatch": outcome.mismatch,
+                "replay": replay,
             });
+            progress.suspend(|| output.measured("parity", &runner.device, &record));
             let result = if outcome.mismatch.is_none() { "equal" } else { "DIFFERENT" };
             let row = Row::new()
                 .text("case", &case.name)
@@ -195,16 +190,13 @@ impl Parity {
 
 /// The same command for one case alone, quoted for a shell.
 fn replay_line(arguments: impl IntoIterator<Item = String>, case: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "-_=./,:".contains(c);
     let (mut words, mut arguments) = (Vec::new(), arguments.into_iter());
     while let Some(word) = arguments.next() {
         match word.as_str() {
             "--cases" => _ = arguments.next(),
             _ if word.starts_with("--cases=") => {}
-            _ if !word.is_empty()
-                && word.chars().all(|c| c.is_alphanumeric() || "-_=./,:".contains(c)) =>
-            {
-                words.push(word)
-            }
+            _ if !word.is_empty() && word.chars().all(is_plain) => words.push(word),
             _ => words.push(format!("'{}'", word.replace('\'', r"'\''"))),
         }
     }

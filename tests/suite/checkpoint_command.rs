@@ -125,3 +125,12 @@ fn a_save_that_is_killed_leaves_one_whole_checkpoint() {
     saving.folder.run(SAVE).records();
     assert_eq!((saving.found(), saving.files()), (1, 3));
 }
+
+#[test]
+fn the_oracle_refuses_the_checkpoints_that_the_optimizer_does() {
+    let folder = Folder::new();
+    folder.run("step --json --weights w --grads g --save saved").records();
+    let finished = folder.run("step --backend oracle --resume saved --momentum-type bf16");
+    assert_says(finished.stderr, &["bf16 momentum"]);
+    assert_eq!(finished.status, Some(2));
+}

@@ -45,6 +45,20 @@ fn a_run_resumed_under_any_layout_equals_an_unbroken_one(device: &Device) {
     assert_resumes(device, &with_masters(2), 1, &[("pp2_zero3", None), ("fsdp8_ep2", All)]);
 }
 
+#[test]
+fn the_oracle_resumes_from_the_files_of_any_layout() {
+    let mut problem = with_masters(2);
+    problem.model.tensors.extend(Model::of(&[("scalar", &[]), ("none", &[0, 2])]).tensors);
+    let expected = reference::run(&problem, true).unwrap().tensors;
+    for layout in ["single", "pp2_zero3", "hsdp2x2_tp2"] {
+        let folder = tempfile::tempdir().unwrap();
+        let [before, after] = problem.split(1, &folder.path().join("saved"));
+        let runner = RankRunner::local(&Device::cpu(), TIME_LIMIT);
+        runner.run(&before, &layout.parse().unwrap(), &Settings::default()).unwrap();
+        assert!(reference::run(&after, true).unwrap().tensors == expected, "{layout}");
+    }
+}
+
 fn types_and_bits_survive(device: &Device) {
     for weight in [DType::F32, DType::Bf16] {
         for momentum in [DType::F32, DType::Bf16] {

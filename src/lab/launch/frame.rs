@@ -55,7 +55,7 @@ pub(super) fn set_timeouts(stream: &TcpStream, time_limit: Duration) -> io::Resu
     stream.set_write_timeout(Some(time_limit))
 }
 
-/// What became of the other end, from the error that a read gave.
+/// Says whether the other end has stalled or exited, from the error that a read gave.
 pub(super) fn describe_loss(error: &io::Error, silence: Duration) -> String {
     match error.kind() {
         io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut => {

@@ -25,7 +25,7 @@ pub struct RankProcess {
     pub world_size: usize,
     /// How many GPUs the ranks have between them.
     pub gpus: usize,
-    /// Connecting takes seconds, so each group of ranks does it once.
+    /// The transport of each range of ranks. Connecting takes seconds, so it is done once.
     groups: Mutex<HashMap<Range<usize>, Arc<dyn Transport>>>,
     _rendezvous: Option<Rendezvous>,
 }
@@ -50,8 +50,8 @@ impl RankProcess {
         let gpus = process.gather(own_gpu.map_or(Vec::new(), Vec::from), env.world_size)?;
         let distinct = gpus.iter().filter(|uuid| !uuid.is_empty()).collect::<HashSet<_>>().len();
         process.gpus = process.broadcast(distinct)?;
-        // Our own launcher has set the variables already. Under another, only now is it known that
-        // GPUs are shared, so every rank leaves the rendezvous, restarts and joins again.
+        // NCCL needs extra variables to share a GPU, which our own launcher has set already. Under
+        // another launcher the ranks learn of it only now, so each leaves, restarts and joins again.
         let shared = kind == TransportKind::Nccl && process.gpus < world_size;
         if shared && !env.own_launcher && !was_restarted() {
             drop(process);
@@ -72,7 +72,7 @@ impl RankProcess {
         });
     }
 
-    /// RankWorker 0's value, on every rank. The others wait here for as long as it is alive.
+    /// Returns rank 0's value on every rank. The others wait for as long as rank 0 is alive.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
         let own = postcard::to_stdvec(&value).map_err(undecodable)?;
         postcard::from_bytes(&self.client.broadcast(0..self.world_size, own)?).map_err(undecodable)
@@ -131,7 +131,7 @@ impl RankProcess {
         Err(Error::Disagreement(format!("rank 0 has {leader}, but rank {} has {own}", self.rank())))
     }
 
-    /// NCCL knows only that some rank was lost. The rendezvous knows which, but may say so a moment later.
+    /// NCCL knows only that some rank was lost. This waits a moment for the rendezvous to name it.
     fn explain(&self, error: Error) -> Error {
         if !matches!(error, Error::Transport(_)) {
             return error;
@@ -165,7 +165,7 @@ impl RankProcess {
 
 impl Drop for RankProcess {
     fn drop(&mut self) {
-        // Closed in the same order on all ranks, in case closing a communicator waits for its other members.
+        // Closing a communicator may wait for its other members, so all ranks use one order.
         let mut groups: Vec<_> = lock(&self.groups).drain().collect();
         groups.sort_by_key(|(members, _)| (members.len(), members.start));
         drop(groups);

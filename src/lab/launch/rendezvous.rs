@@ -1,5 +1,5 @@
-//! The meeting point of a run's processes. It passes their frames on, and tells them all when one
-//! exits or falls silent. NCCL starts from it, and cannot itself say which rank was lost.
+//! The meeting point of a run's processes. It forwards their frames, and tells them all when one
+//! exits or stops responding, which NCCL cannot. NCCL's unique id is shared through it.
 
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -101,7 +101,8 @@ impl Shared {
         });
     }
 
-    /// A connection that is not a rank's is ignored. A rank that does not fit fails the run.
+    /// A connection that is not a rank's is ignored. A rank with the wrong version, world size or
+    /// number fails the run.
     fn admit(
         &self,
         stream: &TcpStream,

@@ -1,4 +1,4 @@
-//! Runs a problem on all the ranks of a layout: as threads here, or as one process of many.
+//! One interface to a layout's ranks, whether they are threads here or processes elsewhere.
 
 use std::path::Path;
 use std::time::Duration;

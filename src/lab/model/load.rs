@@ -9,8 +9,8 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::description::{Entry, Model};
+use super::files::TensorFile;
 use super::files::files_in;
-use crate::lab::model::files::TensorFile;
 use crate::model::checked_len;
 use crate::text::read_json;
 use crate::{DType, Error, Result};
@@ -79,7 +79,7 @@ fn headers(path: &Path) -> Result<Vec<Entry>> {
     Ok(entries.collect())
 }
 
-/// An object from names to shapes. It is read by hand to keep its order, and any name given twice.
+/// An object from names to shapes. A map would lose its order, and hide a name given twice.
 struct Manifest(Vec<Entry>);
 
 impl<'de> Deserialize<'de> for Manifest {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::array::Array;
 use super::description::{Entry, Model};
+use super::files::{TensorFile, dtype_of};
 use super::forecast::Setup;
 use super::saved::SavedModel;
-use crate::lab::model::files::{TensorFile, dtype_of};
 use crate::random::mix;
 use crate::{DType, Error, Layout, Offload, Options, QkClip, Result, Routing, Settings};
 

@@ -23,7 +23,7 @@ pub enum Variation {
     Bf16WithMasters,
 }
 
-/// How a row is run, apart from the sweep's own settings.
+/// How a row's run differs from the sweep's own settings.
 #[derive(Clone, Copy)]
 enum Execution {
     Unchanged,

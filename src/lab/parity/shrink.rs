@@ -7,8 +7,8 @@ use super::cost::Cost;
 use crate::Result;
 use crate::lab::model::{Entry, Model};
 
-/// Every rank must arrive at the same model, so these are fixed and not measured. On two cores they
-/// come to a minute or two.
+/// The cost to shrink to: a minute or two on two cores. It is fixed and not measured, because every
+/// rank must arrive at the same model.
 const TARGET: Cost = Cost { flops: 1e12, elements: 4e9, host_bytes: 4 << 30 };
 /// No axis is cut below this.
 const SMALLEST_AXIS: usize = 16;

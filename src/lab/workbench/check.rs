@@ -222,10 +222,8 @@ impl<'a> KernelCheck<'a> {
         let candidates =
             self.builds.iter().zip(&self.lowered).map(candidate).collect::<Result<_>>()?;
         let before = KernelHarness::new(device, test, &self.reference, Some(&after))?;
-        Ok((
-            Comparator { test, before, after, readback: Readback::new(device), inexact },
-            candidates,
-        ))
+        let readback = Readback::new(device);
+        Ok((Comparator { test, before, after, readback, inexact }, candidates))
     }
 
     /// The builds take whole steps in turn, with an event on each side of every launch.
@@ -241,14 +239,11 @@ impl<'a> KernelCheck<'a> {
                 let trace = harness.engine.device().trace.as_ref();
                 traces.extend(trace.map(|trace| (build, std::mem::take(&mut *lock(trace)))));
             }
-            candidates[0]
-                .harness
-                .engine
-                .device()
-                .synchronize()
-                .map(|()| (started.elapsed(), traces))
+            candidates[0].harness.engine.device().synchronize()?;
+            Result::<_>::Ok((started.elapsed(), traces))
         };
         let count = ((SECONDS / rounds(1)?.0.as_secs_f64()) as usize).clamp(3, 100);
+        // The first half of the rounds is the warm-up.
         let traces = rounds(2 * count)?.1.split_off(count * programs.len());
         for (build, reports) in reports.iter_mut().enumerate() {
             for report in reports {

@@ -28,9 +28,10 @@ pub(super) struct Candidate<'a> {
 
 impl Candidate<'_> {
     fn run(&mut self, from: &KernelHarness, mut ops: Range<usize>) -> Result<()> {
-        ops.start -= usize::from(
-            self.resident == Some(true) && self.plan.ops[ops.start].product().is_some(),
-        );
+        // A resident kernel that normalises starts one operation before its products.
+        if self.resident == Some(true) && self.plan.ops[ops.start].product().is_some() {
+            ops.start -= 1;
+        }
         self.harness.copy_from(from)?;
         self.harness.run(Plan { ops: self.plan.ops[ops].into(), ..self.plan.clone() })
     }

@@ -90,37 +90,33 @@ impl<'a> Tuner<'a> {
     /// Round 0 varies the tile and the cluster, 1 the window, 2 the order, and 3 the stages.
     fn candidates(&self, round: usize, best: Choice) -> Vec<Choice> {
         let BatchShape { batch, rows, columns } = self.shape;
-        let tile = best.kernel.and_then(TileShape::of);
-        let is_resident = tile.is_none() && ResidentShape::of(rows, columns).is_some();
+        let (tile, resident) =
+            (best.kernel.and_then(TileShape::of), ResidentShape::of(rows, columns));
         match round {
             0 => {
-                let resident =
-                    ResidentShape::of(rows, columns).map(|_| Choice::of(ProductKernel::Resident));
-                let tiled =
-                    ProductKernel::ALL.iter().filter(|&&kernel| TileShape::of(kernel).is_some());
-                let tiled = tiled.flat_map(|&kernel| {
-                    [1, 2].map(|cluster| Choice { cluster: Some(cluster), ..Choice::of(kernel) })
-                });
-                [best].into_iter().chain(resident).chain(tiled).collect()
+                let mut all = vec![best];
+                all.extend(resident.map(|_| Choice::of(ProductKernel::Resident)));
+                for &kernel in ProductKernel::ALL.iter().filter(|&&k| TileShape::of(k).is_some()) {
+                    all.extend(
+                        [1, 2].map(|size| Choice { cluster: Some(size), ..Choice::of(kernel) }),
+                    );
+                }
+                all
             }
-            1 if !is_resident => {
+            1 if tile.is_some() || resident.is_none() => {
                 // Much smaller windows only make tiles wait.
                 let least = (8 << 20) / rows.min(columns).pow(2) / 2;
-                let windows = [1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256].into_iter();
-                let windows =
-                    windows.filter(|window| (least..=batch / 2).contains(window)).chain([0, batch]);
-                windows.map(|window| Choice { window: Some(window), ..best }).collect()
+                let mut windows = vec![1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256];
+                windows.retain(|window| (least..=batch / 2).contains(window));
+                windows.extend([0, batch]);
+                windows.into_iter().map(|window| Choice { window: Some(window), ..best }).collect()
             }
-            2 => {
-                let bands = [512, 1024, 4096, 1 << 16]
-                    .into_iter()
-                    .filter(|&band| rows > band.min(2048) && rows.min(columns) > 512);
+            2 if rows.min(columns) > 512 => {
+                let bands = [512, 1024, 4096, 1 << 16].into_iter().filter(|&n| rows > n.min(2048));
                 bands.map(|band| Choice { band_rows: Some(band), ..best }).collect()
             }
             3 => {
-                let usual = tile
-                    .map(|tile| tile.stages)
-                    .or(ResidentShape::of(rows, columns).map(|shape| shape.stages));
+                let usual = tile.map(|tile| tile.stages).or(resident.map(|shape| shape.stages));
                 let others = usual.into_iter().flat_map(|usual| [usual - 2, usual - 1, 2 * usual]);
                 others.map(|stages| Choice { stages: Some(stages), ..best }).collect()
             }
