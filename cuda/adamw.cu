@@ -1,32 +1,41 @@
 // AdamW by PyTorch's formula. The host works out the bias corrections.
 #include "elementwise.cuh"
 
-struct Item {
-  Extent extent;
-  Span span;
+struct AdamWScalars {
+  float beta1, gain1;
+  u32 unused;
+  float beta2, gain2, correction, eps;
 };
+ASSERT_LAYOUT(AdamWScalars);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) adamw(const Launch<Item> launch) {
-  const Item item = launch.items[launch.item_index()];
-  const Weights weights(launch.bindings, item.extent, item.span);
-  const Elements gradient(launch.bindings, item.extent, item.span, GRADIENT);
-  const Elements momentum(launch.bindings, item.extent, item.span, MOMENTUM);
-  const Elements variance(launch.bindings, item.extent, item.span, VARIANCE);
-  const Rates rates = launch.bindings.rates[item.span.tensor];
+struct AdamWItem {
+  Extent extent;
+  SpanRef span;
+};
+ASSERT_LAYOUT(AdamWItem);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) adamw(const Items<AdamWItem> list) {
+  const AdamWItem item = list.items[list.item_index()];
+  const Weights weights(list.bindings, item.extent, item.span);
+  const Elements gradient(list.bindings, item.extent, item.span, GRADIENT);
+  const Elements first(list.bindings, item.extent, item.span, FIRST_STATE);
+  const Elements second(list.bindings, item.extent, item.span, SECOND_STATE);
+  const StepScalars scalars = list.bindings.scalars[item.span.tensor];
+  const auto own = list.bindings.scalars[item.span.tensor].rule_as<AdamWScalars>();
   follow_previous_kernel();
 
   Values w, g, m, v;
   weights.load(w);
   gradient.load(g);
-  momentum.load(m);
-  variance.load(v);
+  first.load(m);
+  second.load(v);
   EACH_VALUE(i) {
-    m[i] = fmaf(rates.gain, g[i] - m[i], m[i]);
-    v[i] = fmaf(rates.gain2 * g[i], g[i], rates.beta2 * v[i]);
-    const float u = m[i] / (sqrtf(v[i]) / rates.correction + rates.eps);
-    w[i] = fmaf(-float(rates.lr), u, w[i] * rates.decay);
+    m[i] = fmaf(own.gain1, g[i] - m[i], m[i]);
+    v[i] = fmaf(own.gain2 * g[i], g[i], own.beta2 * v[i]);
+    const float u = m[i] / (sqrtf(v[i]) / own.correction + own.eps);
+    w[i] = fmaf(-float(scalars.lr), u, w[i] * scalars.decay);
   }
-  momentum.store(m);
-  variance.store(v);
+  first.store(m);
+  second.store(v);
   weights.store(w);
 }

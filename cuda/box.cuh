@@ -143,7 +143,7 @@ DEVICE void wait_until_stores_land() { asm volatile("cp.async.bulk.wait_group 0;
 
 // d = round(alpha·sums + beta·C)
 template <bool C_TRANSPOSED = false>
-DEVICE void round_piece(Fragment& d, const Product& product, const float (&sums)[32], const Box& c) {
+DEVICE void round_piece(Fragment& d, const ProductArguments& product, const float (&sums)[32], const Box& c) {
   c.read<C_TRANSPOSED>(d);
 #pragma unroll
   for (int i = 0; i < 16; i++) {
@@ -154,7 +154,7 @@ DEVICE void round_piece(Fragment& d, const Product& product, const float (&sums)
 }
 
 // The same without C.
-DEVICE void round_piece(Fragment& d, const Product& product, const float (&sums)[32]) {
+DEVICE void round_piece(Fragment& d, const ProductArguments& product, const float (&sums)[32]) {
 #pragma unroll
   for (int i = 0; i < 16; i++) {
     d[i] = narrow_pair(OPERAND, fmaf(product.alpha, sums[2 * i], 0.0f),

@@ -1,5 +1,5 @@
 // The arguments of both Hopper product kernels: products that run one after another on each matrix
-// of a batch. src/backend/cuda/chain.rs writes them.
+// of a batch. src/product/hopper/chain.rs writes them.
 #pragma once
 #include "box.cuh"
 
@@ -8,13 +8,15 @@ constexpr int MAX_BUFFERS = 12, MAX_PRODUCTS = 48;
 struct Maps {
   TensorMap of[MAX_BUFFERS];
 };
+ASSERT_LAYOUT(Maps);
 
 struct alignas(8) Tile {
   int row, column;
 };
+ASSERT_LAYOUT(Tile);
 
 struct Chain {
-  Product products[MAX_PRODUCTS];
+  ProductArguments products[MAX_PRODUCTS];
   u16 count;
   u16 fold_bits;  // Tiled: see `fold_end`.
   u32 batch;
@@ -30,3 +32,4 @@ struct Chain {
   // This is where the block that holds a row or a column ends.
   DEVICE int fold_end(int index) const { return ((index >> fold_bits) + 1) << fold_bits; }
 };
+ASSERT_LAYOUT(Chain);

@@ -9,6 +9,23 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 
+// A struct that Rust writes is followed by ASSERT_LAYOUT(Name). The host defines LAYOUT_OF_Name from
+// the Rust struct of that name, so a kernel that would misread its arguments does not compile.
+#define ASSERT_LAYOUT(Name) LAYOUT_OF_##Name
+#define OFFSET_OF(Name, field) __INTADDR__(&((Name*)0)->field)  // NVRTC has no offsetof.
+#define ASSERT_SIZE(Name, bytes) static_assert(sizeof(Name) == bytes, #Name " has another size in Rust")
+#define ASSERT_FIELD(Name, field, offset, bytes, is_float)                          \
+  static_assert(OFFSET_OF(Name, field) == offset && sizeof(Name::field) == bytes && \
+                    IS_FLOAT<decltype(Name::field)> == is_float,                    \
+                #Name "::" #field " has another place or type in Rust")
+
+template <class T>
+constexpr bool IS_FLOAT = false;
+template <>
+constexpr bool IS_FLOAT<float> = true;
+template <>
+constexpr bool IS_FLOAT<double> = true;
+
 enum Type : u32 { F32, BF16, F16 };
 
 DEVICE float widen(Type type, u16 bits) {

@@ -1,17 +1,18 @@
 // Moves rectangles between matrices and exchange buffers, or to the caller's output.
 #include "elementwise.cuh"
 
-struct Item {
+struct MoveItem {
   Extent extent;
-  Place source, target;
+  PlaceRef source, target;
 };
+ASSERT_LAYOUT(MoveItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) copy(const Launch<Item> launch) {
-  const Item item = launch.items[launch.item_index()];
+extern "C" __global__ void __launch_bounds__(THREADS, 4) copy(const Items<MoveItem> list) {
+  const MoveItem item = list.items[list.item_index()];
   follow_previous_kernel();
 
   Values values;
-  Elements(launch.bindings, item.extent, item.source).load(values);
+  Elements(list.bindings, item.extent, item.source).load(values);
   EACH_VALUE(i) values[i] = canonical(values[i]);
-  Elements(launch.bindings, item.extent, item.target).store(values);
+  Elements(list.bindings, item.extent, item.target).store(values);
 }

@@ -1,4 +1,4 @@
-// How an elementwise kernel finds its elements. src/backend/cuda/elementwise.rs writes these structs.
+// How an elementwise kernel finds its elements. src/op/elementwise.rs has the same structs.
 //
 // A launch takes a list of items, each a run of elements. An item is cut into blocks of 4096, and
 // each thread block takes one. Items name slots; the bindings turn slots into addresses, anew at
@@ -15,31 +15,38 @@ constexpr u64 NOWHERE = ~0ull;
 
 // Bindings
 
-enum Role : u32 { WEIGHT, GRADIENT, MASTER, MOMENTUM, VARIANCE, ROLES };
+// Each tensor has a slot for each of these. Its rule says what the two for state hold.
+enum Role : u32 { WEIGHT, GRADIENT, MASTER, FIRST_STATE, SECOND_STATE, ROLES };
 constexpr u32 WORKSPACE_SLOTS = 9;  // Each arena seen as each type, ahead of the tensors' slots.
 
 struct View {
   char* address;  // Null if the slot is empty.
-  Type type;
-  u32 strides;  // 0 if contiguous, else one more than an index into `Bindings::strides`.
+  Type dtype;
+  u32 strides;  // 0 if contiguous, else one more than an index into `BindingPointers::strides`.
 };
+ASSERT_LAYOUT(View);
 
 struct Strides {  // Innermost axis first. Unused axes have size 1.
   u64 sizes[MAX_AXES], steps[MAX_AXES];
 };
+ASSERT_LAYOUT(Strides);
 
-struct Rates {
-  double lr;  // For AdamW, already divided by the first bias correction.
+struct StepScalars {
+  double lr;
   float decay, guard_limit;
-  float mu, gain;  // m = mu·m + gain·g
-  u32 nesterov;
-  float beta2, gain2, correction, eps;  // AdamW only.
-  u32 unused;
-};
+  u32 rule[7];  // A struct of the rule's choosing.
+  u32 follow_weights;
 
-struct Bindings {
+  template <class T>
+  DEVICE T rule_as() const {
+    return *reinterpret_cast<const T*>(rule);
+  }
+};
+ASSERT_LAYOUT(StepScalars);
+
+struct BindingPointers {
   const View* views;
-  const Rates* rates;  // One for each tensor.
+  const StepScalars* scalars;  // One for each tensor.
   const float* clip_factors;
   const Strides* strides;
 
@@ -48,33 +55,41 @@ struct Bindings {
     return reinterpret_cast<T*>(views[0].address + offset_bytes);
   }
 };
+ASSERT_LAYOUT(BindingPointers);
 
 // Items
 
 struct Extent {  // The first member of every item.
   u32 first_block, count;
 };
+ASSERT_LAYOUT(Extent);
 
-struct Place {  // Rows of `columns` elements, `stride` apart. Equal values mean no gaps.
+struct PlaceRef {  // Rows of `columns` elements, `stride` apart. Equal values mean no gaps.
   u64 start, slot;
   u32 columns, stride;
 };
+ASSERT_LAYOUT(PlaceRef);
 
-struct Span {  // The same elements of a tensor's weight, gradient and state.
+struct StateRef {  // In the tensor's own slot, or if it is offloaded, in the staging arena.
+  u64 start, slot;
+};
+ASSERT_LAYOUT(StateRef);
+
+struct SpanRef {  // The same elements of a tensor's weight, gradient and state.
   u64 start, tensor;
-  struct {
-    u64 start, slot;
-  } state[ROLES - MASTER];  // In the tensor's own slots, or if it is offloaded, in the staging arena.
+  StateRef master, state[ROLES - FIRST_STATE];
 
-  DEVICE Place place(Role role) const {
+  DEVICE PlaceRef place(Role role) const {
     if (role < MASTER) return {start, WORKSPACE_SLOTS + tensor * ROLES + role, 1, 1};
-    return {state[role - MASTER].start, state[role - MASTER].slot, 1, 1};
+    const StateRef own = role == MASTER ? master : state[role - FIRST_STATE];
+    return {own.start, own.slot, 1, 1};
   }
 };
+ASSERT_LAYOUT(SpanRef);
 
 template <class Item>
-struct Launch {
-  Bindings bindings;
+struct Items {
+  BindingPointers bindings;
   const Item* items;
   u64 item_count;
 
@@ -92,6 +107,8 @@ struct Launch {
     return low;
   }
 };
+using ItemList = Items<Extent>;  // The type of the items makes no difference to the layout.
+ASSERT_LAYOUT(ItemList);
 
 // Loads and stores
 
@@ -113,56 +130,56 @@ DEVICE u64 strided_offset(const Strides* strides, u64 index) {
 // This thread's share of one place. Elements past the item's end load as zero and are not stored.
 class Elements {
  public:
-  DEVICE Elements(const Bindings& bindings, Extent extent, Place place)
+  DEVICE Elements(const BindingPointers& bindings, Extent extent, PlaceRef place)
       : view(bindings.views[place.slot]),
         strides(view.strides ? bindings.strides + (view.strides - 1) : nullptr),
         place(place),
         first((blockIdx.x - extent.first_block) * BLOCK + 4 * threadIdx.x),
         count(extent.count) {}
 
-  DEVICE Elements(const Bindings& bindings, Extent extent, Span span, Role role)
+  DEVICE Elements(const BindingPointers& bindings, Extent extent, SpanRef span, Role role)
       : Elements(bindings, extent, span.place(role)) {}
 
   DEVICE void load(Values& values) const {
-    view.type == F32 ? read<float, float4>(values) : load_halves(values);
+    view.dtype == F32 ? read<float, float4>(values) : load_halves(values);
   }
 
   // For a place that is known to have a 16-bit type.
   DEVICE void load_halves(Values& values) const {
     alignas(8) u16 bits[PER_THREAD];
     read<u16, uint2>(bits);
-    EACH_VALUE(i) values[i] = widen(view.type, bits[i]);
+    EACH_VALUE(i) values[i] = widen(view.dtype, bits[i]);
   }
 
   // Gives each value in turn, with fewer registers than `load` takes.
   template <class Visit>
   DEVICE void for_each(Visit visit) const {
-    if (view.type == F32 && in_quads<float>()) {
+    if (view.dtype == F32 && in_quads<float>()) {
       Values values;
       read_quads<float, float4>(values);
       EACH_VALUE(i) visit(values[i]);
       return;
     }
-    if (view.type != F32 && in_quads<u16>()) {
+    if (view.dtype != F32 && in_quads<u16>()) {
       alignas(8) u16 bits[PER_THREAD];
       read_quads<u16, uint2>(bits);
-      EACH_VALUE(i) visit(widen(view.type, bits[i]));
+      EACH_VALUE(i) visit(widen(view.dtype, bits[i]));
       return;
     }
 #pragma unroll 1
     for (u32 i = 0; i < PER_THREAD && index(i / 4) + i % 4 < count; i++) {
       const u32 at = index(i / 4) + i % 4;
-      visit(view.type == F32 ? element<float>(at) : widen(view.type, element<u16>(at)));
+      visit(view.dtype == F32 ? element<float>(at) : widen(view.dtype, element<u16>(at)));
     }
   }
 
   // Rounds to the place's type.
   DEVICE void store(const Values& values) const {
-    if (view.type == F32) {
+    if (view.dtype == F32) {
       write<float, float4>(values);
     } else {
       alignas(8) u16 bits[PER_THREAD];
-      EACH_VALUE(i) bits[i] = narrow(view.type, values[i]);
+      EACH_VALUE(i) bits[i] = narrow(view.dtype, values[i]);
       write<u16, uint2>(bits);
     }
   }
@@ -170,7 +187,7 @@ class Elements {
  private:
   const View view;
   const Strides* const strides;
-  const Place place;
+  const PlaceRef place;
   const u32 first, count;
 
   // Of a quad's first element, in the item.
@@ -255,14 +272,22 @@ DEVICE float canonical(float value) { return value == value ? value : __uint_as_
 // A weight, read from its master copy if it has one, and written to both.
 class Weights {
  public:
-  DEVICE Weights(const Bindings& bindings, Extent extent, Span span)
+  DEVICE Weights(const BindingPointers& bindings, Extent extent, SpanRef span)
       : bindings(bindings),
         extent(extent),
         span(span),
         has_master(bindings.views[span.place(MASTER).slot].address != nullptr),
         precise(bindings, extent, has_master ? span.place(MASTER) : span.place(WEIGHT)) {}
 
-  DEVICE void load(Values& values) const { precise.load(values); }
+  // With `follow_weights`, a weight that is no longer its master copy rounded has been written by
+  // someone else, and takes that copy's place.
+  DEVICE void load(Values& values) const {
+    precise.load(values);
+    if (!has_master || !bindings.scalars[span.tensor].follow_weights) return;
+    Values weights;
+    Elements(bindings, extent, span, WEIGHT).load_halves(weights);
+    EACH_VALUE(i) values[i] = round_to(BF16, values[i]) == weights[i] ? values[i] : weights[i];
+  }
 
   DEVICE void store(const Values& values) const {
     precise.store(values);
@@ -270,9 +295,9 @@ class Weights {
   }
 
  private:
-  const Bindings& bindings;
+  const BindingPointers& bindings;
   const Extent extent;
-  const Span span;
+  const SpanRef span;
   const bool has_master;
   const Elements precise;
 };

@@ -1,15 +1,16 @@
 // Finds the first tensor whose gradient has a NaN or a value above its limit.
 #include "elementwise.cuh"
 
-struct Item {
+struct GuardItem {
   Extent extent;
-  Span span;
+  SpanRef span;
 };
+ASSERT_LAYOUT(GuardItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) guard(const Launch<Item> launch, u32* first_bad) {
-  const Item item = launch.items[launch.item_index()];
-  const Elements gradient(launch.bindings, item.extent, item.span, GRADIENT);
-  const float limit = launch.bindings.rates[item.span.tensor].guard_limit;
+extern "C" __global__ void __launch_bounds__(THREADS, 4) guard(const Items<GuardItem> list, u32* first_bad) {
+  const GuardItem item = list.items[list.item_index()];
+  const Elements gradient(list.bindings, item.extent, item.span, GRADIENT);
+  const float limit = list.bindings.scalars[item.span.tensor].guard_limit;
   follow_previous_kernel();
 
   Values g;

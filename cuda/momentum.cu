@@ -1,28 +1,35 @@
 // m = mu·m + gain·g, and the direction d in bf16. For a whole matrix, also the block sums of d².
 #include "tree_sum.cuh"
 
-struct Item {
-  Extent extent;
-  Span span;
-  Place direction;  // Its start is NOWHERE if another replica supplies d.
-  u64 sums;         // NOWHERE for a shard.
+struct MomentumScalars {
+  float mu, gain;
+  u32 nesterov;
 };
+ASSERT_LAYOUT(MomentumScalars);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) momentum(const Launch<Item> launch) {
-  const Bindings& bindings = launch.bindings;
-  const Item& item = launch.items[launch.item_index()];
+struct MomentumItem {
+  Extent extent;
+  SpanRef span;
+  PlaceRef direction;  // Its start is NOWHERE if another replica supplies d.
+  u64 sums;            // NOWHERE for a shard.
+};
+ASSERT_LAYOUT(MomentumItem);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 3) momentum(const Items<MomentumItem> list) {
+  const BindingPointers& bindings = list.bindings;
+  const MomentumItem& item = list.items[list.item_index()];
   const Elements gradient(bindings, item.extent, item.span, GRADIENT);
-  const Elements state(bindings, item.extent, item.span, MOMENTUM);
-  const Rates rates = bindings.rates[item.span.tensor];
+  const Elements state(bindings, item.extent, item.span, FIRST_STATE);
+  const auto scalars = bindings.scalars[item.span.tensor].rule_as<MomentumScalars>();
   follow_previous_kernel();
 
   Values g, m, d;
   gradient.load(g);
   state.load(m);
   EACH_VALUE(i) {
-    const float taken = rates.gain * g[i];
-    m[i] = fmaf(rates.mu, m[i], taken);
-    d[i] = rates.nesterov ? fmaf(rates.mu, m[i], taken) : m[i];
+    const float taken = scalars.gain * g[i];
+    m[i] = fmaf(scalars.mu, m[i], taken);
+    d[i] = scalars.nesterov ? fmaf(scalars.mu, m[i], taken) : m[i];
   }
   state.store(m);
   if (item.direction.start != NOWHERE) Elements(bindings, item.extent, item.direction).store(d);

@@ -1,8 +1,16 @@
 // Adds a matrix's block sums, and gives 1 / max(‖d‖, eps) as two factors. One thread block a matrix.
 #include "tree_sum.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    norms(const double* sums, float2* factors, u64 blocks, double eps) {
+struct NormsArguments {
+  const double* sums;
+  float2* factors;
+  u64 blocks;  // The sums that each matrix has.
+  double eps;
+};
+ASSERT_LAYOUT(NormsArguments);
+
+extern "C" __global__ void __launch_bounds__(THREADS) norms(const NormsArguments arguments) {
+  const auto [sums, factors, blocks, eps] = arguments;
   follow_previous_kernel();
 
   double lane_sum = 0.0;

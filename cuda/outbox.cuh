@@ -42,7 +42,7 @@ class Outbox {
 
   DEVICE static bool leads() { return threadIdx.x % 128 == 0; }
 
-  DEVICE void store(const Product& product, int row, int column) {
+  DEVICE void store(const ProductArguments& product, int row, int column) {
     // A run-time index would put the pieces in local memory.
     Fragment d;
 #pragma unroll

@@ -39,13 +39,13 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "raise extra_shared_bytes in launc
 DEVICE int block_in_cluster() { return blockIdx.x % CLUSTER; }
 
 // The pieces of a tile that these rows need.
-DEVICE int pieces_of(const Product& product, int row, int rows, int column) {
+DEVICE int pieces_of(const ProductArguments& product, int row, int rows, int column) {
   const int end = product.is_symmetric() ? min(product.columns, row + rows) : product.columns;
   return row < product.rows ? max(0, min(MAX_PIECES, (end - column + SIDE - 1) / SIDE)) : 0;
 }
 
 // Those that are loaded, which is the same for the whole cluster.
-DEVICE int pieces_of(const Product& product, Tile tile) {
+DEVICE int pieces_of(const ProductArguments& product, Tile tile) {
   return pieces_of(product, tile.row, SIDE * CONSUMERS * CLUSTER, tile.column);
 }
 
@@ -53,7 +53,7 @@ DEVICE int pieces_of(const Product& product, Tile tile) {
 struct Turns {
   int a, b;
 
-  DEVICE Turns(const Chain& chain, const Product& product, Tile tile) {
+  DEVICE Turns(const Chain& chain, const ProductArguments& product, Tile tile) {
     const Form form = product.form;
     const int never = product.depth;
     const auto fold = [&](int outer) { return min(never, chain.fold_end(outer)); };
@@ -73,7 +73,7 @@ class Loader {
     for (u32 parity = 0;; parity ^= 1) {
       const Job job = shared.mailbox.read(parity);
       if (job.product < 0) return;
-      const Product& product = chain.products[job.product];
+      const ProductArguments& product = chain.products[job.product];
       load_operands(product, job);
       if (product.c != NONE) load_c(product, job);
     }
@@ -96,7 +96,7 @@ class Loader {
     return job.tile.row + SIDE * (CONSUMERS * block_in_cluster() + consumer);
   }
 
-  DEVICE void load_operands(const Product& product, const Job& job) {
+  DEVICE void load_operands(const ProductArguments& product, const Job& job) {
     const TensorMap &a_map = maps.of[product.a], &b_map = maps.of[product.b];
     const int pieces = pieces_of(product, job.tile), depth = product.depth;
     const Turns turns(chain, product, job.tile);
@@ -126,7 +126,7 @@ class Loader {
     }
   }
 
-  DEVICE void load_c(const Product& product, const Job& job) {
+  DEVICE void load_c(const ProductArguments& product, const Job& job) {
     const int all = pieces_of(product, job.tile);
 #pragma unroll 1
     for (int first = 0; first < all; first += C_PIECES, ring.advance()) {
@@ -173,7 +173,7 @@ class Consumer {
   const int index;
   Cursor<STAGES> ring;
 
-  DEVICE void consume(const Product& product, Job job) {
+  DEVICE void consume(const ProductArguments& product, Job job) {
     const Tile whole = job.tile;
     job.tile.row += SIDE * (CONSUMERS * block_in_cluster() + index);
     const int pieces = pieces_of(product, job.tile.row, SIDE, whole.column);
@@ -198,7 +198,7 @@ class Consumer {
 
   // wgmma's width is fixed at compile time, so each width has its own copy of the work.
   template <int PIECES>
-  DEVICE void compute(int pieces, const Product& product, Tile tile) {
+  DEVICE void compute(int pieces, const ProductArguments& product, Tile tile) {
     if constexpr (PIECES == 0) {
       outbox.send(true);
       skip_stages((product.depth + SIDE - 1) / SIDE);
@@ -237,7 +237,7 @@ class Consumer {
   }
 
   template <int PIECES>
-  DEVICE void round(const float (&sums)[PIECES][32], const Product& product) {
+  DEVICE void round(const float (&sums)[PIECES][32], const ProductArguments& product) {
     if (product.c == NONE) {
 #pragma unroll
       for (int i = 0; i < PIECES; i++) round_piece(outbox.pieces[i], product, sums[i]);
@@ -272,7 +272,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     shared.mailbox.init();
     publish_shared();
   } else if (threadIdx.x == 32) {
-    const Product& first = chain.products[0];
+    const ProductArguments& first = chain.products[0];
     maps.of[first.a].prefetch(), maps.of[first.b].prefetch(), maps.of[first.d].prefetch();
     if (first.c != NONE) maps.of[first.c].prefetch();
   }

@@ -19,17 +19,17 @@ enum Form : u8 {
 
 constexpr u8 NONE = 0xff;
 
-// src/backend/cuda/chain.rs writes this.
-struct Product {
+struct ProductArguments {
   int rows, columns, depth;  // M, N and K.
   float alpha, beta, shift;
   u8 a, b, c, d, shifted;  // Indices of buffers. C and the shifted D may be NONE.
   Form form;
   u16 unused;
-  u32 tiles_before, tiles,
-      first_tile;  // For one matrix: the earlier products', its own, and where they are listed.
+  // For one matrix: the earlier products' tiles, its own, and where they are listed.
+  u32 tiles_before, tiles, first_tile;
 
   DEVICE bool is_symmetric() const { return form <= SQUARE; }
 
   DEVICE float finish(float sum, float c) const { return fmaf(alpha, sum, beta * c); }
 };
+ASSERT_LAYOUT(ProductArguments);

@@ -10,7 +10,7 @@ constexpr bool SYMMETRIC = FORM <= SQUARE;
 // Whether K runs down the rows in memory, instead of along them.
 constexpr bool A_TRANSPOSED = FORM == GRAM_TALL, B_TRANSPOSED = FORM == GRAM_TALL || FORM == APPLY;
 
-struct Matrices {
+struct MatricesRef {
   u16* address;
   u64 stride, batch_stride;  // Both are multiples of 8 values.
 
@@ -18,10 +18,12 @@ struct Matrices {
     return address + matrix * batch_stride + row * stride + column;
   }
 };
+ASSERT_LAYOUT(MatricesRef);
 
 struct Operands {
-  Matrices a, b, c, d, shifted;
+  MatricesRef a, b, c, d, shifted;
 };
+ASSERT_LAYOUT(Operands);
 
 // 64 of M or N by 64 of K, laid out as in memory.
 template <bool TRANSPOSED>
@@ -29,7 +31,7 @@ struct alignas(16) Panel {
   u16 values[SIDE][SIDE + 8];  // The padding spreads a column over the banks.
 
   // Whatever lies outside the matrix loads as zero.
-  DEVICE void load(const Matrices& from, u64 matrix, int outer, int outer_size, int k, int depth) {
+  DEVICE void load(const MatricesRef& from, u64 matrix, int outer, int outer_size, int k, int depth) {
     const int first_row = TRANSPOSED ? k : outer, rows = TRANSPOSED ? depth : outer_size;
     const int first_column = TRANSPOSED ? outer : k, columns = TRANSPOSED ? outer_size : depth;
 #pragma unroll
@@ -69,13 +71,13 @@ DEVICE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-DEVICE void store(const Matrices& to, u64 matrix, int row, int column, u16 value) {
+DEVICE void store(const MatricesRef& to, u64 matrix, int row, int column, u16 value) {
   *to.at(matrix, row, column) = value;
   if (SYMMETRIC) *to.at(matrix, column, row) = value;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    product_simple(const Operands operands, const Product product) {
+    product_simple(const Operands operands, const ProductArguments product) {
   __shared__ Panel<A_TRANSPOSED> a_panel;
   __shared__ Panel<B_TRANSPOSED> b_panel;
   follow_previous_kernel();

@@ -57,14 +57,14 @@ DEVICE void for_each_pass(const Chain& chain, Work work) {
   for (int matrix = blockIdx.x; matrix < chain.batch; matrix += gridDim.x) {
     walk(
         chain, [&](const Pass& pass) { work(matrix, pass, chain.products[pass.product]); },
-        [](const Product&) {});
+        [](const ProductArguments&) {});
   }
 }
 
 DEVICE void load(Shared& shared, const Maps& maps, const Chain& chain) {
   Cursor<STAGES> ring;
   Cursor<1> stored;
-  for_each_pass(chain, [&](int matrix, const Pass& pass, const Product& product) {
+  for_each_pass(chain, [&](int matrix, const Pass& pass, const ProductArguments& product) {
     if (!pass.reads_input()) shared.landed.wait(stored.parity), stored.advance(), publish_global();
     const TensorMap& x = maps.of[TALL ? product.a : product.b];
     for (int slice = 0; slice < pass.slices(); slice++, ring.advance()) {
@@ -80,7 +80,7 @@ DEVICE void load(Shared& shared, const Maps& maps, const Chain& chain) {
 
 DEVICE void store(Shared& shared, const Maps& maps, const Chain& chain) {
   Cursor<STAGES> ring;
-  for_each_pass(chain, [&](int matrix, const Pass& pass, const Product& product) {
+  for_each_pass(chain, [&](int matrix, const Pass& pass, const ProductArguments& product) {
     if (!pass.reads_input()) wait_until_stores_land(), publish_global(), shared.landed.arrive();
     for (int slice = 0; slice < pass.slices(); slice++, ring.advance()) {
       shared.done[ring.index].wait(ring.parity);
@@ -119,7 +119,7 @@ class Consumer {
     for (int matrix = blockIdx.x; matrix < chain.batch; matrix += gridDim.x) {
       walk(
           chain, [&](const Pass& pass) { stream(pass, matrix); },
-          [&](const Product& product) { square(product); });
+          [&](const ProductArguments& product) { square(product); });
       if (chain.kept != NONE) keep(maps.of[chain.kept], matrix);
     }
   }
@@ -170,7 +170,7 @@ class Consumer {
   }
 
   // S·X in place. Of a tall X it is the transpose that is multiplied, read and written.
-  DEVICE void apply(const Product& product, Slice& x, int length_left) {
+  DEVICE void apply(const ProductArguments& product, Slice& x, int length_left) {
     const Square& s = shared.squares[TALL ? product.b : product.a];
     float sums[1][32] = {};
 #pragma unroll
@@ -185,7 +185,7 @@ class Consumer {
     sync();
   }
 
-  DEVICE void square(const Product& product) {
+  DEVICE void square(const ProductArguments& product) {
     const Square &a = shared.squares[product.a], &b = shared.squares[product.b];
     float sums[ROW + 1][32] = {};
 #pragma unroll
@@ -195,7 +195,7 @@ class Consumer {
   }
 
   // A result never takes the place of one of its own operands.
-  DEVICE void write(const Product& product, const float (&sums)[ROW + 1][32]) {
+  DEVICE void write(const ProductArguments& product, const float (&sums)[ROW + 1][32]) {
 #pragma unroll
     for (int i = 0; i <= ROW; i++) {
       Fragment d;

@@ -59,7 +59,7 @@ DEVICE Job job_of(const Chain& chain, u32 ticket, u32 tiles_a_matrix, int produc
   while (product + 1 < chain.count && ticket >= chain.products[product + 1].tiles_before * matrices)
     product++;
 
-  const Product& found = chain.products[product];
+  const ProductArguments& found = chain.products[product];
   ticket -= found.tiles_before * matrices;
   return {product, int(first_matrix + ticket / found.tiles),
           chain.tiles[found.first_tile + ticket % found.tiles]};
@@ -67,7 +67,7 @@ DEVICE Job job_of(const Chain& chain, u32 ticket, u32 tiles_a_matrix, int produc
 
 // One thread of each cluster runs this.
 DEVICE void schedule(const Chain& chain, Mailbox& mailbox) {
-  const Product& last = chain.products[chain.count - 1];
+  const ProductArguments& last = chain.products[chain.count - 1];
   const u32 tiles_a_matrix = last.tiles_before + last.tiles, tiles = chain.batch * tiles_a_matrix;
   const u32 clusters = gridDim.x / CLUSTER;
   // Nothing waits for a lone product's tiles, so each cluster can have its first without drawing.

@@ -1,24 +1,25 @@
 // W = W·(1 - lr·wd) - lr·scale·U
 #include "elementwise.cuh"
 
-struct Item {
+struct UpdateItem {
   Extent extent;
-  Span span;
-  Place source;
+  SpanRef span;
+  PlaceRef source;
   double scale;
 };
+ASSERT_LAYOUT(UpdateItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) update(const Launch<Item> launch) {
-  const Item& item = launch.items[launch.item_index()];
-  const Weights weights(launch.bindings, item.extent, item.span);
-  const Elements source(launch.bindings, item.extent, item.source);
-  const Rates rates = launch.bindings.rates[item.span.tensor];
-  const float rate = float(rates.lr * item.scale);
+extern "C" __global__ void __launch_bounds__(THREADS, 3) update(const Items<UpdateItem> list) {
+  const UpdateItem& item = list.items[list.item_index()];
+  const Weights weights(list.bindings, item.extent, item.span);
+  const Elements source(list.bindings, item.extent, item.source);
+  const StepScalars scalars = list.bindings.scalars[item.span.tensor];
+  const float rate = float(scalars.lr * item.scale);
   follow_previous_kernel();
 
   Values w, u;
   source.load_halves(u);
   weights.load(w);
-  EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * rates.decay);
+  EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * scalars.decay);
   weights.store(w);
 }

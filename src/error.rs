@@ -1,5 +1,6 @@
 //! The one error type.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 /// The result of everything in this crate that can fail.
@@ -45,7 +46,20 @@ pub enum Error {
     Plan(String),
 }
 
+/// The places of [`Error::OutOfMemory`] that are not a GPU.
+pub(crate) const HOST: &str = "host";
+pub(crate) const PINNED_HOST: &str = "pinned host";
+
+pub(crate) fn require(name: &str, value: impl Display, holds: bool, wanted: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::option(name, format!("must be {wanted}, not {value}"))) }
+}
+
 impl Error {
+    /// Whether this is a lack of host memory, pinned or not, as opposed to a GPU's.
+    pub fn is_host_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { place, .. } if [HOST, PINNED_HOST].contains(&&**place))
+    }
+
     pub(crate) fn option(name: &str, reason: impl ToString) -> Self {
         Self::Option { name: name.into(), reason: reason.to_string() }
     }

@@ -21,10 +21,14 @@
 //!
 //! For several ranks, give the [`Builder`] a [`transport`] and each [`Parameter`] its [`Sharding`].
 
+// The lab looks inside the engine, so a build without it leaves some of the engine unused.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+
 // Each module depends only on those before it.
 mod error;
 mod random;
 mod text;
+mod util;
 
 mod options;
 
@@ -32,7 +36,11 @@ mod model;
 
 mod layout;
 
-mod kernel;
+mod op;
+
+mod rule;
+
+mod product;
 
 mod plan;
 
@@ -52,6 +60,9 @@ mod checkpoint;
 
 mod optimizer;
 
+#[cfg(feature = "cli")]
+mod inspect;
+
 /// What the command and the tests are made of. It is not part of the API, and changes freely.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -60,8 +71,6 @@ pub mod lab;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use device::{Allocator, Device, Memory, Tensor};
 pub use error::{Error, Result};
@@ -74,17 +83,3 @@ pub use options::{
     ProductKernel, Scale, Settings,
 };
 pub use parameter::Parameter;
-use sha2::{Digest, Sha256};
-
-/// Nothing here panics while it holds a lock with its data half changed, so poison means nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// SHA-256 of the parts, each after its length, in hexadecimal.
-fn digest(parts: &[&[u8]]) -> String {
-    let add = |hash: Sha256, part: &&[u8]| {
-        hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
-    };
-    format!("{:x}", parts.iter().fold(Sha256::new(), add).finalize())
-}

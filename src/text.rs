@@ -15,18 +15,11 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
         return Err(refuse(&"not a regular file"));
     }
     let bytes = std::fs::read(path).map_err(|error| refuse(&error))?;
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text.filter(|text| !text.contains('\0'));
-    let text =
-        text.ok_or_else(|| refuse(&"it is neither UTF-8 nor UTF-16 with a byte-order mark"))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed || text.contains('\0') {
+        return Err(refuse(&"it is neither UTF-8 nor UTF-16 with a byte-order mark"));
+    }
+    Ok(text.replace("\r\n", "\n"))
 }
 
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {

@@ -43,9 +43,7 @@ fn exception(py: Python, error: &Error, cause: Option<PyErr>) -> PyErr {
             PyValueError::new_err(text)
         }
         (Error::File { .. }, _) => PyOSError::new_err(text),
-        (Error::OutOfMemory { place, .. }, _) if place.ends_with("host") => {
-            PyMemoryError::new_err(text)
-        }
+        _ if error.is_host_memory() => PyMemoryError::new_err(text),
         (Error::OutOfMemory { .. }, _) => {
             let made = py
                 .import("torch")

@@ -1,33 +1,21 @@
-//! What changes from run to run without a new plan: addresses, strides, rates and clip factors.
+//! What changes from run to run without a new plan: addresses, strides, scalars and clip factors.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
-use crate::plan::Role;
-use crate::{Error, Memory, Result, Tensor};
+use crate::op::{Arena, Role, StepScalars, Work};
+use crate::{Device, Error, Memory, Result, Tensor};
 
-/// One tensor's numbers for one step. The layout is that of `cuda/elementwise.cuh`.
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Rates {
-    /// For AdamW, already divided by the first bias correction.
-    pub lr: f64,
-    pub decay: f32,
-    pub guard_limit: f32,
-    pub mu: f32,
-    pub gain: f32,
-    pub nesterov: u32,
-    pub beta2: f32,
-    pub gain2: f32,
-    pub correction: f32,
-    pub eps: f32,
-    pub unused: u32,
-}
+/// Each [`Arena`].
+pub(super) type Workspace = [Memory; Arena::COUNT];
+
+/// Runs an operation that only moves bytes, on a stream. Both backends do that alike.
+pub(super) type Mover<'a> = &'a dyn Fn(&Device, &Work) -> Result<()>;
 
 #[derive(Default)]
 pub(crate) struct Bindings<'a> {
-    /// For each tensor, its buffers in the order of [`Role`].
-    pub tensors: Vec<[Option<&'a Tensor>; Role::COUNT]>,
-    pub rates: Vec<Rates>,
+    /// For each tensor, its buffers by [`Role::index`].
+    pub(super) tensors: Vec<[Option<&'a Tensor>; Role::COUNT]>,
+    pub(super) scalars: Vec<StepScalars>,
     pub clip_factors: Vec<f32>,
     /// The pool of offloaded state.
     pub pinned: Option<&'a Memory>,
@@ -36,12 +24,29 @@ pub(crate) struct Bindings<'a> {
 impl<'a> Bindings<'a> {
     /// For a plan that reads tensor 0's gradient slot and writes its weight slot.
     pub fn input_and_output(input: &'a Tensor, output: &'a Tensor) -> Self {
-        let tensors = vec![[Some(output), Some(input), None, None, None]];
-        Self { tensors, rates: vec![Rates::default()], ..Self::default() }
+        let mut bindings = Self::default();
+        bindings.push([(Role::Weight, output), (Role::Gradient, input)], Zeroable::zeroed());
+        bindings
     }
 
-    pub fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {
-        let bound = self.tensors.get(tensor).and_then(|buffers| buffers[role as usize]);
+    /// Binds the next tensor.
+    pub fn push(
+        &mut self,
+        buffers: impl IntoIterator<Item = (Role, &'a Tensor)>,
+        scalars: StepScalars,
+    ) {
+        let mut slots = [None; Role::COUNT];
+        buffers.into_iter().for_each(|(role, buffer)| slots[role.index()] = Some(buffer));
+        self.tensors.push(slots);
+        self.scalars.push(scalars);
+    }
+
+    pub(super) fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {
+        let bound = self.tensors.get(tensor).and_then(|buffers| buffers[role.index()]);
         bound.ok_or_else(|| Error::Plan(format!("tensor {tensor} has no {role:?}")))
+    }
+
+    pub(super) fn memories(&self) -> impl Iterator<Item = &'a Memory> {
+        self.tensors.iter().flatten().flatten().map(|tensor| tensor.memory()).chain(self.pinned)
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use super::{Bindings, Engine};
-use crate::kernel::{Form, Kit};
-use crate::plan::{Matrices, Op, Plan, Product, Role, Slot, Work};
+use super::{Bindings, Engine, KernelConfig};
+use crate::op::{Form, Matrices, Product, Role, Slot, Work};
+use crate::plan::Plan;
 use crate::random::mix;
-use crate::{DType, Device, ProductKernel, Result, Tensor, digest, lock};
+use crate::util::{digest, lock};
+use crate::{DType, Device, ProductKernel, Result, Tensor};
 
 const ROWS: usize = 64;
 const DEPTH: usize = 128;
@@ -32,7 +33,6 @@ impl Arithmetic {
     }
 
     /// Whether the device gives the CPU's bits.
-    #[cfg(feature = "cli")]
     pub fn matches_model(device: &Device) -> Result<bool> {
         Ok(Self::of(device)? == Self::of(&Device::cpu())?)
     }
@@ -68,11 +68,10 @@ fn multiply(device: &Device, operand: DType) -> Result<Vec<u8>> {
         d,
         shifted: None,
     };
-    let ops = vec![Op { work: Work::Product(Box::new(product)), waits: Vec::new() }];
 
-    let mut engine = Engine::new(device, Kit::shipped(ProductKernel::Simple), 1, 0)?;
-    let program = engine.prepare(Plan { ops, ..Plan::default() })?;
-    engine.bind(&program, &Bindings::input_and_output(&input, &output))?.execute(None)?;
+    let mut engine = Engine::new(device, KernelConfig::shipped(ProductKernel::Simple), 1, 0)?;
+    let program = engine.prepare(Plan::of(Work::Product(Box::new(product))))?;
+    engine.bind(&program, Bindings::input_and_output(&input, &output))?.execute(None)?;
     output.to_bytes()
 }
 

@@ -8,48 +8,12 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
 use super::manifest::{self, Manifest};
+use super::names::{Save, save_number};
 use crate::{Error, Result};
 
-/// What every rank needs to know of a save that has begun.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Save {
-    number: u64,
-    is_first: bool,
-}
-
-impl Save {
-    /// Where its files are written.
-    pub fn folder(self, target: &Path) -> PathBuf {
-        let Some(name) = target.file_name().filter(|_| self.is_first) else { return target.into() };
-        let mut hidden = std::ffi::OsString::from(".");
-        hidden.extend([name, ".orthostep-partial".as_ref()]);
-        target.with_file_name(hidden)
-    }
-
-    pub fn file_of(self, rank: usize) -> String {
-        format!("save-{}.rank-{rank:05}.safetensors", self.number)
-    }
-
-    pub fn extra_file(self) -> String {
-        format!("save-{}.extra.safetensors", self.number)
-    }
-}
-
-/// `None` for a file that no save writes. Those are never touched.
-pub(super) fn save_number(file: &str) -> Option<u64> {
-    let digits = |text: &str| text.parse::<u32>().ok().filter(|_| !text.starts_with('+'));
-    let (number, rest) = file.strip_prefix("save-")?.split_once('.')?;
-    let rank =
-        rest.strip_prefix("rank-").and_then(|rest| digits(rest.strip_suffix(".safetensors")?));
-    let known = rank.is_some() || ["extra.safetensors", "manifest.partial"].contains(&rest);
-    digits(number).filter(|_| known).map(u64::from)
-}
-
 /// A save under way, on the rank that leads it. Dropping it unfinished removes its files.
-pub(crate) struct Draft {
+pub(crate) struct PendingSave {
     pub(super) save: Save,
     target: PathBuf,
     folder: PathBuf,
@@ -58,7 +22,7 @@ pub(crate) struct Draft {
     committed: bool,
 }
 
-impl Draft {
+impl PendingSave {
     pub fn begin(target: &Path) -> Result<Self> {
         let failed = |error| cannot_write(target, error);
         let save = Save { number: 0, is_first: target.symlink_metadata().is_err() };
@@ -91,15 +55,15 @@ impl Draft {
             }
         }
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
-        let draft = Self {
+        let pending = Self {
             save: Save { number, ..save },
             target: target.into(),
             folder,
             handle,
             committed: false,
         };
-        File::create(draft.partial_manifest()).map_err(failed)?;
-        Ok(draft)
+        File::create(pending.partial_manifest()).map_err(failed)?;
+        Ok(pending)
     }
 
     fn partial_manifest(&self) -> PathBuf {
@@ -138,7 +102,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for PendingSave {
     fn drop(&mut self) {
         if !self.committed {
             remove(&self.folder, |_, number| number == self.save.number);

@@ -4,12 +4,12 @@
 use std::fmt;
 use std::ops::Range;
 
-use super::Part;
-use crate::Block;
+use super::WEIGHT;
+use crate::{Block, rule};
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Key<'a> {
-    pub part: Part,
+    pub part: &'a str,
     pub name: &'a str,
     pub block: Block,
 }
@@ -27,7 +27,8 @@ impl<'a> Key<'a> {
                 .map(|elements: Range<usize>| Block::Flat { padded_len: elements.len(), elements }),
             None => ranges.split_terminator(',').map(range).collect::<Option<_>>().map(Block::Box),
         };
-        Some(Self { part: part.parse().ok()?, name, block: block? })
+        let is_known = part == WEIGHT || rule::buffer_names().contains(&part);
+        is_known.then_some(Self { part, name, block: block? })
     }
 
     /// That of the entry. Padding is not stored.

@@ -1,6 +1,6 @@
 //! Reads a checkpoint into any layout. Everything is checked, on all ranks, before anything is written.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -8,19 +8,13 @@ use std::sync::Arc;
 use super::key::Key;
 use super::manifest::{self, Manifest, SavedTensor};
 use super::tensor_file::{TensorFile, dtype_of};
-use super::{Held, PIECE, Part, Ranks};
-use crate::{Block, Error, Options, Result, Tensor};
+use super::{LocalTensor, PIECE, Part, Ranks, WEIGHT};
+use crate::{Block, DType, Error, Options, Result, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Wanted {
+pub(crate) enum LoadScope {
     Everything,
     Weights,
-}
-
-impl Wanted {
-    fn includes(self, part: Part) -> bool {
-        self == Self::Everything || part == Part::Weight
-    }
 }
 
 /// A checkpoint that has been found whole, and to be of this model.
@@ -44,10 +38,15 @@ struct Target<'a> {
 
 impl<'a> Reader<'a> {
     /// Every rank gets an error if any has one. Ranks take the files' digests in turn.
-    pub fn open(folder: &Path, held: &[Held<'a>], wanted: Wanted, ranks: Ranks) -> Result<Self> {
+    pub fn open(
+        folder: &Path,
+        held: &[LocalTensor<'a>],
+        scope: LoadScope,
+        ranks: Ranks,
+    ) -> Result<Self> {
         let model = ranks.roll_call(held)?;
         let verified = Manifest::read(folder).and_then(|(manifest, digest)| {
-            compare(&manifest, &model, wanted).map_err(|error| {
+            compare(&manifest, &model, scope).map_err(|error| {
                 Error::file(folder, format!("it is a checkpoint of a different model: {error}"))
             })?;
             manifest.all_files().try_for_each(|file| file.find(folder).map(drop))?;
@@ -56,31 +55,34 @@ impl<'a> Reader<'a> {
             }
             Ok((manifest, digest))
         });
-        let claim = |(_, digest): &(_, String)| {
-            vec![format!("{wanted:?} of the checkpoint with digest {digest}")]
+        let fingerprint = |(_, digest): &(_, String)| {
+            vec![format!("{scope:?} of the checkpoint with digest {digest}")]
         };
-        let (manifest, _) = ranks.all.agree_on(verified, claim)?;
-        ranks.all.together(Self::index(folder, &manifest, held, wanted, ranks.own.rank()))
+        let (manifest, _) = ranks.all.agree_on(verified, fingerprint)?;
+        ranks.all.together(Self::index(folder, &manifest, held, scope, ranks.own.rank()))
     }
 
     fn index(
         folder: &Path,
         manifest: &Manifest,
-        held: &[Held<'a>],
-        wanted: Wanted,
+        held: &[LocalTensor<'a>],
+        scope: LoadScope,
         rank: usize,
     ) -> Result<Self> {
         let tensors: HashMap<&str, &SavedTensor> =
             manifest.tensors.iter().map(|t| (t.name.as_str(), t)).collect();
         let (mut saved, mut targets, mut places) = (Vec::new(), Vec::new(), HashMap::new());
         for held in held {
-            let (name, shape) = (held.spec.name.as_str(), held.spec.shape.as_slice());
+            let name = held.spec.name.as_str();
             let tensor =
                 tensors.get(name).ok_or_else(|| Error::tensor(name, "it was not saved"))?;
             saved.push((manifest.options[tensor.options].to_options()?, tensor.steps));
-            for (part, buffer) in held.parts().filter(|&(part, _)| wanted.includes(part)) {
+            let wanted = |part: &Part| scope == LoadScope::Everything || part.name == WEIGHT;
+            for Part { name: part, buffer, shape, sharding } in
+                held.parts()?.into_iter().filter(wanted)
+            {
                 places.insert((part, name), targets.len());
-                let block = held.spec.sharding.block(shape, rank)?;
+                let block = sharding.block(shape, rank)?;
                 targets.push(Target { buffer, shape, block, sources: Vec::new(), found: 0 });
             }
         }
@@ -162,26 +164,27 @@ impl Target<'_> {
 }
 
 /// The first way in which the model is not the one that was saved.
-fn compare(saved: &Manifest, model: &Manifest, wanted: Wanted) -> Result<()> {
+fn compare(saved: &Manifest, model: &Manifest, scope: LoadScope) -> Result<()> {
     let by_name: HashMap<&String, &SavedTensor> =
         saved.tensors.iter().map(|t| (&t.name, t)).collect();
-    let facts = |tensor: &SavedTensor| {
-        let parts = Part::ALL.iter().filter(|&&part| wanted.includes(part));
-        let types = parts.map(|&part| {
-            tensor.dtype(part).map_or(format!("no {part}"), |dtype| format!("{dtype} {part}"))
-        });
-        let route = (wanted == Wanted::Everything).then(|| format!("route {}", tensor.route));
-        [format!("shape {:?}", tensor.shape)]
-            .into_iter()
-            .chain(route)
-            .chain(types)
-            .collect::<Vec<_>>()
+    let facts = |tensor: &SavedTensor, other: &SavedTensor| {
+        let mut facts = vec![format!("shape {:?}", tensor.shape)];
+        facts.extend((scope == LoadScope::Everything).then(|| format!("route {}", tensor.route)));
+        facts.push(format!("{} {WEIGHT}", tensor.weight));
+        let names: BTreeSet<_> = tensor.state.keys().chain(other.state.keys()).collect();
+        for name in names.into_iter().filter(|_| scope == LoadScope::Everything) {
+            let dtype = tensor.state.get(name).copied().flatten();
+            facts.push(format!("{} {name}", dtype.map_or("no", DType::name)));
+        }
+        facts
     };
     for tensor in &model.tensors {
         let other = by_name
             .get(&tensor.name)
             .ok_or_else(|| Error::tensor(&tensor.name, "it was not saved"))?;
-        if let Some((there, here)) = facts(other).iter().zip(facts(tensor)).find(|(a, b)| *a != b) {
+        if let Some((there, here)) =
+            facts(other, tensor).iter().zip(facts(tensor, other)).find(|(a, b)| *a != b)
+        {
             return Err(Error::tensor(
                 &tensor.name,
                 format!("it was saved with {there}, but has {here} here"),

@@ -1,6 +1,6 @@
 //! The manifest: what a checkpoint holds, and a digest of each of its files and of itself.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
 use std::path::Path;
 
@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
+use super::LocalTensor;
+use super::names::save_number;
 use super::options::SavedOptions;
 use super::tensor_file::open_regular;
-use super::{Held, Part, folder};
-use crate::{DType, Error, Result, Route};
+use crate::{DType, Error, Result, Route, rule};
 
 pub(super) const FILE: &str = "manifest.json";
 pub(super) const FORMAT: &str = "orthostep-checkpoint";
@@ -52,9 +53,9 @@ pub(crate) struct SavedTensor {
     pub options: usize,
     pub steps: u64,
     pub weight: DType,
-    pub master: Option<DType>,
-    pub momentum: DType,
-    pub variance: Option<DType>,
+    /// The type of each state buffer by its name, and `None` for those of other rules.
+    #[serde(flatten)]
+    pub state: BTreeMap<String, Option<DType>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +66,11 @@ pub(crate) struct SavedFile {
 }
 
 impl SavedTensor {
-    pub(super) fn of(Held { spec, weight, state, .. }: &Held, options: usize) -> Self {
+    pub(super) fn of(
+        LocalTensor { spec, weight, state, .. }: &LocalTensor,
+        options: usize,
+    ) -> Self {
+        let dtype = |name| state.buffers().find(|it| it.0 == name).map(|it| it.1.dtype());
         Self {
             name: spec.name.clone(),
             shape: spec.shape.clone(),
@@ -73,14 +78,11 @@ impl SavedTensor {
             options,
             steps: state.steps,
             weight: weight.dtype(),
-            master: state.master.as_ref().map(|master| master.dtype()),
-            momentum: state.momentum.dtype(),
-            variance: state.variance.as_ref().map(|variance| variance.dtype()),
+            state: rule::buffer_names()
+                .into_iter()
+                .map(|name| (name.into(), dtype(name)))
+                .collect(),
         }
-    }
-
-    pub(super) fn dtype(&self, part: Part) -> Option<DType> {
-        [Some(self.weight), self.master, Some(self.momentum), self.variance][part as usize]
     }
 }
 
@@ -168,7 +170,7 @@ impl Manifest {
                 ));
             }
         }
-        match self.all_files().find(|file| folder::save_number(&file.name).is_none()) {
+        match self.all_files().find(|file| save_number(&file.name).is_none()) {
             Some(file) => Err(Error::file(Path::new(&file.name), "no save writes such a file")),
             None => Ok(()),
         }

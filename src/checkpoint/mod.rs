@@ -5,48 +5,55 @@ pub(crate) mod folder;
 mod key;
 mod load;
 pub(crate) mod manifest;
-mod options;
+mod names;
+pub(crate) mod options;
 mod ranks;
 mod save;
 pub(crate) mod tensor_file;
+#[cfg(test)]
+mod tests;
 
-pub(crate) use load::{Reader, Wanted};
+pub(crate) use load::{LoadScope, Reader};
 pub(crate) use ranks::Ranks;
 pub(crate) use save::save;
 
-use crate::options::named;
 use crate::plan::TensorSpec;
-use crate::{Options, State, Tensor};
+use crate::rule::Extent;
+use crate::{Options, Result, Sharding, State, Tensor};
 
 /// The most elements that are on their way between a file and a tensor at once.
 const PIECE: usize = 1 << 22;
-
-named! {
-    /// One of a tensor's buffers.
-    "part", enum Part {
-        /// The weight itself.
-        Weight = "weight",
-        /// Its f32 copy.
-        Master = "master",
-        /// Muon's momentum, or AdamW's first moment.
-        Momentum = "momentum",
-        /// AdamW's second moment.
-        Variance = "variance",
-    }
-}
+/// The name of a tensor's first part. The others are its state buffers.
+const WEIGHT: &str = "weight";
 
 /// What one rank has of a tensor.
 #[derive(Clone, Copy)]
-pub(crate) struct Held<'a> {
+pub(crate) struct LocalTensor<'a> {
     pub spec: &'a TensorSpec,
     pub options: &'a Options,
     pub weight: &'a Tensor,
     pub state: &'a State,
 }
 
-impl<'a> Held<'a> {
-    fn parts(&self) -> impl Iterator<Item = (Part, &'a Tensor)> + use<'a> {
-        let buffers = [Some(self.weight)].into_iter().chain(self.state.positions());
-        Part::ALL.iter().zip(buffers).filter_map(|(&part, buffer)| Some((part, buffer?)))
+/// The weight or a state buffer, with the shape of the whole and how that is spread over the ranks.
+struct Part<'a> {
+    name: &'static str,
+    buffer: &'a Tensor,
+    shape: &'a [usize],
+    sharding: Sharding,
+}
+
+impl<'a> LocalTensor<'a> {
+    fn parts(&self) -> Result<Vec<Part<'a>>> {
+        let TensorSpec { shape, sharding, .. } = self.spec;
+        let state = self.state.all.iter().map(|(it, buffer)| (it.name, it.extent, buffer));
+        let part = |(name, extent, buffer): (_, _, &'a Tensor)| {
+            if extent == Extent::Element {
+                return Ok(Part { name, buffer, shape, sharding: sharding.clone() });
+            }
+            let sharding = Sharding::replicated(sharding.world_size())?;
+            Ok(Part { name, buffer, shape: buffer.shape(), sharding })
+        };
+        [(WEIGHT, Extent::Element, self.weight)].into_iter().chain(state).map(part).collect()
     }
 }

@@ -5,17 +5,17 @@ use std::collections::HashSet;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Held;
+use super::LocalTensor;
 use super::manifest::{Manifest, SavedTensor};
 use super::options::SavedOptions;
-use crate::transport::Team;
+use crate::transport::ProcessGroup;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Ranks<'a> {
     /// This optimizer's.
-    pub own: &'a Team,
-    pub all: &'a Team,
+    pub own: &'a ProcessGroup,
+    pub all: &'a ProcessGroup,
 }
 
 impl Ranks<'_> {
@@ -34,7 +34,7 @@ impl Ranks<'_> {
     }
 
     /// The options and tensors of all the optimizers, as a manifest with no files.
-    pub(super) fn roll_call(&self, held: &[Held]) -> Result<Manifest> {
+    pub(super) fn roll_call(&self, held: &[LocalTensor]) -> Result<Manifest> {
         let mut own = Manifest::default();
         if self.own.rank() == 0 {
             held.iter().for_each(|held| {

@@ -7,24 +7,25 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, json};
 use sha2::{Digest, Sha256};
 
-use super::folder::{Draft, cannot_write};
+use super::folder::{PendingSave, cannot_write};
 use super::key::Key;
 use super::manifest::{Manifest, SavedFile};
 use super::tensor_file::stored_as;
-use super::{Held, PIECE, Ranks};
+use super::{LocalTensor, PIECE, Part, Ranks};
 use crate::{Error, Result, Tensor};
 
 /// Every rank gets an error if any has one. Only the first rank's `extra` counts.
 pub(crate) fn save(
     target: &Path,
-    held: &[Held],
+    held: &[LocalTensor],
     extra: Option<&[u8]>,
     inexact: bool,
     ranks: Ranks,
 ) -> Result<()> {
     let (manifest, rank) = (ranks.roll_call(held)?, ranks.all.rank());
-    let draft = ranks.all.together((rank == 0).then(|| Draft::begin(target)).transpose())?;
-    let saves = ranks.share(draft.as_ref().map(|draft| draft.save))?;
+    let pending =
+        ranks.all.together((rank == 0).then(|| PendingSave::begin(target)).transpose())?;
+    let saves = ranks.share(pending.as_ref().map(|pending| pending.save))?;
     let save = *saves.first().ok_or_else(|| Error::Plan("no rank leads the save".into()))?;
 
     let folder = save.folder(target);
@@ -34,27 +35,26 @@ pub(crate) fn save(
     });
     let files = ranks.share(ranks.all.together(file)?)?;
     let inexact = !ranks.share(inexact.then_some(true))?.is_empty();
-    let commit = |draft: Draft| {
+    let commit = |pending: PendingSave| {
         let extra = extra.map(|bytes| {
             let mut writer = Writer::new(&folder, save.extra_file())?;
             writer.write(bytes).and_then(|()| writer.finish())
         });
-        draft.commit(&Manifest { files, extra: extra.transpose()?, inexact, ..manifest })
+        pending.commit(&Manifest { files, extra: extra.transpose()?, inexact, ..manifest })
     };
-    ranks.all.together(draft.map_or(Ok(()), commit))
+    ranks.all.together(pending.map_or(Ok(()), commit))
 }
 
 /// What this rank writes. Replicas take the tensors in turn.
-fn entries<'a>(held: &[Held<'a>], rank: usize) -> Result<Vec<(Key<'a>, &'a Tensor)>> {
+fn entries<'a>(held: &[LocalTensor<'a>], rank: usize) -> Result<Vec<(Key<'a>, &'a Tensor)>> {
     let mut entries = Vec::new();
     for (index, held) in held.iter().enumerate() {
-        let (name, sharding) = (&held.spec.name, &held.spec.sharding);
-        let block = sharding.block(&held.spec.shape, rank)?;
-        if block.len() > 0 && sharding.replica_and_piece(rank).0 == index % sharding.replicas() {
-            entries.extend(
-                held.parts()
-                    .map(|(part, tensor)| (Key { part, name, block: block.clone() }, tensor)),
-            );
+        for Part { name: part, buffer, shape, sharding } in held.parts()? {
+            let block = sharding.block(shape, rank)?;
+            if block.len() > 0 && sharding.replica_and_piece(rank).0 == index % sharding.replicas()
+            {
+                entries.push((Key { part, name: &held.spec.name, block }, buffer));
+            }
         }
     }
     // Wider types first, so that every entry is aligned for readers that map the file.

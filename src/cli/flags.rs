@@ -6,9 +6,9 @@ use std::str::FromStr;
 use clap::Args;
 
 use super::output::open_device;
+use crate::inspect::require;
 use crate::lab::launch::Backend;
 use crate::lab::model::Model;
-use crate::options::require;
 use crate::{
     Coefficients, DType, Device, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
     ProductKernel, Result, Route, Routing, Scale, Settings,

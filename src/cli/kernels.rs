@@ -8,7 +8,7 @@ use serde_json::json;
 use super::flags::{IterationFlags, KernelFlags};
 use super::output::{FAILED_CHECK, Output, SUCCESS, announce, note};
 use super::table::Row;
-use crate::kernel::Kit;
+use crate::inspect::KernelConfig;
 use crate::lab::launch::Backend;
 use crate::lab::model::{Workloads, forecast};
 use crate::lab::workbench::{
@@ -66,8 +66,11 @@ impl Check {
         let (settings, iteration) = (self.kernel.settings(), self.iteration.options()?.iteration);
         let shapes = self.shapes.iter().map(|name| Workloads::get().batch(name));
         let shapes = shapes.collect::<Result<Vec<_>>>()?;
-        let mut builds = vec![Kit::load(&Settings { kernel_dir: None, ..settings.clone() })?];
-        builds.extend(settings.kernel_dir.as_ref().map(|_| Kit::load(&settings)).transpose()?);
+        let mut builds =
+            vec![KernelConfig::load(&Settings { kernel_dir: None, ..settings.clone() })?];
+        builds.extend(
+            settings.kernel_dir.as_ref().map(|_| KernelConfig::load(&settings)).transpose()?,
+        );
         let outputs = [output, output.marked(&settings)?];
         let (backend, reason) = Backend::Auto.resolve()?;
         let device = backend.open(0)?;

@@ -9,11 +9,12 @@ use serde_json::json;
 use super::flags::{IterationFlags, KernelFlags, parse};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::table::Row;
+use crate::Result;
+use crate::inspect::digest;
 use crate::lab::launch::Backend;
 use crate::lab::model::Array;
 use crate::lab::model::files::{self, TensorFile};
 use crate::lab::workbench::{check_matrix_file, orthogonalize_file, require_exact};
-use crate::{Result, digest};
 
 #[derive(Args)]
 pub(super) struct Orthogonalize {

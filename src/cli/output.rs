@@ -8,8 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::table::{Row, render};
-use crate::backend::Arithmetic;
-use crate::kernel::Kit;
+use crate::inspect::{Arithmetic, KernelConfig};
 use crate::lab::bench::environment;
 use crate::lab::launch::Backend;
 use crate::{Device, Error, Result, Settings};
@@ -55,7 +54,7 @@ impl Output {
 
     /// Marks later records with these settings' kernels, if they are edited or inexact.
     pub fn marked(self, settings: &Settings) -> Result<Self> {
-        let sources = Kit::load(settings)?.sources;
+        let sources = KernelConfig::load(settings)?.sources;
         let kernels = sources.folder.as_ref().map(|folder| {
             note(format!("kernels: from {}, with digest {}", folder.display(), sources.digest));
             &*sources.digest.clone().leak()

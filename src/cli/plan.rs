@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::output::{Output, SUCCESS, count, note};
 use super::table::{Row, mib};
+use crate::inspect::require;
 use crate::lab::model::forecast::{RankForecast, Setup};
 use crate::lab::model::{Entry, Model, TensorPlace, h100};
-use crate::options::require;
 use crate::{Block, DType, Layout, Offload, Result, Route};
 
 /// Blocks are shown for this many ranks of each stage, unless others are asked for.

@@ -9,12 +9,11 @@ use super::flags::{OptionFlags, PipelineFlags, parse};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::pictures::publish;
 use super::table::Row;
+use crate::inspect::{Queue, require};
 use crate::lab::bench::{records, timeline};
 use crate::lab::launch::Backend;
 use crate::lab::model::files;
 use crate::lab::model::forecast::Setup;
-use crate::options::require;
-use crate::plan::Queue;
 use crate::{Layout, Result};
 
 const MAX_RANKS: usize = 256;

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::flags::{GpuFlag, OptionFlags, PipelineFlags, parse};
 use super::output::{Output, SUCCESS, note};
 use super::table::Row;
-use crate::kernel::{Choice, Kit, Tuning};
+use crate::inspect::{Choice, KernelConfig, Tuning};
 use crate::lab::model::files;
 use crate::lab::model::forecast::Setup;
 use crate::lab::workbench::{Tuner, batches_to_tune};
@@ -47,8 +47,8 @@ impl Tune {
         files::check_writable(&self.out)?;
         let mut table =
             if self.out.exists() { Tuning::read(&self.out)? } else { Tuning::default() };
-        let (kit, output, device) =
-            (Kit::load(settings)?, output.marked(settings)?, self.gpu.open()?);
+        let (kernels, output, device) =
+            (KernelConfig::load(settings)?, output.marked(settings)?, self.gpu.open()?);
 
         let mut rows = Vec::new();
         for shape in batches {
@@ -57,7 +57,7 @@ impl Tune {
                 output.record(&json!({"shape": shape.to_string(), "candidate": choice.to_string(), "ms": ms, "equal": ms.is_some()}));
                 ms.is_none().then(|| note(format!("dropped, as its bits differ: {choice}")));
             };
-            let tuned = Tuner::new(&device, &kit, iteration, shape, settings.inexact)?
+            let tuned = Tuner::new(&device, &kernels, iteration, shape, settings.inexact)?
                 .run(&mut listener)?;
             output.record(&tuned);
             let is_default = tuned.choice == Choice::default();

@@ -32,7 +32,6 @@ pub(crate) fn require_bytes(place: &str, bytes: usize, advice: &str) -> Result<(
 }
 
 /// What this process has in physical memory.
-#[cfg(feature = "cli")]
 pub(crate) fn resident_bytes() -> Result<usize> {
     let missing = || Error::missing("/proc/self/status", "this measurement needs Linux");
     field("/proc/self/status", "VmRSS:").map(|kib| kib << 10).ok_or_else(missing)

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use crate::{Error, Result};
 
 /// A library to look for.
-pub(crate) struct Wanted<'a> {
+pub(crate) struct LibrarySpec<'a> {
     /// Its name in messages.
     pub component: &'a str,
     /// An environment variable that may name its file or folder. If set, nowhere else is searched.
@@ -28,7 +28,7 @@ pub(crate) struct Library {
 
 impl Library {
     /// Prefers a copy that is already in the process, and then tries the system's loader.
-    pub fn find(wanted: &Wanted) -> Result<Self> {
+    pub fn find(wanted: &LibrarySpec) -> Result<Self> {
         let in_folder = |folder: &Path| {
             wanted.files.iter().map(|file| folder.join(file)).find(|path| path.is_file())
         };
@@ -47,7 +47,7 @@ impl Library {
             .chain(by_folder)
             .find_map(|path| Self::open(&path, wanted.companion).ok())
             .ok_or_else(|| {
-                let Wanted { files, remedy, variable, .. } = wanted;
+                let LibrarySpec { files, remedy, variable, .. } = wanted;
                 let remedy = format!(
                     "found no {}; {remedy}, or set {variable} to its path",
                     files.join(" or ")
@@ -123,10 +123,10 @@ fn folders() -> &'static [PathBuf] {
 
 /// Defines a struct of C functions, and `bind`, which looks each up by its field's name.
 macro_rules! c_functions {
-    (struct $name:ident { $($function:ident($($argument:ty),*) -> $result:ty;)+ }) => {
+    ($visibility:vis struct $name:ident { $($function:ident($($argument:ty),*) -> $result:ty;)+ }) => {
         #[allow(non_snake_case, reason = "the fields have the C functions' names")]
-        struct $name {
-            $($function: unsafe extern "C" fn($($argument),*) -> $result,)+
+        $visibility struct $name {
+            $($visibility $function: unsafe extern "C" fn($($argument),*) -> $result,)+
         }
 
         impl $name {

@@ -1,48 +1,73 @@
 //! Bytes on a device, ours or the caller's. Every access is checked against their bounds.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::driver::Event;
-use super::{Device, host};
-use crate::{Error, Result, lock};
+use super::handle::{Device, Inner, Memory};
+use super::host;
+use crate::error::{HOST, PINNED_HOST};
+use crate::util::lock;
+use crate::{Error, Result};
 
 /// What the product kernel needs of its workspace, with room to spare.
-pub(super) const ALIGNMENT: u64 = 256;
+const ALIGNMENT: u64 = 256;
 
-/// A source of memory in place of the built-in one, such as a framework's caching allocator.
-pub trait Allocator: Send + Sync {
-    /// Gives at least `bytes` on `device`, on a GPU aligned to 256. `device` itself has the
-    /// built-in allocator. Work on its stream may still be queued when the memory is dropped.
-    fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory>;
-
-    /// Gives at least `bytes` of [`Device::allocate_pinned`]'s memory, for offloaded state.
-    fn allocate_pinned(&self, device: &Device, bytes: usize) -> Result<Memory> {
-        device.allocate_pinned(bytes)
+impl Device {
+    /// Queues work that uses these memories. Those of other streams are ordered before and after it.
+    /// The host is kept from pinned ones until the work is queued, and then waits for it.
+    pub(crate) fn borrow<'a, T>(
+        &self,
+        memories: impl IntoIterator<Item = &'a Memory>,
+        queue: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let (mut others, mut pinned) = (BTreeMap::new(), BTreeMap::new());
+        for memory in memories.into_iter().filter(|_| self.stream.is_some()) {
+            let owner = memory.device();
+            others.extend(
+                (owner.raw_stream() != self.raw_stream()).then_some((owner.raw_stream(), owner)),
+            );
+            pinned.extend(
+                memory.is_pinned().then_some((Arc::as_ptr(&memory.0), &memory.0.host_access)),
+            );
+        }
+        let exclusive =
+            |access: &'a RwLock<()>| access.write().unwrap_or_else(PoisonError::into_inner);
+        let _locks: Vec<_> = pinned.into_values().map(exclusive).collect();
+        others.values().try_for_each(|other| self.follow(other))?;
+        let queued = queue();
+        others.values().try_for_each(|other| other.follow(self)).and(queued)
     }
-}
 
-/// A shared handle to bytes on a device.
-#[derive(Clone)]
-pub struct Memory(Arc<Inner>);
+    /// Memory whose contents are not specified.
+    pub fn allocate(&self, bytes: usize) -> Result<Memory> {
+        let Some(allocator) = &self.allocator else { return Memory::allocate(self, bytes) };
+        let memory = allocator.allocate(&Self { allocator: None, ..self.clone() }, bytes)?;
+        self.check_given("allocator", memory, bytes)
+    }
 
-struct Inner {
-    address: u64,
-    len: usize,
-    device: Device,
-    pinned: bool,
-    history: Mutex<History>,
-    /// Makes host slices of the bytes obey Rust's borrowing rules.
-    host_access: RwLock<()>,
-    _owner: Box<dyn Send + Sync>,
-}
+    /// Kernels trust the memory that they are handed, so what a caller's code gave is checked.
+    pub(crate) fn check_given(&self, source: &str, memory: Memory, bytes: usize) -> Result<Memory> {
+        let aligned = self.stream.is_none() || memory.address().is_multiple_of(ALIGNMENT);
+        if memory.len() < bytes || !aligned || !self.reaches(&memory) {
+            let reason = format!("it must give {bytes} bytes on {self}, aligned to 256");
+            return Err(Error::option(source, reason));
+        }
+        Ok(memory)
+    }
 
-/// Ties the steps that change a weight to the gathers that read it.
-#[derive(Default)]
-struct History {
-    changes: u64,
-    /// The ends of reads on other streams.
-    reads: Vec<Arc<Event>>,
+    /// Host memory that this device can copy from and to while it computes. Its contents are not
+    /// specified. For the CPU it is ordinary memory.
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<Memory> {
+        let Some(allocator) = &self.allocator else { return Memory::allocate_pinned(self, bytes) };
+        let memory = allocator.allocate_pinned(&Self { allocator: None, ..self.clone() }, bytes)?;
+        if memory.len() < bytes || !memory.is_pinned() || !self.is_with(memory.device()) {
+            let reason = format!("it must give {bytes} pinned bytes for {self}");
+            return Err(Error::option("allocator", reason));
+        }
+        Ok(memory)
+    }
 }
 
 impl Memory {
@@ -85,7 +110,7 @@ impl Memory {
     }
 
     pub(super) fn allocate_pinned(device: &Device, len: usize) -> Result<Self> {
-        host::require_bytes("pinned host", len, "")?;
+        host::require_bytes(PINNED_HOST, len, "")?;
         let Some(gpu) = device.gpu() else { return Self::on_host(device, len, true) };
         let allocation = gpu.allocate_pinned(len)?;
         Ok(Self::new(device, allocation.address, len, true, Box::new(allocation)))
@@ -95,7 +120,7 @@ impl Memory {
         // Whole 16-byte words, so that the address is as aligned as a product needs.
         let mut words: Vec<u128> =
             bytemuck::allocation::try_zeroed_vec(len.div_ceil(16).max(1)).map_err(|()| {
-                Error::OutOfMemory { place: "host".into(), bytes: len, detail: String::new() }
+                Error::OutOfMemory { place: HOST.into(), bytes: len, detail: String::new() }
             })?;
         // Moving the vector does not move its bytes, and it is not used again.
         Ok(Self::new(device, words.as_mut_ptr() as u64, len, pinned, Box::new(words)))
@@ -156,8 +181,8 @@ impl Memory {
         Ok(self.address() + range.start as u64)
     }
 
-    /// Lends out host bytes. `look` must not touch this memory in any other way, and no copy of
-    /// pinned bytes may be queued.
+    /// Lends out host bytes, once any queued copies of them are done. `look` must not touch this
+    /// memory in any other way.
     pub(crate) fn with_host<T>(
         &self,
         range: Range<usize>,
@@ -165,7 +190,8 @@ impl Memory {
     ) -> Result<T> {
         let Some(start) = self.host_pointer(&range)? else { return Ok(look(&[])) };
         let _shared = self.0.host_access.read().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the range is in bounds and on the host, and the lock keeps writers out.
+        self.device().synchronize()?;
+        // SAFETY: the range is in bounds and on the host, and the lock keeps writers out, a GPU too.
         Ok(look(unsafe { std::slice::from_raw_parts(start, range.len()) }))
     }
 
@@ -177,6 +203,7 @@ impl Memory {
     ) -> Result<()> {
         let Some(start) = self.host_pointer(&range)? else { return Ok(()) };
         let _exclusive = self.0.host_access.write().unwrap_or_else(PoisonError::into_inner);
+        self.device().synchronize()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps everyone else out.
         change(unsafe { std::slice::from_raw_parts_mut(start, range.len()) });
         Ok(())

@@ -23,7 +23,7 @@ impl Tensor {
     /// A new tensor of zeros.
     pub fn zeros(device: &Device, dtype: DType, shape: &[usize]) -> Result<Self> {
         let memory = device.allocate(checked_len("to allocate", shape)? * dtype.bytes())?;
-        device.fill(&memory, 0)?;
+        memory.device().fill(&memory, 0)?;
         Self::view(&memory, dtype, 0, shape, None)
     }
 
@@ -49,7 +49,7 @@ impl Tensor {
             return Err(Error::tensor("to upload", reason));
         }
         let memory = device.allocate(bytes.len())?;
-        device.write(&memory, 0, bytes)?;
+        memory.device().write(&memory, 0, bytes)?;
         Self::view(&memory, dtype, 0, shape, None)
     }
 

@@ -1,13 +1,11 @@
 //! Notes when each operation of a plan starts and ends.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only the workbench reads a trace"))]
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use super::Device;
 use super::driver::Event;
 use crate::plan::Queue;
-use crate::{Error, Result, lock};
+use crate::{Error, Result};
 
 pub(crate) type Trace = Arc<Mutex<Vec<Traced>>>;
 
@@ -34,30 +32,5 @@ impl Moment {
             }
             _ => Err(Error::Plan("a trace mixes the host's clock with a GPU's".into())),
         }
-    }
-}
-
-impl Device {
-    /// When the work given so far is done.
-    pub(crate) fn now(&self) -> Result<Moment> {
-        self.stream().map_or(Ok(Moment::Host(Instant::now())), |stream| {
-            stream.timestamp().map(Moment::Stream)
-        })
-    }
-
-    /// Issues work on `stream`, and notes it if this device has a trace. `label` gives a name and a detail.
-    pub(crate) fn traced(
-        &self,
-        stream: &Self,
-        queue: Queue,
-        label: impl FnOnce() -> (&'static str, Option<String>),
-        work: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let Some(trace) = &self.trace else { return work() };
-        let ((name, detail), start) = (label(), stream.now()?);
-        work()?;
-        let end = stream.now()?;
-        lock(trace).push(Traced { queue, name, detail, start, end });
-        Ok(())
     }
 }

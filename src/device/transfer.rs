@@ -1,9 +1,13 @@
-//! Moves bytes, in order with a device's other work.
+//! Moves bytes and takes times, in order with a device's other work.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use super::driver::Stream;
+use super::trace::{Moment, Traced};
 use super::{Device, Memory};
+use crate::plan::Queue;
+use crate::util::lock;
 use crate::{Error, Result};
 
 impl Device {
@@ -15,14 +19,14 @@ impl Device {
         memory.address_of(range)
     }
 
-    /// The stream to go through. If there is none, the host may touch the memory now.
-    fn stream_to(&self, memory: &Memory) -> Result<Option<&Stream>> {
-        if memory.is_pinned() { self.synchronize().map(|()| None) } else { Ok(self.stream()) }
+    /// The stream to go through. If there is none, the host touches the memory itself.
+    fn stream_to(&self, memory: &Memory) -> Option<&Stream> {
+        self.stream().filter(|_| !memory.is_pinned())
     }
 
     pub(crate) fn write(&self, memory: &Memory, start: usize, bytes: &[u8]) -> Result<()> {
         let range = start..start + bytes.len();
-        match self.stream_to(memory)? {
+        match self.stream_to(memory) {
             _ if bytes.is_empty() => Ok(()),
             // SAFETY: `locate` checks the range.
             Some(stream) => unsafe { stream.upload(self.locate(memory, &range)?, bytes) },
@@ -31,7 +35,7 @@ impl Device {
     }
 
     pub(crate) fn read(&self, memory: &Memory, range: Range<usize>) -> Result<Vec<u8>> {
-        let Some(stream) = self.stream_to(memory)? else {
+        let Some(stream) = self.stream_to(memory) else {
             return memory.with_host(range, <[u8]>::to_vec);
         };
         let address = self.locate(memory, &range)?;
@@ -45,7 +49,7 @@ impl Device {
 
     pub(crate) fn fill(&self, memory: &Memory, byte: u8) -> Result<()> {
         let all = 0..memory.len();
-        match self.stream_to(memory)? {
+        match self.stream_to(memory) {
             _ if all.is_empty() => Ok(()),
             // SAFETY: `locate` checks the range.
             Some(stream) => unsafe { stream.fill(self.locate(memory, &all)?, all.len(), byte) },
@@ -86,5 +90,30 @@ impl Device {
         let to = self.locate(target, &(start..start + (rows - 1) * stride + width))?;
         // SAFETY: `locate` checks both ranges.
         unsafe { stream.spread((to, stride), self.locate(source, &range)?, width, rows) }
+    }
+}
+
+impl Device {
+    /// When the work given so far is done.
+    pub(crate) fn now(&self) -> Result<Moment> {
+        self.stream().map_or(Ok(Moment::Host(Instant::now())), |stream| {
+            stream.timestamp().map(Moment::Stream)
+        })
+    }
+
+    /// Issues work on `stream`, and notes it if this device has a trace. `label` gives a name and a detail.
+    pub(crate) fn traced(
+        &self,
+        stream: &Self,
+        queue: Queue,
+        label: impl FnOnce() -> (&'static str, Option<String>),
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Some(trace) = &self.trace else { return work() };
+        let ((name, detail), start) = (label(), stream.now()?);
+        work()?;
+        let end = stream.now()?;
+        lock(trace).push(Traced { queue, name, detail, start, end });
+        Ok(())
     }
 }

@@ -7,9 +7,9 @@ use super::Pending;
 use super::paths::Paths;
 use super::storage::{Pool, Storage};
 use crate::device::driver::Event;
+use crate::error::require;
 use crate::layout::Stripe;
-use crate::options::require;
-use crate::transport::{Exchange, Team, Transport};
+use crate::transport::{Exchange, ProcessGroup, Transport};
 use crate::{Device, Error, Ledger, Parameter, Result, Tensor};
 
 const MAX_USERS: usize = 1 << 16;
@@ -28,7 +28,7 @@ pub enum Lifetime {
 pub struct Gatherer {
     device: Device,
     stream: Device,
-    team: Team,
+    world: ProcessGroup,
     pool: Arc<Pool>,
     shards: HashMap<Arc<str>, Shard>,
 }
@@ -52,7 +52,7 @@ impl Shard {
 }
 
 /// A weight that has to travel.
-struct Trip<'a> {
+struct Transfer<'a> {
     shard: &'a Shard,
     whole: Arc<Storage>,
     /// The same storage, unless the blocks have to be spread.
@@ -62,11 +62,11 @@ struct Trip<'a> {
 impl Gatherer {
     /// For shards that are written by work on this device's stream.
     pub fn new(device: &Device, transport: Arc<dyn Transport>) -> Result<Self> {
-        let (stream, team) = (device.fork(true)?, Team::new(device, Some(transport))?);
+        let (stream, world) = (device.fork(true)?, ProcessGroup::new(device, Some(transport))?);
         Ok(Self {
             device: device.clone(),
             stream,
-            team,
+            world,
             pool: Pool::new(device),
             shards: HashMap::new(),
         })
@@ -75,7 +75,7 @@ impl Gatherer {
     /// Adds a row-major shard. The ranks compare notes, so the host waits.
     pub fn register(&mut self, parameter: &Parameter, lifetime: Lifetime) -> Result<()> {
         let Parameter { name, weight, shape, .. } = parameter;
-        let (rank, ranks) = (self.team.rank(), self.team.size());
+        let (rank, ranks) = (self.world.rank(), self.world.size());
         let checked = parameter.place(&self.device, rank, ranks).and_then(|(sharding, _)| {
             if self.shards.contains_key(name.as_str()) {
                 return Err(Error::tensor(name, "it is registered already"));
@@ -93,7 +93,8 @@ impl Gatherer {
             let shard = Shard { name, weight, shape, paths, persistent, gathered: None };
             Ok((shard, format!("{}, {lifetime:?}", parameter.describe(&sharding))))
         });
-        let (shard, _) = self.team.agree_on(checked, |(_, claim)| vec![claim.clone()])?;
+        let (shard, _) =
+            self.world.agree_on(checked, |(_, fingerprint)| vec![fingerprint.clone()])?;
         self.shards.insert(shard.name.clone(), shard);
         Ok(())
     }
@@ -107,8 +108,8 @@ impl Gatherer {
     /// [`Self::gather`] for several weights, each with its number of users, in one group of exchanges.
     /// If it refuses its arguments or finds no memory, nothing has been sent.
     pub fn prefetch(&mut self, wanted: &[(&str, usize)]) -> Result<Vec<Vec<Pending>>> {
-        self.team.check()?;
-        let (mut trips, mut storages, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        self.world.check()?;
+        let (mut transfers, mut storages, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for &(name, users) in wanted {
             require("users", users, (1..=MAX_USERS).contains(&users), "from 1 to 2^16")?;
             let shard =
@@ -122,14 +123,14 @@ impl Gatherer {
             match &shard.persistent {
                 Some(storage) if shard.is_current() => storages.push(storage.clone()),
                 _ => {
-                    let trip = self.trip(shard)?;
-                    storages.push(trip.whole.clone());
-                    trips.push(trip);
+                    let transfer = self.transfer(shard)?;
+                    storages.push(transfer.whole.clone());
+                    transfers.push(transfer);
                 }
             }
         }
-        let end = self.travel(&trips).inspect_err(|error| self.team.abort(error))?;
-        drop(trips);
+        let end = self.issue(&transfers).inspect_err(|error| self.world.abort(error))?;
+        drop(transfers);
 
         let handles = |(&(name, users), storage): (&(&str, usize), Arc<Storage>)| {
             let shard =
@@ -150,7 +151,7 @@ impl Gatherer {
         wanted.iter().zip(storages).map(handles).collect()
     }
 
-    fn trip<'a>(&self, shard: &'a Shard) -> Result<Trip<'a>> {
+    fn transfer<'a>(&self, shard: &'a Shard) -> Result<Transfer<'a>> {
         let take = || self.pool.take(shard.paths.buffer_bytes).map(Arc::new);
         let whole = match &shard.persistent {
             Some(storage) if Arc::strong_count(storage) > 1 => {
@@ -161,18 +162,19 @@ impl Gatherer {
             None => take()?,
         };
         let landing = if shard.paths.stripes.is_empty() { whole.clone() } else { take()? };
-        Ok(Trip { shard, whole, landing })
+        Ok(Transfer { shard, whole, landing })
     }
 
     /// Queues the copies and the exchanges, and returns their end.
-    fn travel(&self, trips: &[Trip]) -> Result<Option<Arc<Event>>> {
+    fn issue(&self, transfers: &[Transfer]) -> Result<Option<Arc<Event>>> {
         let (stream, mut exchanges) = (&self.stream, Vec::new());
-        if trips.is_empty() {
+        if transfers.is_empty() {
             return Ok(None);
         }
-        stream.wait_for(self.device.mark()?.as_ref())?;
-        for Trip { shard: Shard { weight, paths, .. }, whole, landing } in trips {
-            whole.claim(stream).and(landing.claim(stream))?;
+        let shards = transfers.iter().flat_map(|it| [it.shard.weight.memory(), &it.whole.memory]);
+        self.device.borrow(shards, || stream.follow(&self.device))?;
+        for Transfer { shard: Shard { weight, paths, .. }, whole, landing } in transfers {
+            whole.wait_for_users(stream).and(landing.wait_for_users(stream))?;
             let (memory, first) = (&landing.memory, weight.byte_range().start);
             stream.copy(
                 memory,
@@ -184,12 +186,12 @@ impl Gatherer {
             let (sends, receives) = (&paths.sends, &paths.receives);
             exchanges.push(Exchange { device: stream, memory, sends, receives });
         }
-        self.team
+        self.world
             .transport()
             .map_or(Ok(()), |transport| transport.all_to_all_together(&exchanges))?;
 
         let mut end = None;
-        for Trip { shard, whole, landing } in trips {
+        for Transfer { shard, whole, landing } in transfers {
             let size = shard.weight.dtype().bytes();
             for &Stripe { local, whole: start, rows, columns, stride } in &shard.paths.stripes {
                 let source = (&landing.memory, local * size..(local + rows * columns) * size);
@@ -214,6 +216,6 @@ impl Gatherer {
     /// The memory that it holds on this rank.
     pub fn ledger(&self) -> Ledger {
         let (gathered_bytes, spare_bytes) = self.pool.bytes();
-        Ledger { gathered_bytes, spare_bytes, table_bytes: self.team.bytes(), ..Ledger::default() }
+        Ledger { gathered_bytes, spare_bytes, table_bytes: self.world.bytes(), ..Ledger::default() }
     }
 }

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use crate::backend::{Bindings, Engine, Program};
-use crate::kernel::Kit;
-use crate::plan::{Arena, plan_reduce};
-use crate::transport::{Team, Transport};
+use crate::backend::{Bindings, Engine, KernelConfig, Program};
+use crate::op::Arena;
+use crate::plan::plan_reduce;
+use crate::transport::{ProcessGroup, Transport};
 use crate::{Block, DType, Device, Error, Ledger, Parameter, ProductKernel, Result, Tensor};
 
 /// What is made of the ranks' gradients.
@@ -28,7 +28,7 @@ pub struct Reducer {
     programs: Vec<Program>,
     targets: HashMap<String, Target>,
     dtype: DType,
-    team: Team,
+    world: ProcessGroup,
 }
 
 struct Target {
@@ -47,18 +47,18 @@ impl Reducer {
         dtype: DType,
         reduction: Reduction,
     ) -> Result<Self> {
-        let team = Team::new(device, Some(transport))?;
-        let (rank, ranks) = (team.rank(), team.size());
+        let world = ProcessGroup::new(device, Some(transport))?;
+        let (rank, ranks) = (world.rank(), world.size());
         let divisor = if reduction == Reduction::Mean { ranks as f32 } else { 1.0 };
         let (mut programs, mut targets) = (Vec::new(), HashMap::new());
-        let mut claim = vec![format!("a {reduction:?} of {dtype} gradients")];
-        let engine =
-            Engine::new(device, Kit::shipped(ProductKernel::Auto), 1, 0).and_then(|mut engine| {
+        let mut fingerprint = vec![format!("a {reduction:?} of {dtype} gradients")];
+        let engine = Engine::new(device, KernelConfig::shipped(ProductKernel::Auto), 1, 0)
+            .and_then(|mut engine| {
                 let mut known = HashMap::new();
                 for parameter in parameters {
                     let Parameter { name, shape, .. } = parameter;
                     let (sharding, block) = parameter.place(device, rank, ranks)?;
-                    claim.push(parameter.describe(&sharding));
+                    fingerprint.push(parameter.describe(&sharding));
                     let program = match known.entry((shape, sharding)) {
                         Entry::Occupied(entry) => *entry.get(),
                         Entry::Vacant(entry) => {
@@ -76,13 +76,13 @@ impl Reducer {
                 }
                 Ok(engine)
             });
-        let mut engine = team.agree_on(engine, |_| claim)?;
+        let mut engine = world.agree_on(engine, |_| fingerprint)?;
         if let Some(largest) =
             programs.iter().max_by_key(|program| program.plan.bytes(Arena::Exchange))
         {
-            engine.prepare_exchanges(&largest.plan, &team)?;
+            engine.prepare_exchanges(&largest.plan, &world)?;
         }
-        Ok(Self { engine, programs, targets, dtype, team })
+        Ok(Self { engine, programs, targets, dtype, world })
     }
 
     /// Queues one parameter's reduction on the device's stream. `block` is shaped like the rank's
@@ -109,16 +109,16 @@ impl Reducer {
         if block.overlaps(gradient) || block.overlaps_itself() {
             return refuse("its block must have elements of its own".into());
         }
-        self.team.check()?;
+        self.world.check()?;
         let bindings = Bindings::input_and_output(gradient, block);
-        let run = self.engine.bind(&self.programs[target.program], &bindings);
-        run.and_then(|run| run.execute(self.team.transport()))
-            .inspect_err(|error| self.team.abort(error))
+        let run = self.engine.bind(&self.programs[target.program], bindings);
+        run.and_then(|run| run.execute(self.world.transport()))
+            .inspect_err(|error| self.world.abort(error))
     }
 
     /// The memory that it holds on this rank.
     pub fn ledger(&self) -> Ledger {
         let ledger = self.engine.ledger(self.programs.iter());
-        Ledger { table_bytes: ledger.table_bytes + self.team.bytes(), ..ledger }
+        Ledger { table_bytes: ledger.table_bytes + self.world.bytes(), ..ledger }
     }
 }

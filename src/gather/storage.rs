@@ -4,7 +4,8 @@
 use std::sync::{Arc, Mutex};
 
 use crate::device::driver::Event;
-use crate::{Device, Error, Memory, Result, lock};
+use crate::util::lock;
+use crate::{Device, Error, Memory, Result};
 
 /// The ends of the work that may still use some memory.
 type Uses = Vec<Arc<Event>>;
@@ -83,7 +84,7 @@ impl Storage {
     /// Notes that the work given to `device` so far may use the memory. Returns the end of that work.
     pub fn used_by(&self, device: &Device) -> Result<Option<Arc<Event>>> {
         // With no event to wait for later, only waiting now is safe.
-        let end = device.mark().inspect_err(|_| _ = device.synchronize())?.map(Arc::new);
+        let end = device.record_event().inspect_err(|_| _ = device.synchronize())?.map(Arc::new);
         let mut uses = lock(&self.uses);
         uses.retain(|earlier| earlier.is_done() != Ok(true));
         uses.extend(end.clone());
@@ -91,7 +92,7 @@ impl Storage {
     }
 
     /// Makes `device`, which is about to overwrite the memory, wait for every use so far.
-    pub fn claim(&self, device: &Device) -> Result<()> {
+    pub fn wait_for_users(&self, device: &Device) -> Result<()> {
         lock(&self.uses).iter().try_for_each(|end| device.wait_for(Some(end)))
     }
 }

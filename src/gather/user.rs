@@ -67,12 +67,10 @@ impl Gathered {
             let reason = format!("it is {whole:?}, and cannot be copied to {target:?}");
             return Err(Error::tensor(&self.pending.name, reason));
         }
-        self.device.copy(
-            target.memory(),
-            target.byte_range().start,
-            whole.memory(),
-            whole.byte_range(),
-        )
+        let (memory, start) = (target.memory(), target.byte_range().start);
+        self.device.borrow([memory], || {
+            self.device.copy(memory, start, whole.memory(), whole.byte_range())
+        })
     }
 
     /// The values, widened exactly, once the work queued on the stream is done.

@@ -16,4 +16,4 @@ pub use launch::RankRunner;
 pub use model::{Array, Entry, Model, Problem, RunResult, files, forecast};
 pub use parity::reference;
 
-pub use crate::plan::Queue;
+pub use crate::inspect::Queue;

@@ -50,7 +50,7 @@ impl Ledger {
     }
 
     /// With the size of each bank of state, in their order.
-    pub(crate) fn with_state(self, [moments, masters, pinned_bytes]: [usize; 3]) -> Self {
-        Self { state_bytes: moments + masters, pinned_bytes, ..self }
+    pub(crate) fn with_state(self, [moments, masters, vectors, pinned_bytes]: [usize; 4]) -> Self {
+        Self { state_bytes: moments + masters + vectors, pinned_bytes, ..self }
     }
 }

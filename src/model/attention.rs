@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::options::require;
+use crate::error::require;
 use crate::{Error, Result};
 
 /// After each update, shrinks the query and key rows of heads whose logits are too large.
@@ -118,7 +118,6 @@ pub(crate) struct HeadRows {
 
 impl HeadRows {
     /// The first head of the first layer.
-    #[cfg(feature = "cli")]
     pub fn first(tensor: usize, rows: Range<usize>) -> Self {
         Self { tensor, rows, layer: 0, heads: vec![0], rotary: false }
     }

@@ -9,7 +9,6 @@ pub use attention::{Attention, Heads, QkClip, Rows};
 pub(crate) use route::Matrix;
 pub use route::Route;
 pub use routing::Routing;
-#[cfg(feature = "cli")]
 pub(crate) use routing::matches;
 pub(crate) use routing::parts;
 

@@ -1,7 +1,6 @@
 //! Switches offload between steps.
 
 use super::{Optimizer, Rank};
-use crate::transport::Team;
 use crate::{Offload, Result};
 
 impl Optimizer {
@@ -14,30 +13,25 @@ impl Optimizer {
     /// so far, and concerns this rank alone. If memory is short, the mode and the state stay as they
     /// were.
     pub fn set_offload(&mut self, offload: Offload) -> Result<()> {
-        let (before, Self { rank, team, .. }) = (self.offload(), self);
+        let (before, Self { rank, world, .. }) = (self.offload(), self);
         if offload == before {
             return Ok(());
         }
         rank.move_state(offload)?;
-        rank.plan_again(team).inspect_err(|_| {
+        rank.plan_again(world).inspect_err(|_| {
             // Should this fail too, the state is whole where it is, and the next step plans again.
             rank.programs.release();
-            rank.move_state(before).and_then(|()| rank.plan_again(team)).ok();
+            rank.move_state(before).and_then(|()| rank.plan_again(world)).ok();
         })
     }
 }
 
 impl Rank {
     fn move_state(&mut self, offload: Offload) -> Result<()> {
-        let (device, roster) = (self.programs.device(), &self.roster);
-        self.store = self.store.moved(device, &roster.specs, &roster.weights, offload)?;
+        let (device, table) = (self.programs.device(), &self.table);
+        self.store = self.store.moved(device, &table.specs, &table.weights, offload)?;
         self.settings.offload = offload;
         self.programs.release();
         Ok(())
-    }
-
-    /// For a step with every gradient.
-    pub(super) fn plan_again(&mut self, team: &Team) -> Result<()> {
-        self.select_program(&(vec![true; self.roster.specs.len()], self.clip.is_some()), team)
     }
 }

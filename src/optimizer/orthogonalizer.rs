@@ -1,8 +1,7 @@
 //! The iteration alone, for those who write their own optimizer.
 
 use super::programs::Programs;
-use crate::backend::{Bindings, Engine};
-use crate::kernel::Kit;
+use crate::backend::{Bindings, Engine, KernelConfig};
 use crate::plan::plan_orthogonalize;
 use crate::{DType, Device, Error, Iteration, Result, Route, Settings, Tensor};
 
@@ -17,17 +16,17 @@ pub struct Orthogonalizer {
 impl Orthogonalizer {
     /// Of the settings, only the workspace and the kernels matter here.
     pub fn new(device: &Device, iteration: Iteration, settings: Settings) -> Result<Self> {
-        Self::with_kit(device, iteration, Kit::load(&settings)?, settings)
+        Self::with_kernels(device, iteration, KernelConfig::load(&settings)?, settings)
     }
 
-    pub(crate) fn with_kit(
+    pub(crate) fn with_kernels(
         device: &Device,
         iteration: Iteration,
-        kit: Kit,
+        kernels: KernelConfig,
         settings: Settings,
     ) -> Result<Self> {
         iteration.validate()?;
-        let programs = Programs::new(Engine::new(device, kit, 1, 0)?);
+        let programs = Programs::new(Engine::new(device, kernels, 1, 0)?);
         Ok(Self { iteration, settings, programs })
     }
 
@@ -61,7 +60,7 @@ impl Orthogonalizer {
         self.programs.select(&(size, direct), || {
             Ok(plan_orthogonalize(size, &self.iteration, &self.settings, direct))
         })?;
-        self.programs.bind(&Bindings::input_and_output(input, output))?.execute(None)
+        self.programs.bind(Bindings::input_and_output(input, output))?.execute(None)
     }
 
     /// The product kernels of the last run.

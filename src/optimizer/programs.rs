@@ -1,9 +1,8 @@
 //! An engine with the programs that it ran most recently.
 
-use crate::backend::{Bindings, Engine, Program, Run};
-use crate::kernel::Kit;
-use crate::plan::{Arena, Plan};
-use crate::transport::Team;
+use crate::backend::{Bindings, Engine, KernelConfig, Program, Run};
+use crate::plan::Plan;
+use crate::transport::ProcessGroup;
 use crate::{Device, Error, Ledger, Result};
 
 /// Enough for a few patterns of absent gradients to alternate, and few enough to bound the tables.
@@ -24,8 +23,8 @@ impl<Key: Clone + PartialEq> Programs<Key> {
         self.engine.device()
     }
 
-    pub fn kit(&self) -> &Kit {
-        self.engine.kit()
+    pub fn kernels(&self) -> &KernelConfig {
+        self.engine.kernels()
     }
 
     /// Makes this the program that [`Self::bind`] takes, planning it unless it is kept.
@@ -41,22 +40,15 @@ impl<Key: Clone + PartialEq> Programs<Key> {
         Ok(())
     }
 
-    pub fn bind<'a>(&'a mut self, bindings: &'a Bindings<'a>) -> Result<Run<'a>> {
+    pub fn bind<'a>(&'a mut self, bindings: Bindings<'a>) -> Result<Run<'a>> {
         let (_, program) =
             self.recent.last().ok_or_else(|| Error::Plan("none is selected".into()))?;
         self.engine.bind(program, bindings)
     }
 
-    /// Whether the selected program needs [`Self::prepare_exchanges`] before it can run.
-    pub fn lacks_exchanges(&self) -> bool {
-        self.recent
-            .last()
-            .is_some_and(|(_, program)| self.engine.lacks(&program.plan, Arena::Exchange))
-    }
-
-    pub fn prepare_exchanges(&mut self, team: &Team) -> Result<()> {
+    pub fn prepare_exchanges(&mut self, world: &ProcessGroup) -> Result<()> {
         let Some((_, program)) = self.recent.last() else { return Ok(()) };
-        self.engine.prepare_exchanges(&program.plan, team)
+        self.engine.prepare_exchanges(&program.plan, world)
     }
 
     pub fn forget(&mut self) {

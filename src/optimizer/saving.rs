@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Optimizer, Rank};
-use crate::checkpoint::{self, Held, Ranks, Reader, Wanted};
+use crate::checkpoint::{self, LoadScope, LocalTensor, Ranks, Reader};
 use crate::{Error, Options, Result};
 
 impl Optimizer {
@@ -27,7 +27,7 @@ impl Optimizer {
     /// The same ranks must call it as for a save.
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, ranks) = (folder.as_ref(), self.ranks());
-        let reader = Reader::open(folder, &self.rank.held(), Wanted::Everything, ranks)?;
+        let reader = Reader::open(folder, &self.rank.held(), LoadScope::Everything, ranks)?;
         let options = self.rank.options_by_group(&reader.saved);
         let options = ranks.all.together(options.map_err(|error| Error::file(folder, error)))?;
         let steps: Vec<u64> = reader.saved.iter().map(|&(_, steps)| steps).collect();
@@ -40,16 +40,21 @@ impl Optimizer {
     /// and the options stay, and need not be like the checkpoint's.
     pub fn load_weights(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let reader =
-            Reader::open(folder.as_ref(), &self.rank.held(), Wanted::Weights, self.ranks())?;
+            Reader::open(folder.as_ref(), &self.rank.held(), LoadScope::Weights, self.ranks())?;
         let read = self.ranks().all.together(reader.read().and_then(|()| self.rank.fill_masters()));
         self.inexact |= reader.inexact;
         read.map_err(|error| self.broken.insert(stopped_part_way(&error)).clone())
     }
 
     /// Widens the weights into their master copies. Call it after writing to weights that have them,
-    /// or the next step would undo that.
+    /// or the next step would undo that. With [`Settings::follow_weights`](crate::Settings) only a
+    /// reader of the master copies needs it, and elements that were not written keep their precision.
     pub fn refresh_masters(&mut self) -> Result<()> {
-        self.rank.fill_masters()
+        if self.rank.settings.follow_weights {
+            self.rank.follow_weights()
+        } else {
+            self.rank.fill_masters()
+        }
     }
 
     /// Waits for the steps so far, and fails if one of them may have stopped part-way.
@@ -75,7 +80,7 @@ impl Optimizer {
     }
 
     fn ranks(&self) -> Ranks<'_> {
-        Ranks { own: &self.team, all: self.guard_group.as_ref().unwrap_or(&self.team) }
+        Ranks { own: &self.world, all: self.guard_group.as_ref().unwrap_or(&self.world) }
     }
 }
 
@@ -87,21 +92,21 @@ fn stopped_part_way(cause: &Error) -> Error {
 }
 
 impl Rank {
-    pub(super) fn held(&self) -> Vec<Held<'_>> {
-        let of_tensor = |tensor| Held {
-            spec: &self.roster.specs[tensor],
-            options: self.roster.options_of(tensor),
-            weight: &self.roster.weights[tensor],
+    pub(super) fn held(&self) -> Vec<LocalTensor<'_>> {
+        let of_tensor = |tensor| LocalTensor {
+            spec: &self.table.specs[tensor],
+            options: self.table.options_of(tensor),
+            weight: &self.table.weights[tensor],
             state: &self.store.states[tensor],
         };
-        (0..self.roster.specs.len()).map(of_tensor).collect()
+        (0..self.table.specs.len()).map(of_tensor).collect()
     }
 
     /// From each tensor's saved options. A group with no tensors keeps its own.
     fn options_by_group(&self, saved: &[(Options, u64)]) -> Result<Vec<Options>> {
-        let (mut options, specs) = (self.roster.options.clone(), &self.roster.specs);
+        let (mut options, specs) = (self.table.options.clone(), &self.table.specs);
         let mut firsts = vec![None; options.len()];
-        for (tensor, (&group, (own, _))) in self.roster.groups.iter().zip(saved).enumerate() {
+        for (tensor, (&group, (own, _))) in self.table.groups.iter().zip(saved).enumerate() {
             let first = *firsts[group].get_or_insert(tensor);
             if *own != saved[first].0 {
                 let reason = format!(

@@ -1,8 +1,9 @@
 //! A copy of one rank's weights and state in host memory.
 
 use super::Optimizer;
-use crate::checkpoint::Held;
+use crate::checkpoint::LocalTensor;
 use crate::device::host;
+use crate::error::HOST;
 use crate::{Device, Error, Options, Result, State, Tensor};
 
 /// What [`Optimizer::snapshot`] copied. Later steps do not change it.
@@ -40,22 +41,15 @@ impl Optimizer {
         let held = self.rank.held();
         let all = held.iter().flat_map(|held| buffers(held.weight, held.state));
         host::require_bytes(
-            "host",
+            HOST,
             all.map(|buffer| buffer.len() * buffer.dtype().bytes()).sum(),
             "",
         )?;
         let copy =
             |t: &Tensor| Tensor::from_bytes(&Device::cpu(), t.dtype(), t.shape(), &t.to_bytes()?);
-        let of_tensor = |(held, description): (&Held, String)| {
-            let State { momentum, variance, master, steps } = held.state;
-            let [variance, master] =
-                [variance, master].map(|buffer| buffer.as_ref().map(copy).transpose());
-            let state = State {
-                momentum: copy(momentum)?,
-                variance: variance?,
-                master: master?,
-                steps: *steps,
-            };
+        let of_tensor = |(held, description): (&LocalTensor, String)| {
+            let all = held.state.all.iter().map(|(buffer, tensor)| Ok((*buffer, copy(tensor)?)));
+            let state = State::new(all.collect::<Result<_>>()?, held.state.steps)?;
             Ok(Copied {
                 name: held.spec.name.clone(),
                 description,
@@ -93,20 +87,20 @@ impl Optimizer {
     }
 
     fn descriptions(&self) -> Vec<String> {
-        let describe = |(Held { spec, weight, state, .. }, group): (Held, &usize)| {
+        let describe = |(LocalTensor { spec, weight, state, .. }, group): (LocalTensor, &usize)| {
             let types: Vec<&str> =
                 buffers(weight, state).map(|buffer| buffer.dtype().name()).collect();
             let (name, shape, route, sharding, rank) =
-                (&spec.name, &spec.shape, &spec.route, &spec.sharding, self.team.rank());
+                (&spec.name, &spec.shape, &spec.route, &spec.sharding, self.world.rank());
             format!(
                 "tensor {name} ({} {shape:?}, {route}, group {group}, rank {rank} of {sharding})",
                 types.join("/")
             )
         };
-        self.rank.held().into_iter().zip(&self.rank.roster.groups).map(describe).collect()
+        self.rank.held().into_iter().zip(&self.rank.table.groups).map(describe).collect()
     }
 }
 
 fn buffers<'a>(weight: &'a Tensor, state: &'a State) -> impl Iterator<Item = &'a Tensor> {
-    [weight].into_iter().chain(state.positions().into_iter().flatten())
+    [weight].into_iter().chain(state.buffers().map(|(_, buffer)| buffer))
 }

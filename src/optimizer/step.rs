@@ -1,133 +1,229 @@
-//! One step: check, guard, agree, and issue the plan.
+//! One step, in five phases: check and bind, guard, agree, launch, count.
 
-use super::claims::AtStep;
-use super::{Optimizer, ProgramKey, Rank, rates};
-use crate::backend::{Bindings, NO_BAD_TENSOR};
-use crate::plan::{Bank, Request, Schedule};
-use crate::transport::{Claim, Team};
-use crate::{Error, Result, Route, Tensor};
+use super::fingerprint::AtStep;
+use super::{Optimizer, Rank};
+use crate::backend::{Bindings, NO_BAD_TENSOR, Run};
+use crate::op::{Role, StepScalars};
+use crate::plan::Bank;
+use crate::transport::{Fingerprint, Posted, ProcessGroup};
+use crate::{Error, QkClip, Result, Tensor};
 
 /// Each clipped layer's largest logit for each query head.
 type Logits<'a> = Option<&'a [&'a [f32]]>;
 
+/// One optimizer of several, with its gradients and any logits.
+type Part<'a> = (&'a mut Optimizer, &'a [Option<&'a Tensor>], Logits<'a>);
+
 /// The first tensor that the guard refuses, if any.
 type Verdict = Result<Option<String>>;
 
-/// One optimizer of several, with its gradients and any logits.
-pub(super) type Part<'a> = (&'a mut Optimizer, &'a [Option<&'a Tensor>], Logits<'a>);
-
-/// Guards each part and then, as the calls return, steps each. `teams` and `earlier` are of the parts
-/// that are guarded already.
-pub(super) fn step_all(parts: &mut [Part], teams: &[&Team], earlier: Verdict) -> Verdict {
-    let Some(((optimizer, gradients, logits), rest)) = parts.split_first_mut() else {
-        // A lone optimizer's ranks have agreed already.
-        let others = teams.iter().filter(|team| teams.len() > 1 && team.size() > 1);
-        return others.fold(earlier, |verdict, team| share_verdict(team, verdict));
-    };
-    optimizer.take_step(gradients, *logits, &mut |team, own| {
-        let verdict = earlier.clone().and_then(|earlier| Ok(earlier.or(own?)));
-        step_all(rest, &[teams, &[team]].concat(), verdict)
-    })
+/// What became of a step. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use = "the step may have been skipped"]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The step was issued.
+    Stepped,
+    /// The guard stopped the step, and nothing was written.
+    Skipped {
+        /// The first tensor whose gradient, or whose layer's logit, was not usable.
+        tensor: String,
+    },
 }
 
 impl Optimizer {
-    /// `gate` gets the verdict of this optimizer's ranks, and has the last word.
-    fn take_step(
+    /// Takes one step, with a gradient or `None` for each parameter in order. Gradients are f32,
+    /// bf16 or f16, have any strides, and are already reduced across ranks. A tensor without one is
+    /// left alone.
+    ///
+    /// On a GPU this waits for the guard, and returns once the rest is queued. If it refuses its
+    /// arguments, on this rank or another, nothing has changed and it may be called again.
+    pub fn step(&mut self, gradients: &[Option<&Tensor>]) -> Result<Outcome> {
+        Self::step_together(&mut [(self, gradients, None)])
+    }
+
+    /// [`Self::step`], and then QK-clip. `logits` holds, for each layer of the [`QkClip`], the
+    /// largest attention logit of each query head. They must be the same on every rank.
+    pub fn step_and_clip(
         &mut self,
         gradients: &[Option<&Tensor>],
-        logits: Logits,
-        gate: &mut dyn FnMut(&Team, Verdict) -> Verdict,
-    ) -> Verdict {
-        self.broken.clone().map_or(Ok(()), Err)?;
-        let Self { rank, team, guard_group, broken, .. } = self;
-        let checked = rank.prepare(gradients, logits, team);
-        let Rank { roster, store, settings, clip, head_rows, programs } = &mut *rank;
+        logits: &[&[f32]],
+    ) -> Result<Outcome> {
+        Self::step_together(&mut [(self, gradients, Some(logits))])
+    }
 
-        let mut bindings =
-            Bindings { pinned: Some(store.bank(Bank::Pinned)), ..Bindings::default() };
-        let mut verdict = NO_BAD_TENSOR;
-        for (tensor, gradient) in checked.iter().flatten().enumerate() {
-            let (state, options) = (&store.states[tensor], roster.options_of(tensor));
-            // Kernels find offloaded state in the staging ring.
-            let [master, momentum, variance] = state
-                .positions()
-                .map(|buffer| buffer.filter(|buffer| !buffer.memory().is_pinned()));
-            bindings.tensors.push([
-                Some(&roster.weights[tensor]),
-                *gradient,
-                master,
-                momentum,
-                variance,
-            ]);
-            bindings.rates.push(match roster.specs[tensor].route {
-                Route::AdamW => rates::adamw(options, state.steps + 1),
-                _ => rates::muon(options),
-            });
-        }
-        if let (Ok(_), Some(clip), Some(logits)) = (&checked, &clip, logits) {
-            bindings.clip_factors =
-                head_rows.iter().map(|rows| rows.factor(logits, clip.threshold)).collect();
-            // Such a logit would wipe its head out. It comes with an overflow, so it counts as one.
-            let overflowed = |layer: &usize| {
-                logits[*layer].iter().any(|logit| logit.is_nan() || *logit == f32::INFINITY)
-            };
-            let query = (0..logits.len())
-                .find(overflowed)
-                .and_then(|layer| roster.find(&clip.layers[layer].query.tensor));
-            verdict = query.map_or(verdict, |tensor| tensor as u32);
-        }
-        let present: Vec<bool> = checked.iter().flatten().map(Option::is_some).collect();
-        let (device, lacks_exchanges) = (programs.device().clone(), programs.lacks_exchanges());
-        let run = checked.and_then(|_| programs.bind(&bindings));
+    /// Steps several optimizers, each with its gradients and any logits, as one: if one skips or
+    /// refuses, all do. They may differ in their devices and their ranks, as when some tensors are
+    /// sharded and others are each rank's own. Ranks must list the ones that they share in one order.
+    pub fn step_together(parts: &mut [Part]) -> Result<Outcome> {
+        let skipped = step(parts, None)?;
+        Ok(skipped.map_or(Outcome::Stepped, |tensor| Outcome::Skipped { tensor }))
+    }
 
-        // With nobody to ask and nothing to look at, the host need not wait at all.
-        let agreed = if settings.guard || team.size() > 1 {
-            let claim = AtStep { roster, present: &present, logits };
-            let guard = |word: &_| {
-                run.iter().filter(|_| settings.guard).try_for_each(|run| run.guard(word))
-            };
-            team.agree(run.as_ref().map(|_| &claim as &dyn Claim), verdict, guard)
-        } else {
-            run.as_ref().map(|_| verdict).map_err(Clone::clone)
-        };
-        // Other gradients than usual can need larger exchanges. Ranks now know that all do alike.
-        let run = if lacks_exchanges && agreed == Ok(NO_BAD_TENSOR) {
-            programs.prepare_exchanges(team).and_then(|()| programs.bind(&bindings))
-        } else {
-            run
-        };
-        let agreed = agreed.and_then(|verdict| run.as_ref().map(|_| verdict).map_err(Clone::clone));
-        // Queued work goes on after an exchange is aborted, with whatever its buffers hold.
-        if let (Err(_), Err(error)) = (&agreed, team.check()) {
-            return Err(broken.insert(stopped_part_way(&error)).clone());
-        }
-        let bad =
-            agreed.map(|verdict| roster.specs.get(verdict as usize).map(|spec| spec.name.clone()));
-        let bad = guard_group.as_ref().map_or(bad.clone(), |group| share_verdict(group, bad));
-        if let Some(tensor) = gate(team, bad)? {
-            return Ok(Some(tensor));
-        }
+    /// Stands in for [`Self::step_together`] on a rank whose caller has found its own arguments bad.
+    /// The other ranks' steps then fail at once, nothing changes, and all may try again. Returns
+    /// `error`, unless the ranks could not be told.
+    pub fn refuse_together(optimizers: &mut [&mut Self], error: Error) -> Error {
+        let mut parts: Vec<Part> =
+            optimizers.iter_mut().map(|it| (&mut **it, &[][..], None)).collect();
+        step(&mut parts, Some(&error)).err().unwrap_or(error)
+    }
 
-        let run = run?;
-        let begun =
-            roster.weights.iter().try_for_each(|weight| weight.memory().begin_change(&device));
-        if let Err(error) = begun.and_then(|()| run.execute(team.transport())) {
-            [Some(&*team), guard_group.as_ref()]
-                .into_iter()
-                .flatten()
-                .for_each(|team| team.abort(&error));
-            return Err(broken.insert(stopped_part_way(&error)).clone());
-        }
-        store
-            .states
-            .iter_mut()
-            .zip(present)
-            .for_each(|(state, present)| state.steps += u64::from(present));
-        Ok(None)
+    /// Waits for the steps so far, and reports a rank that failed while they ran.
+    pub fn synchronize(&self) -> Result<()> {
+        self.rank.programs.device().synchronize()?;
+        self.world.check().map_err(|error| stopped_part_way(&error))
     }
 }
 
-pub(super) fn stopped_part_way(cause: &Error) -> Error {
+fn step(parts: &mut [Part], refusal: Option<&Error>) -> Verdict {
+    parts.iter().try_for_each(|(optimizer, ..)| optimizer.broken.clone().map_or(Ok(()), Err))?;
+
+    // A rank whose checks fail goes on as far as the agreement, which is how the others learn of it.
+    let steps: Vec<Step> = parts.iter_mut().map(|part| Step::bind(part, refusal)).collect();
+    let guarded: Vec<_> = steps.iter().map(Step::guard).collect();
+    let (mut steps, verdict) = agree(steps.into_iter().zip(guarded))?;
+    if verdict != Ok(None) {
+        return verdict;
+    }
+    if let Err(error) = steps.iter().try_for_each(Step::launch) {
+        steps.iter_mut().for_each(|step| step.abort(&error));
+        return Err(stopped_part_way(&error));
+    }
+
+    let stepped: Vec<Vec<bool>> = steps.into_iter().map(|step| step.fingerprint.present).collect();
+    for ((optimizer, ..), stepped) in parts.iter_mut().zip(stepped) {
+        let states = optimizer.rank.store.states.iter_mut().zip(stepped);
+        states.for_each(|(state, stepped)| state.steps += u64::from(stepped));
+    }
+    Ok(None)
+}
+
+/// Each optimizer's own ranks agree first, and then the verdict on all goes to everyone who takes
+/// part. It fails at once only if a transport has.
+fn agree<'a>(
+    guarded: impl Iterator<Item = (Step<'a>, Guarded)>,
+) -> Result<(Vec<Step<'a>>, Verdict)> {
+    let (mut steps, mut verdict) = (Vec::new(), Ok(None));
+    for (step, guarded) in guarded {
+        let (step, own) = step.agree(guarded)?;
+        verdict = verdict.and_then(|earlier: Option<String>| Ok(earlier.or(own?)));
+        steps.push(step);
+    }
+    let guard_groups = steps.iter().filter_map(|step| step.guard_group);
+    // A lone optimizer's ranks have nothing new to tell each other.
+    let worlds =
+        steps.iter().map(|step| step.world).filter(|world| steps.len() > 1 && world.size() > 1);
+    let verdict = guard_groups.chain(worlds).fold(verdict, share_verdict);
+    Ok((steps, verdict))
+}
+
+/// One optimizer's step, while it is under way.
+struct Step<'a> {
+    /// The program with its buffers, or why this rank cannot run it.
+    run: Result<Run<'a>>,
+    fingerprint: AtStep<'a>,
+    /// The first tensor whose layer has a logit that cannot be used, or else [`NO_BAD_TENSOR`].
+    bad_logit: u32,
+    checks_gradients: bool,
+    world: &'a ProcessGroup,
+    guard_group: Option<&'a ProcessGroup>,
+    broken: &'a mut Option<Error>,
+}
+
+/// `None` with one rank and the guard off, when the host need not wait.
+type Guarded = Option<Result<Posted>>;
+
+impl<'a> Step<'a> {
+    fn bind((optimizer, gradients, logits): &'a mut Part, refusal: Option<&Error>) -> Self {
+        let (Optimizer { rank, world, guard_group, broken, .. }, logits) =
+            (&mut **optimizer, *logits);
+        let checked =
+            refusal.map_or_else(|| rank.check(gradients, logits, world), |it| Err(it.clone()));
+        let present = checked.iter().flatten().map(Option::is_some).collect();
+        let Rank { table, store, settings, clip, head_rows, programs } = rank;
+
+        let (mut bindings, mut bad_logit) = (Bindings::default(), NO_BAD_TENSOR);
+        bindings.pinned = Some(&store.banks[Bank::Pinned as usize]);
+        for (tensor, gradient) in checked.iter().flatten().enumerate() {
+            let state = &store.states[tensor];
+            // Kernels find offloaded state in the staging ring.
+            let resident = state.all.iter().filter(|(_, buffer)| !buffer.memory().is_pinned());
+            let buffers = resident.map(|(declared, buffer)| (declared.role, buffer));
+            let buffers = buffers.chain([(Role::Weight, &table.weights[tensor])]);
+            let scalars =
+                (table.specs[tensor].rule.scalars)(table.options_of(tensor), state.steps + 1);
+            let scalars = StepScalars { follow_weights: settings.follow_weights.into(), ..scalars };
+            bindings.push(buffers.chain(gradient.map(|it| (Role::Gradient, it))), scalars);
+        }
+        if let (Ok(_), Some(QkClip { threshold, layers, .. }), Some(logits)) =
+            (&checked, &*clip, logits)
+        {
+            bindings.clip_factors =
+                head_rows.iter().map(|it| it.factor(logits, *threshold)).collect();
+            // Such a logit would wipe its head out. It comes with an overflow, so it counts as one.
+            let layer = logits.iter().position(|layer| !layer.iter().all(|&it| it < f32::INFINITY));
+            let query = layer.and_then(|layer| table.find(&layers[layer].query.tensor));
+            bad_logit = query.map_or(NO_BAD_TENSOR, |tensor| tensor as u32);
+        }
+        Self {
+            run: checked.and_then(|_| programs.bind(bindings)),
+            fingerprint: AtStep { table, present, logits },
+            bad_logit,
+            checks_gradients: settings.guard,
+            world,
+            guard_group: guard_group.as_ref(),
+            broken,
+        }
+    }
+
+    fn fingerprint(&self) -> Result<&dyn Fingerprint, &Error> {
+        self.run.as_ref().map(|_| &self.fingerprint as &dyn Fingerprint)
+    }
+
+    /// Queues the guard's kernel, which leaves its verdict in this rank's record.
+    fn guard(&self) -> Guarded {
+        let run = self.run.as_ref().ok().filter(|_| self.checks_gradients);
+        let guard = |verdict: &_| run.map_or(Ok(()), |run| run.guard(verdict));
+        let is_needed = self.checks_gradients || self.world.size() > 1;
+        is_needed.then(|| self.world.post(self.fingerprint(), self.bad_logit, guard))
+    }
+
+    /// Waits for the verdict of this optimizer's own ranks.
+    fn agree(mut self, guarded: Guarded) -> Result<(Self, Verdict)> {
+        let mut agreed = match guarded {
+            Some(posted) => {
+                posted.and_then(|posted| self.world.collect(posted, self.fingerprint()))
+            }
+            None => Ok(self.bad_logit),
+        };
+        // Other gradients than usual can need larger exchanges. Ranks now know that all do alike.
+        if agreed == Ok(NO_BAD_TENSOR) {
+            self.run = self.run.and_then(|run| run.prepare_exchanges(self.world));
+        }
+        agreed = agreed.and_then(|bad| self.run.as_ref().map(|_| bad).map_err(Clone::clone));
+        // Queued work goes on after an exchange is aborted, with whatever its buffers hold.
+        if let (Err(_), Err(error)) = (&agreed, self.world.check()) {
+            return Err(self.broken.insert(stopped_part_way(&error)).clone());
+        }
+        let specs = &self.fingerprint.table.specs;
+        Ok((self, agreed.map(|bad| specs.get(bad as usize).map(|spec| spec.name.clone()))))
+    }
+
+    fn launch(&self) -> Result<()> {
+        let run = self.run.as_ref().map_err(Clone::clone)?;
+        let mut weights = self.fingerprint.table.weights.iter();
+        weights.try_for_each(|weight| weight.memory().begin_change(run.device()))?;
+        run.execute(self.world.transport())
+    }
+
+    fn abort(&mut self, error: &Error) {
+        self.guard_group.into_iter().chain([self.world]).for_each(|group| group.abort(error));
+        *self.broken = Some(stopped_part_way(error));
+    }
+}
+
+fn stopped_part_way(cause: &Error) -> Error {
     Error::Transport(format!(
         "{cause}; a step may have stopped part-way, so weights and state cannot be trusted"
     ))
@@ -135,11 +231,11 @@ pub(super) fn stopped_part_way(cause: &Error) -> Error {
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
 /// optimizers, so a bad one travels by name.
-fn share_verdict(group: &Team, bad: Verdict) -> Verdict {
-    let (nothing, own): (&dyn Claim, _) =
+fn share_verdict(bad: Verdict, group: &ProcessGroup) -> Verdict {
+    let (nothing, own): (&dyn Fingerprint, _) =
         (&Vec::new(), bad.as_ref().ok().and_then(Option::as_deref));
     let verdict = if own.is_some() { group.rank() as u32 } else { NO_BAD_TENSOR };
-    match group.agree(bad.as_ref().map(|_| nothing), verdict, |_| Ok(()))? {
+    match group.agree(bad.as_ref().map(|_| nothing), verdict)? {
         NO_BAD_TENSOR => Ok(None),
         first => Ok(group.share(own.unwrap_or_default())?.into_iter().nth(first as usize)),
     }
@@ -147,46 +243,31 @@ fn share_verdict(group: &Team, bad: Verdict) -> Verdict {
 
 impl Rank {
     /// Checks the step's arguments and selects its program. Returns each tensor's gradient.
-    fn prepare<'a>(
+    fn check<'a>(
         &mut self,
         gradients: &[Option<&'a Tensor>],
         logits: Logits,
-        team: &Team,
+        world: &ProcessGroup,
     ) -> Result<Vec<Option<&'a Tensor>>> {
-        let gradients = self.roster.gradients(gradients, self.programs.device())?;
+        let gradients = self.table.gradients(gradients, self.programs.device())?;
         if let Some(logits) = logits {
-            let clip = self.clip.as_ref().ok_or_else(|| {
-                Error::option("logits", "the optimizer was built without QK-clip")
-            })?;
-            let heads: Vec<usize> =
-                clip.layers.iter().map(|layer| layer.heads.query_heads()).collect();
+            let refuse = |reason: &str| Error::option("logits", reason);
+            let clip =
+                self.clip.as_ref().ok_or(refuse("the optimizer was built without QK-clip"))?;
+            let heads: Vec<usize> = clip.layers.iter().map(|it| it.heads.query_heads()).collect();
             let given: Vec<usize> = logits.iter().map(|layer| layer.len()).collect();
             if given != heads {
-                return Err(Error::option(
-                    "logits",
-                    format!(
-                        "the layers have {heads:?} query heads, but {given:?} logits were given"
-                    ),
-                ));
+                let reason = format!(
+                    "the layers have {heads:?} query heads, but {given:?} logits were given"
+                );
+                return Err(refuse(&reason));
             }
         }
-        self.select_program(
-            &(gradients.iter().map(Option::is_some).collect(), logits.is_some()),
-            team,
-        )?;
-        Ok(gradients)
-    }
-
-    pub(super) fn select_program(&mut self, key: &ProgramKey, team: &Team) -> Result<()> {
-        let (present, clipped) = key;
-        let clip = if *clipped { self.head_rows.as_slice() } else { &[] };
-        let request = Request {
-            tensors: &self.roster.specs,
-            present,
-            clip,
-            settings: &self.settings,
-            world_size: team.size(),
-        };
-        self.programs.select(key, || Ok(Schedule::new(request)?.plan(team.rank())))
+        // Kernels that release 0.1 exported do not follow the weights themselves.
+        if self.settings.follow_weights && !self.programs.kernels().sources.has("masters") {
+            self.follow_weights()?;
+        }
+        let present: Vec<bool> = gradients.iter().map(Option::is_some).collect();
+        self.select_program(&present, logits.is_some(), world).map(|()| gradients)
     }
 }

@@ -4,7 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use super::{DType, named, require};
+use super::{DType, named};
+use crate::error::require;
 use crate::{Error, Result};
 
 /// The most steps that an iteration may have.

@@ -5,15 +5,14 @@ mod iteration;
 mod named;
 mod settings;
 
-use std::fmt::Display;
-
 pub use dtype::DType;
 pub use iteration::{Coefficients, Iteration, Method};
 pub(crate) use named::named;
 pub(crate) use settings::MIN_STAGING_BYTES;
 pub use settings::{Mode, Offload, ProductKernel, Settings};
 
-use crate::{Error, Result};
+use crate::Result;
+use crate::error::require;
 
 named! {
     /// Another library's rule and defaults. The rounding is always orthostep's.
@@ -175,8 +174,4 @@ impl Options {
         )?;
         self.iteration.validate()
     }
-}
-
-pub(crate) fn require(name: &str, value: impl Display, holds: bool, wanted: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::option(name, format!("must be {wanted}, not {value}"))) }
 }

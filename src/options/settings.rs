@@ -2,17 +2,19 @@
 
 use std::path::PathBuf;
 
-use super::{named, require};
+use super::named;
 use crate::Result;
+use crate::error::require;
 
 named! {
     /// The kernel that multiplies matrices on a GPU.
     "product", enum ProductKernel {
-        /// On Hopper, chosen by rule from the batch's shape. Elsewhere, the simple kernel.
+        /// On Hopper, chosen by the default heuristic from the batch's shape. Elsewhere, the simple kernel.
         Auto = "auto",
         /// The `mma.sync` kernel.
         Simple = "simple",
-        /// The Hopper kernel for matrices whose short side is at most 128. Others go by the rule.
+        /// The Hopper kernel for matrices whose short side is at most 128. Others go by the
+        /// default heuristic.
         Resident = "resident",
         /// The Hopper kernel with tiles of 64 by 64.
         Tile64x64 = "64x64",
@@ -51,7 +53,7 @@ named! {
     }
 }
 
-/// Two slots, each with room for a block of a master copy and of both moments.
+/// Two staging buffers, each with room for one kernel block of all of a tensor's state.
 pub(crate) const MIN_STAGING_BYTES: usize = 128 << 10;
 
 /// The settings of a whole optimizer.
@@ -77,13 +79,21 @@ pub struct Settings {
     /// The device memory that offloaded state passes through, at least 128 KiB. `None` is a
     /// sixteenth of that state, and at most 256 MiB.
     pub staging_bytes: Option<usize>,
-    /// A table from `orthostep tune`. Shapes that are not in it go by the rule.
+    /// A table from `orthostep tune`. Shapes that are not in it go by the default heuristic.
     pub tuning: Option<PathBuf>,
     /// A folder from `orthostep kernels export`, whose kernels run in place of the shipped ones.
     /// Only `orthostep kernels check` can tell whether they keep the bits.
+    ///
+    /// They are trusted as a shared library is: nothing can stop them from reading or writing any of
+    /// the GPU's memory, or pinned host memory. Give only a folder that you would link against.
     pub kernel_dir: Option<PathBuf>,
     /// Says that those kernels round otherwise on purpose. It marks checkpoints for good.
     pub inexact: bool,
+    /// Whether a step notices weights that were written since the last one, by whatever means. An
+    /// element that is no longer its master copy rounded then takes that copy's place. A step reads
+    /// two more bytes for each such element. If this is off, call
+    /// [`Optimizer::refresh_masters`](crate::Optimizer::refresh_masters) after writing.
+    pub follow_weights: bool,
 }
 
 impl Default for Settings {
@@ -100,6 +110,7 @@ impl Default for Settings {
             tuning: None,
             kernel_dir: None,
             inexact: false,
+            follow_weights: false,
         }
     }
 }

@@ -1,21 +1,21 @@
 //! The iteration on a batch of equal matrices: its buffers, and its kernels from norm to U.
 
-use super::{
-    ALIGNMENT_BYTES, Arena, Builder, HALF_BYTES, Matrices, Move, Norms, Place, Product,
-    SCALAR_BYTES, Slot, Work, reserve,
+use super::builder::PlanBuilder;
+use super::graph::{ALIGNMENT_BYTES, HALF_BYTES, reserve};
+use crate::op::{
+    Arena, BLOCK, Form, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES, Slot, Work,
 };
-use crate::kernel::{BLOCK, Form};
 use crate::{DType, Iteration};
 
 /// What matrices must share to be iterated in one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Kind<'a> {
+pub(super) struct MatrixClass<'a> {
     pub rows: usize,
     pub columns: usize,
     pub iteration: &'a Iteration,
 }
 
-impl Kind<'_> {
+impl MatrixClass<'_> {
     fn short(&self) -> usize {
         self.rows.min(self.columns)
     }
@@ -46,7 +46,7 @@ impl Kind<'_> {
     /// What one matrix adds to a batch's buffers.
     pub fn bytes(&self) -> usize {
         let halves = 2 * self.x_len() + self.own_squares() * self.square_len();
-        halves * HALF_BYTES + (self.blocks() + 1) * SCALAR_BYTES
+        halves * HALF_BYTES + (self.blocks() + 1) * SUM_BYTES
     }
 
     fn blocks(&self) -> usize {
@@ -87,7 +87,7 @@ fn padded(columns: usize) -> usize {
 }
 
 pub(super) struct Batch<'a> {
-    kind: Kind<'a>,
+    class: MatrixClass<'a>,
     count: usize,
     /// X, and the buffer that the next X goes to. Until the first product, that one holds d.
     x: [Matrices; 2],
@@ -98,21 +98,21 @@ pub(super) struct Batch<'a> {
 
 impl<'a> Batch<'a> {
     /// Lays the batch's buffers out in the scratch.
-    pub fn new(builder: &mut Builder, kind: Kind<'a>, count: usize) -> Self {
+    pub fn new(builder: &mut PlanBuilder, class: MatrixClass<'a>, count: usize) -> Self {
         let mut cursor = 0;
         let mut matrices = |rows: usize, columns: usize| {
             let (slot, stride) =
-                (Slot::Workspace(Arena::Scratch, kind.iteration.operand), padded(columns));
+                (Slot::Workspace(Arena::Scratch, class.iteration.operand), padded(columns));
             let start = reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
             Matrices::packed(slot, start, rows, columns, stride)
         };
-        let x = [(); 2].map(|()| matrices(kind.rows, kind.columns));
+        let x = [(); 2].map(|()| matrices(class.rows, class.columns));
         let own_squares =
-            (0..kind.own_squares()).map(|_| matrices(kind.short(), kind.short())).collect();
-        let sums = reserve(&mut cursor, count * kind.blocks() * SCALAR_BYTES);
-        let factors = reserve(&mut cursor, count * SCALAR_BYTES);
+            (0..class.own_squares()).map(|_| matrices(class.short(), class.short())).collect();
+        let sums = reserve(&mut cursor, count * class.blocks() * SUM_BYTES);
+        let factors = reserve(&mut cursor, count * SUM_BYTES);
         builder.need(Arena::Scratch, cursor);
-        Self { kind, count, x, own_squares, sums, factors }
+        Self { class, count, x, own_squares, sums, factors }
     }
 
     /// Where a matrix's d may be put: bf16, with no gaps between rows.
@@ -134,29 +134,30 @@ impl<'a> Batch<'a> {
 
     /// Where a matrix's block sums must be put.
     pub fn sums(&self, index: usize) -> usize {
-        self.sums + index * self.kind.blocks() * SCALAR_BYTES
+        self.sums + index * self.class.blocks() * SUM_BYTES
     }
 
     /// Normalises each matrix's d, read from `source`, and iterates. Returns where U is, which is
-    /// `output` if that is given. [`Work::Normalise`] says what `sources` is.
+    /// `output` if that is given. [`Normalise`] says what `sources` is.
     pub fn iterate(
         &self,
-        builder: &mut Builder,
+        builder: &mut PlanBuilder,
         source: impl Fn(usize) -> Place,
         sources: Option<Matrices>,
         output: Option<Matrices>,
     ) -> Matrices {
-        let Self { kind, count: matrices, sums, factors, .. } = *self;
-        let (blocks, eps, count) = (kind.blocks(), kind.iteration.eps, kind.rows * kind.columns);
+        let Self { class, count: matrices, sums, factors, .. } = *self;
+        let (blocks, eps, count) =
+            (class.blocks(), class.iteration.eps, class.rows * class.columns);
         builder.kernel(Work::Norms(Norms { matrices, blocks, sums, factors, eps }));
         let moves =
             (0..matrices).map(|i| Move { source: source(i), target: self.x[0].matrix(i), count });
-        builder.kernel(Work::Normalise { moves: moves.collect(), factors, sources });
+        builder.kernel(Work::Normalise(Normalise { moves: moves.collect(), factors, sources }));
 
         let steps: Vec<[f32; 3]> =
-            kind.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
+            class.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
         let (mut products, mut u) =
-            if kind.is_gram() { self.gram(&steps) } else { self.standard(&steps) };
+            if class.is_gram() { self.gram(&steps) } else { self.standard(&steps) };
         if let (Some(last), Some(output)) = (products.last_mut(), output) {
             (last.d, u) = (output, output);
         }
@@ -169,7 +170,7 @@ impl<'a> Batch<'a> {
         std::array::from_fn(|index| match index.checked_sub(self.own_squares.len()) {
             None => self.own_squares[index],
             Some(guest) => {
-                let start = next_x.start + guest * self.kind.square_len();
+                let start = next_x.start + guest * self.class.square_len();
                 Matrices { start, batch_stride: next_x.batch_stride, ..self.own_squares[0] }
             }
         })
@@ -195,7 +196,7 @@ impl<'a> Batch<'a> {
     fn gram(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
         let [mut x, mut next_x] = self.x;
         let mut products = Vec::new();
-        for segment in self.kind.iteration.segments() {
+        for segment in self.class.iteration.segments() {
             // Q and T trade places at each step after the first, and Q must end in the first square.
             let [mut q, mut t, r, z] = self.squares(next_x);
             if segment.len() % 2 == 0 {
@@ -245,7 +246,7 @@ impl<'a> Batch<'a> {
     }
 
     fn product(&self, label: Label, form: Form, d: Matrices, a: Matrices, b: Matrices) -> Product {
-        let (operand, batch) = (self.kind.iteration.operand, self.count);
+        let (operand, batch) = (self.class.iteration.operand, self.count);
         Product { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
     }
 }

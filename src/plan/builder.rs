@@ -1,28 +1,29 @@
 //! Collects a plan's operations, and gives them their waits.
 
-use super::staging::{Load, Ring};
-use super::{ALIGNMENT_BYTES, Arena, Exchange, Op, Plan, Work};
+use super::graph::{ALIGNMENT_BYTES, Op, Plan};
+use super::staging::{Load, StagingRing};
+use crate::op::{Arena, Fetch, Messages, Work, WriteBack};
 
 #[derive(Default)]
-pub(super) struct Builder {
+pub(super) struct PlanBuilder {
     pub plan: Plan,
     last_compute: Option<usize>,
     /// The exchange that the next kernel must wait for.
     awaited: Option<usize>,
     /// Only if some state is offloaded.
-    ring: Option<Ring>,
+    ring: Option<StagingRing>,
     /// The write-back of each load so far.
     write_backs: Vec<usize>,
 }
 
-impl Builder {
-    pub fn new(ring: Option<Ring>) -> Self {
+impl PlanBuilder {
+    pub fn new(ring: Option<StagingRing>) -> Self {
         let mut builder = Self::default();
-        builder.need(Arena::Staging, ring.as_ref().map_or(0, Ring::bytes));
+        builder.need(Arena::Staging, ring.as_ref().map_or(0, StagingRing::bytes));
         Self { ring, ..builder }
     }
 
-    pub fn ring(&self) -> Option<&Ring> {
+    pub fn ring(&self) -> Option<&StagingRing> {
         self.ring.as_ref()
     }
 
@@ -39,22 +40,22 @@ impl Builder {
         // Only the clip comes back to state that the step has already had on the device.
         let returns = matches!(work, Work::QkClip(_));
         let earlier = self.write_backs.last().copied().filter(|_| returns);
-        let slots = ring.slots;
+        let buffers = ring.buffers;
         for Load { work, transfers } in ring.cut(work, self.write_backs.len()) {
             if transfers.is_empty() {
                 self.compute(work, None);
                 continue;
             }
-            let last_in_slot = self.write_backs.iter().nth_back(slots - 1).copied();
-            let fetch = self.push(Work::Fetch(transfers.clone()), last_in_slot.max(earlier));
+            let last_user = self.write_backs.iter().nth_back(buffers - 1).copied();
+            let fetch = self.push(Work::Fetch(Fetch(transfers.clone())), last_user.max(earlier));
             self.compute(work, Some(fetch));
-            let write_back = self.push(Work::WriteBack(transfers), self.last_compute);
+            let write_back = self.push(Work::WriteBack(WriteBack(transfers)), self.last_compute);
             self.write_backs.push(write_back);
         }
     }
 
     /// Adds an exchange that starts after every kernel so far.
-    pub fn exchange(&mut self, exchange: Exchange) -> usize {
+    pub fn exchange(&mut self, exchange: Messages) -> usize {
         self.push(Work::Exchange(exchange), self.last_compute)
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::access::{Access, Buffer};
-use super::{Exchange, Plan, Queue, Role, Work};
+use super::{Plan, Queue};
+use crate::op::{Access, Buffer, Messages, Role, Work};
 use crate::{Error, Result};
 
 /// Checks the plans of all of one optimizer's ranks, in rank order.
@@ -86,7 +86,7 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
 
 /// All ranks have the same sequence of exchanges, and in each, every message has both its ends.
 fn check_exchanges(plans: &[Plan]) -> Result<(), String> {
-    fn exchanges(plan: &Plan) -> Vec<&Exchange> {
+    fn exchanges(plan: &Plan) -> Vec<&Messages> {
         plan.ops
             .iter()
             .filter_map(
@@ -94,7 +94,7 @@ fn check_exchanges(plans: &[Plan]) -> Result<(), String> {
             )
             .collect()
     }
-    let ranks: Vec<Vec<&Exchange>> = plans.iter().map(exchanges).collect();
+    let ranks: Vec<Vec<&Messages>> = plans.iter().map(exchanges).collect();
     let count = ranks.first().map_or(0, Vec::len);
     if let Some(rank) = ranks.iter().position(|own| own.len() != count) {
         return Err(format!(

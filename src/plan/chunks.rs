@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::HALF_BYTES;
-use super::schedule::{Job, Request};
+use super::graph::HALF_BYTES;
+use super::job::Job;
+use super::request::Request;
 
 #[derive(Default)]
 pub(super) struct Chunk {
@@ -19,7 +20,7 @@ pub(super) struct Chunk {
 
 /// How many chunks are in flight, and how much each may carry.
 #[derive(Clone, Copy)]
-pub(super) struct Ring {
+pub(super) struct Pipeline {
     /// Chunks gathered ahead of the one being iterated.
     pub warmup: usize,
     /// 1 if a chunk's update waits until the next is iterated, so that its scatter is hidden.
@@ -28,18 +29,21 @@ pub(super) struct Ring {
     share: usize,
 }
 
-impl Ring {
+impl Pipeline {
     /// Exchanges get half of the workspace, or less if the largest matrix needs the rest. If the
     /// largest matrices do not fit with everything overlapped, overlap gives way.
     pub fn new(request: &Request, jobs: &[Job], travelling: &[usize]) -> Self {
         let scratch_bytes = request.settings.scratch_bytes();
-        let batch_bytes = jobs.iter().map(|job| request.kind(job).bytes()).max().unwrap_or(0);
+        let batch_bytes = jobs.iter().map(|job| request.class(job).bytes()).max().unwrap_or(0);
         let free_bytes = scratch_bytes.saturating_sub(batch_bytes);
         let largest = travelling.iter().map(|&job| jobs[job].matrix().len()).max().unwrap_or(1);
         let affordable = free_bytes / (2 * largest * HALF_BYTES);
         let warmup = request.settings.warmup_step.unwrap_or(usize::from(affordable >= 3));
-        let ring = Self { warmup, lag: usize::from(affordable >= 2), share: 0 };
-        Self { share: free_bytes.min(scratch_bytes / 2) / ring.len() / 2 / HALF_BYTES, ..ring }
+        let pipeline = Self { warmup, lag: usize::from(affordable >= 2), share: 0 };
+        Self {
+            share: free_bytes.min(scratch_bytes / 2) / pipeline.len() / 2 / HALF_BYTES,
+            ..pipeline
+        }
     }
 
     /// Chunks that hold buffers at once.
@@ -52,11 +56,11 @@ pub(super) fn cut(
     request: &Request,
     jobs: &[Job],
     mut travelling: Vec<usize>,
-    ring: Ring,
+    pipeline: Pipeline,
 ) -> Vec<Chunk> {
     let patterns = replica_patterns(jobs);
     // Every owner's first matrix comes before any owner's second, so that chunks keep all ranks busy.
-    travelling.sort_by_cached_key(|&job| Reverse(request.kind(&jobs[job]).cost()));
+    travelling.sort_by_cached_key(|&job| Reverse(request.class(&jobs[job]).cost()));
     let mut taken = HashMap::new();
     let mut turns = vec![0; jobs.len()];
     for &job in &travelling {
@@ -69,12 +73,12 @@ pub(super) fn cut(
         Some(size) => travelling.chunks(size).map(<[usize]>::to_vec).collect(),
         None => {
             let alike = travelling.chunk_by(|&a, &b| patterns[a] == patterns[b]);
-            alike.flat_map(|alike| fill(request, jobs, alike, ring.share)).collect::<Vec<_>>()
+            alike.flat_map(|alike| fill(request, jobs, alike, pipeline.share)).collect::<Vec<_>>()
         }
     };
     let chunk = |list: Vec<usize>| Chunk {
         gathers: list.iter().any(|&job| jobs[job].is_gathered()),
-        scatters: scatter_rounds(request, jobs, &list, ring.share),
+        scatters: scatter_rounds(request, jobs, &list, pipeline.share),
         jobs: list,
     };
     lists.into_iter().map(chunk).collect()
@@ -85,8 +89,8 @@ fn scatter_rounds(request: &Request, jobs: &[Job], list: &[usize], share: usize)
     let (mut received, mut limit) = (vec![0; request.world_size], share.max(1));
     for job in list.iter().map(|&job| &jobs[job]) {
         limit = limit.max(job.matrix().len());
-        for part in job.parts().iter().filter(|part| !job.is_owner(part.rank)) {
-            received[part.rank] += part.elements.len();
+        for shard in job.shards().iter().filter(|shard| !job.is_owner(shard.rank)) {
+            received[shard.rank] += shard.elements.len();
         }
     }
     received.into_iter().max().unwrap_or(0).div_ceil(limit)
@@ -95,11 +99,11 @@ fn scatter_rounds(request: &Request, jobs: &[Job], list: &[usize], share: usize)
 /// Numbers the ways in which tensors pair ranks up as copies of each other. Within one pattern,
 /// copies receive identical messages, which are stored once. That is what `fill` counts on.
 fn replica_patterns(jobs: &[Job]) -> Vec<usize> {
-    let (mut of_holding, mut numbers) = (HashMap::new(), HashMap::new());
+    let (mut of_distribution, mut numbers) = (HashMap::new(), HashMap::new());
     let pattern = |job: &Job| {
-        *of_holding.entry(Arc::as_ptr(&job.holding)).or_insert_with(|| {
+        *of_distribution.entry(Arc::as_ptr(&job.distribution)).or_insert_with(|| {
             let mut first_with_piece = HashMap::new();
-            let holders = job.holding.ranks.iter().enumerate();
+            let holders = job.distribution.ranks.iter().enumerate();
             let twins =
                 holders.map(|(rank, holder)| *first_with_piece.entry(holder.piece).or_insert(rank));
             let next = numbers.len();
@@ -120,8 +124,9 @@ fn fill(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<V
     for &index in order {
         let (job, len) = (&jobs[index], jobs[index].matrix().len());
         let owned = job.owners.iter().map(|&owner| (owner, OWNED, len));
-        let travels = job.parts().iter().filter(|part| job.gatherers(part.rank).next().is_some());
-        let needs = owned.chain(travels.map(|part| (part.rank, SENT, part.elements.len())));
+        let travels =
+            job.shards().iter().filter(|shard| job.gatherers(shard.rank).next().is_some());
+        let needs = owned.chain(travels.map(|shard| (shard.rank, SENT, shard.elements.len())));
         largest = len.max(largest);
         let limits = [share.max(len), share.max(largest)];
         let fits =

@@ -1,7 +1,9 @@
 //! The plan that only orthogonalises: from tensor 0's gradient slot to its weight slot.
 
-use super::batch::{Batch, Kind};
-use super::{Builder, Matrices, Move, Place, Plan, Role, Slot, SumSquares, Work};
+use super::batch::{Batch, MatrixClass};
+use super::builder::PlanBuilder;
+use super::graph::Plan;
+use crate::op::{Matrices, Move, Place, Role, Slot, SumSquares, Work};
 use crate::{Iteration, Settings};
 
 /// `direct` says, of the input and of the output, whether a product kernel can use it as it is.
@@ -11,12 +13,12 @@ pub(crate) fn plan_orthogonalize(
     settings: &Settings,
     direct: [bool; 2],
 ) -> Plan {
-    let mut builder = Builder::default();
-    let (kind, count) = (Kind { rows, columns, iteration }, rows * columns);
+    let mut builder = PlanBuilder::default();
+    let (class, count) = (MatrixClass { rows, columns, iteration }, rows * columns);
     let mut done = 0;
     let matrices = if count == 0 { 0 } else { matrices };
-    for size in kind.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
-        let batch = Batch::new(&mut builder, kind, size);
+    for size in class.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
+        let batch = Batch::new(&mut builder, class, size);
         let place = |role, index| Place::consecutive(Slot::Tensor(0, role), (done + index) * count);
         let input = |index| place(Role::Gradient, index);
         let sums = (0..size).map(|index| SumSquares {

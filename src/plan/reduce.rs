@@ -7,8 +7,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::{Arena, Builder, Exchange, Message, Move, Place, Plan, Reduce, Role, Slot, Work};
+use super::builder::PlanBuilder;
+use super::graph::Plan;
 use crate::layout::Stripe;
+use crate::op::{Arena, Message, Messages, Move, Place, Reduce, Role, Slot, Work};
 use crate::{Block, DType, Result, Sharding};
 
 const BUFFER_BYTES: usize = 64 << 20;
@@ -42,7 +44,7 @@ pub(crate) fn plan_reduce(
         len.min(round * stride)..len.min((round + 1) * stride)
     };
 
-    let mut builder = Builder::default();
+    let mut builder = PlanBuilder::default();
     builder.need(Arena::Exchange, rounds.min(2) * slices * stride * dtype.bytes());
     let (own, mut exchanges) = (piece_of(rank), Vec::new());
     for round in 0..=rounds {
@@ -73,22 +75,15 @@ pub(crate) fn plan_reduce(
             let peers = || (0..ranks).filter(|&peer| peer != rank);
             let sends = peers().filter_map(|to| message(to, ranks + piece_of(to), piece_of(to)));
             let receives = peers().filter_map(|from| message(from, from, own));
-            let exchange = Exchange { sends: sends.collect(), receives: receives.collect() };
+            let exchange = Messages { sends: sends.collect(), receives: receives.collect() };
             exchanges.push((ranks > 1).then(|| builder.exchange(exchange)));
         }
         if let Some(round) = round.checked_sub(1) {
             let (run, source) = (elements(round, own), place(start(round, 0)));
             let target = Place::consecutive(Slot::Tensor(0, Role::Weight), run.start);
             builder.await_exchange(exchanges[round]);
-            let count = run.len();
-            builder.kernel(Work::Reduce(Reduce {
-                source,
-                stride,
-                terms: ranks,
-                divisor,
-                target,
-                count,
-            }));
+            let reduce = Reduce { source, stride, terms: ranks, divisor, target, count: run.len() };
+            builder.kernel(Work::Reduce(Vec::from_iter((reduce.count > 0).then_some(reduce))));
         }
     }
     Ok(builder.plan)

@@ -1,20 +1,21 @@
-//! Lays out what one rank sends or receives in one exchange: a section of parts for each peer.
+//! Lays out what one rank sends or receives in one exchange: a section of shards for each peer.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::holding::Part;
-use super::schedule::Job;
-use super::{HALF_BYTES, Message};
+use super::distribution::Shard;
+use super::graph::HALF_BYTES;
+use super::job::Job;
+use crate::op::Message;
 
-/// Sections start on a whole vector of the kernels' loads. Parts follow each other with no gaps.
+/// Sections start on a whole vector of the kernels' loads. Shards follow each other with no gaps.
 const SECTION_ALIGNMENT: usize = 8;
 
-/// One rank's part of one job.
+/// One rank's shard of one job.
 #[derive(Clone, Copy)]
 pub(super) struct Parcel<'a> {
     pub job: usize,
-    pub part: &'a Part,
+    pub shard: &'a Shard,
 }
 
 /// One of the all-to-alls that an exchange is cut into. Each carries the same share of every
@@ -47,15 +48,15 @@ impl<'a> Sections<'a> {
         let mut stored = HashMap::with_capacity(lists.clone().count());
         for list in lists {
             // Flat, so that it is hashed in one pass.
-            let contents = list.iter().flat_map(|(_, Parcel { job, part })| {
-                [*job, jobs[*job].holding.ranks[part.rank].piece]
+            let contents = list.iter().flat_map(|(_, Parcel { job, shard })| {
+                [*job, jobs[*job].distribution.ranks[shard.rank].piece]
             });
             let section = stored.entry(contents.collect::<Vec<_>>()).or_insert_with(|| {
                 let start = sections.len.next_multiple_of(SECTION_ALIGNMENT);
                 sections.len = start;
                 for &(_, parcel) in list {
                     sections.parcels.push((parcel, sections.len));
-                    sections.len += parcel.part.elements.len();
+                    sections.len += parcel.shard.elements.len();
                 }
                 start..sections.len
             });
@@ -65,11 +66,11 @@ impl<'a> Sections<'a> {
         sections
     }
 
-    /// The stored parts of one job, each with its offset.
-    pub fn of(&self, job: usize) -> impl Iterator<Item = (&'a Part, usize)> {
+    /// The stored shards of one job, each with its offset.
+    pub fn of(&self, job: usize) -> impl Iterator<Item = (&'a Shard, usize)> {
         let first = self.parcels.partition_point(|(parcel, _)| parcel.job < job);
         let own = self.parcels[first..].iter().take_while(move |(parcel, _)| parcel.job == job);
-        own.map(|&(parcel, offset)| (parcel.part, offset))
+        own.map(|&(parcel, offset)| (parcel.shard, offset))
     }
 
     /// Each peer, the slice of its section in this round, and where that is once the round's slices
@@ -110,12 +111,12 @@ impl<'a> Sections<'a> {
     /// What a round brings: a job, a run of this rank's block, and its offset in the buffer.
     pub fn arrivals(&self, round: Round) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
         let slices: Vec<_> = self.slices(round).collect();
-        self.parcels.iter().filter_map(move |&(Parcel { job, part }, offset)| {
+        self.parcels.iter().filter_map(move |&(Parcel { job, shard }, offset)| {
             let (_, slice, packed) =
                 &slices[self.peers.partition_point(|(_, section)| section.end <= offset)];
             let (start, end) =
-                (slice.start.max(offset), slice.end.min(offset + part.elements.len()));
-            let in_block = |position: usize| part.elements.start + position - offset;
+                (slice.start.max(offset), slice.end.min(offset + shard.elements.len()));
+            let in_block = |position: usize| shard.elements.start + position - offset;
             (start < end)
                 .then(|| (job, in_block(start)..in_block(end), packed + start - slice.start))
         })

@@ -1,67 +1,76 @@
 //! Where one rank's state lies. Each bank is one allocation, so that rounding it up costs little.
 
-use super::{Role, TensorSpec, reserve};
+use super::graph::reserve;
+use super::request::TensorSpec;
+use crate::op::Role;
+use crate::rule::{Extent, StateBuffer};
 use crate::{DType, Offload};
 
 const PAGE_BYTES: usize = 4096;
 
+/// Those on the device are apart so that one can leave it while the others stay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Bank {
-    /// On the device. The two are apart so that either can leave while the other stays.
     Moments,
     Masters,
+    /// State with a value for each row or column, which is never offloaded.
+    Vectors,
     /// On the host.
     Pinned,
 }
 
 impl Bank {
-    pub const ALL: [Self; 3] = [Self::Moments, Self::Masters, Self::Pinned];
+    pub const ALL: [Self; 4] = [Self::Moments, Self::Masters, Self::Vectors, Self::Pinned];
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Home {
-    pub bank: Bank,
+/// Of one state buffer.
+#[derive(Clone, Debug)]
+pub(crate) struct Location {
+    pub buffer: &'static StateBuffer,
     pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub bank: Bank,
     /// A byte of the bank.
     pub start: usize,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct StateMap {
-    /// For each tensor, in the order of [`Role::STATE`].
-    pub homes: Vec<[Option<Home>; 3]>,
-    bytes: [usize; 3],
+    /// For each tensor, in the order of [`TensorSpec::state`].
+    pub locations: Vec<Vec<Location>>,
+    /// In the order of [`Bank::ALL`].
+    pub bytes: [usize; Bank::ALL.len()],
 }
 
 impl StateMap {
-    /// `len` gives the elements that the rank has of a tensor, padding included.
-    pub fn new(tensors: &[TensorSpec], len: impl Fn(usize) -> usize, offload: Offload) -> Self {
-        let mut bytes = [0; 3];
-        let mut home = |tensor: usize, role, dtype: DType| {
-            let bank = match (role, offload) {
-                (Role::Master, Offload::None | Offload::State) => Bank::Masters,
-                (_, Offload::None) => Bank::Moments,
-                _ => Bank::Pinned,
+    /// `block` gives the shape of the rank's block of a tensor, padding included.
+    pub fn new(
+        tensors: &[TensorSpec],
+        block: impl Fn(usize) -> Vec<usize>,
+        offload: Offload,
+    ) -> Self {
+        let (mut bytes, mut locations) = ([0; Bank::ALL.len()], Vec::new());
+        for (tensor, spec) in tensors.iter().enumerate() {
+            let locate = |&(buffer, dtype): &(&'static StateBuffer, DType)| {
+                let bank = match (buffer.role, offload) {
+                    _ if buffer.extent != Extent::Element => Bank::Vectors,
+                    (Role::Master, Offload::None | Offload::State) => Bank::Masters,
+                    (_, Offload::None) => Bank::Moments,
+                    _ => Bank::Pinned,
+                };
+                let shape = spec.state_shape(buffer.extent, &block(tensor));
+                let len: usize = shape.iter().product();
+                let start = reserve(&mut bytes[bank as usize], len * dtype.bytes());
+                Location { buffer, dtype, shape, bank, start }
             };
-            let start = reserve(&mut bytes[bank as usize], len(tensor) * dtype.bytes());
-            Home { bank, dtype, start }
-        };
-        let homes = tensors.iter().enumerate().map(|(tensor, spec)| {
-            std::array::from_fn(|i| spec.state[i].map(|dtype| home(tensor, Role::STATE[i], dtype)))
-        });
-        let homes = homes.collect();
+            locations.push(spec.state.iter().map(locate).collect());
+        }
         bytes[Bank::Pinned as usize] = bytes[Bank::Pinned as usize].next_multiple_of(PAGE_BYTES);
-        Self { homes, bytes }
+        Self { locations, bytes }
     }
 
-    pub fn bytes(&self, bank: Bank) -> usize {
-        self.bytes[bank as usize]
-    }
-
-    /// Each of these roles that a tensor keeps on the host, by its place in [`Role::STATE`].
-    pub fn offloaded(&self, tensor: usize, roles: &[Role]) -> impl Iterator<Item = (usize, Home)> {
-        let indices = roles.iter().filter_map(|role| role.state_index());
-        let homes = indices.filter_map(move |index| Some((index, self.homes[tensor][index]?)));
-        homes.filter(|(_, home)| home.bank == Bank::Pinned)
+    /// The buffers that a tensor keeps on the host.
+    pub fn offloaded(&self, tensor: usize) -> impl Iterator<Item = &Location> + Clone {
+        self.locations[tensor].iter().filter(|location| location.bank == Bank::Pinned)
     }
 }

@@ -1,6 +1,7 @@
 use rstest::rstest;
 
 use super::*;
+use crate::op::{Arena, Move, Place, Role, Slot, Work};
 use crate::{DType, Iteration, Method, Offload, Options, Placement, Route, Settings, Sharding};
 
 fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> {
@@ -41,7 +42,10 @@ fn offsets_reach_past_two_to_the_31() {
         .ops
         .iter()
         .flat_map(|op| if let Work::Update(items) = &op.work { &items[..] } else { &[] });
-    for spans in [updates.map(|item| item.span.clone()).collect(), plans[0].guard.clone()] {
+    for spans in [
+        updates.map(|item| item.span.clone()).collect(),
+        Vec::from_iter(plans[0].guard.iter().map(|item| item.0.clone())),
+    ] {
         let end = spans.iter().try_fold(0, |end, span| {
             (span.elements.start == end && span.elements.len() < 1 << 31)
                 .then_some(span.elements.end)
@@ -56,7 +60,7 @@ fn offsets_reach_past_two_to_the_31() {
 fn five_steps_cost_what_the_formula_says(#[case] method: Method, #[case] cubes: usize) {
     let iteration = Iteration { method, ..Iteration::default() };
     assert_eq!(
-        batch::Kind { rows: 30, columns: 10, iteration: &iteration }.cost(),
+        batch::MatrixClass { rows: 30, columns: 10, iteration: &iteration }.cost(),
         cubes as u128 * 1000
     );
     let products = plans(&[1, 30, 10], iteration, 1).remove(0).ops.into_iter().filter_map(|op| {

@@ -1,9 +1,11 @@
 //! One rank's share in one chunk: its messages, and the two buffers that they pass through.
 
-use super::schedule::Schedule;
+use super::chunks::{Chunk, Pipeline};
+use super::graph::{HALF_BYTES, reserve};
+use super::job::Job;
 use super::sections::{Parcel, Round, Sections};
-use super::{Arena, Exchange, HALF_BYTES, Place, Slot, reserve};
 use crate::DType;
+use crate::op::{Arena, Messages, Place, Slot};
 
 /// Indices into the pairs of [`Traffic`].
 pub(super) const SENT: usize = 0;
@@ -19,38 +21,45 @@ pub(super) struct Traffic<'a> {
 }
 
 impl<'a> Traffic<'a> {
-    pub fn new(schedule: &'a Schedule, rank: usize, jobs: Vec<usize>) -> Self {
+    /// `jobs` are indices into `all`.
+    pub fn new(all: &'a [Job], rank: usize, jobs: Vec<usize>) -> Self {
         let [mut gather, mut scatter] = [(); 2].map(|()| [Vec::new(), Vec::new()]);
         for &index in &jobs {
-            let (job, parcel) = (&schedule.jobs[index], |part| Parcel { job: index, part });
-            if let Some(part) = job.part_of(rank) {
-                gather[SENT].extend(job.gatherers(rank).map(|owner| (owner, parcel(part))));
-                scatter[RECEIVED].extend(job.supplier(rank).map(|owner| (owner, parcel(part))));
+            let (job, parcel) = (&all[index], |shard| Parcel { job: index, shard });
+            if let Some(shard) = job.shard_of(rank) {
+                gather[SENT].extend(job.gatherers(rank).map(|owner| (owner, parcel(shard))));
+                scatter[RECEIVED].extend(job.supplier(rank).map(|owner| (owner, parcel(shard))));
             }
             if job.is_owner(rank) {
                 gather[RECEIVED]
-                    .extend(job.gathered_by(rank).map(|part| (part.rank, parcel(part))));
+                    .extend(job.gathered_by(rank).map(|shard| (shard.rank, parcel(shard))));
                 let supplied =
-                    job.parts().iter().filter(|part| job.supplier(part.rank) == Some(rank));
-                scatter[SENT].extend(supplied.map(|part| (part.rank, parcel(part))));
+                    job.shards().iter().filter(|shard| job.supplier(shard.rank) == Some(rank));
+                scatter[SENT].extend(supplied.map(|shard| (shard.rank, parcel(shard))));
             }
         }
         let [gather, scatter] =
-            [gather, scatter].map(|sides| sides.map(|list| Sections::new(&schedule.jobs, list)));
+            [gather, scatter].map(|sides| sides.map(|list| Sections::new(all, list)));
         Self { jobs, gather, scatter, buffers: [0, 0] }
     }
 
-    /// For every chunk, with the bytes that their ring of buffers takes.
-    pub fn of_chunks(schedule: &'a Schedule, rank: usize) -> (Vec<Self>, usize) {
+    /// For every chunk, with the bytes that their buffers take.
+    /// `shared` lists the rank's jobs, as (chunk, job).
+    pub fn of_chunks(
+        jobs: &'a [Job],
+        chunks: &[Chunk],
+        pipeline: Pipeline,
+        rank: usize,
+        shared: &[(u32, u32)],
+    ) -> (Vec<Self>, usize) {
         let mut cursor = 0;
-        let Schedule { ring, chunks, shared, .. } = schedule;
         let mut lists = vec![Vec::new(); chunks.len()];
-        shared[rank].iter().for_each(|&(chunk, job)| lists[chunk as usize].push(job as usize));
+        shared.iter().for_each(|&(chunk, job)| lists[chunk as usize].push(job as usize));
         let mut all: Vec<Self> =
-            lists.into_iter().map(|jobs| Self::new(schedule, rank, jobs)).collect();
+            lists.into_iter().map(|list| Self::new(jobs, rank, list)).collect();
 
-        for first in 0..ring.len().min(chunks.len()) {
-            let sharing = (first..chunks.len()).step_by(ring.len());
+        for first in 0..pipeline.len().min(chunks.len()) {
+            let sharing = (first..chunks.len()).step_by(pipeline.len());
             for side in [SENT, RECEIVED] {
                 let lens = sharing
                     .clone()
@@ -69,8 +78,8 @@ impl<'a> Traffic<'a> {
     }
 
     /// One round of the gather or of the scatter.
-    pub fn exchange(&self, sections: &[Sections; 2], round: Round) -> Exchange {
-        Exchange {
+    pub fn exchange(&self, sections: &[Sections; 2], round: Round) -> Messages {
+        Messages {
             sends: sections[SENT].sends(self.buffers[SENT], round),
             receives: sections[RECEIVED].receives(self.buffers[RECEIVED], round),
         }

@@ -50,7 +50,7 @@ impl Transport for Local {
 
     fn all_to_all(&self, exchange: &Exchange) -> Result<()> {
         let Exchange { device, memory, sends, receives } = *exchange;
-        let ready = Arc::new(device.mark()?);
+        let ready = Arc::new(device.record_event()?);
         for send in sends {
             let offer =
                 Letter { memory: memory.clone(), bytes: send.bytes.clone(), ready: ready.clone() };
@@ -61,7 +61,7 @@ impl Transport for Local {
             expect_len(receive, offer.bytes.len())?;
             device.wait_for(Option::as_ref(&offer.ready))?;
             device.copy(memory, receive.bytes.start, &offer.memory, offer.bytes.clone())?;
-            let receipt = Letter { ready: Arc::new(device.mark()?), ..offer };
+            let receipt = Letter { ready: Arc::new(device.record_event()?), ..offer };
             self.mailbox.post((self.rank, receive.peer, RECEIPTS), receipt);
         }
         for send in sends {

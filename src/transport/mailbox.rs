@@ -4,7 +4,8 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use crate::{Error, Result, lock};
+use crate::util::lock;
+use crate::{Error, Result};
 
 /// The sender, the receiver, and a channel that keeps unrelated traffic apart.
 pub(crate) type Address = (usize, usize, u32);
@@ -51,7 +52,6 @@ impl<T> Mailbox<T> {
         self.change(|state| _ = state.failure.get_or_insert_with(|| reason.into()));
     }
 
-    #[cfg(feature = "cli")]
     pub fn check(&self) -> Result<()> {
         lock(&self.state).failure.clone().map_or(Ok(()), |reason| Err(Error::Transport(reason)))
     }

@@ -3,20 +3,20 @@
 mod local;
 mod mailbox;
 mod nccl;
+mod process_group;
 mod segments;
-mod team;
 
 pub use local::Local;
-#[cfg(feature = "cli")]
 pub(crate) use mailbox::Mailbox;
 pub use nccl::Nccl;
+pub(crate) use process_group::{Fingerprint, Posted, ProcessGroup};
 pub use segments::Registration;
-pub(crate) use team::{Claim, Team};
 
-pub use crate::plan::Message;
+pub use crate::op::Message;
 use crate::{Device, Error, Memory, Result};
 
-/// One rank's connection to the others. No call may wait without a time limit.
+/// One rank's connection to the others. No call may wait without a time limit. Its rank and its
+/// world size are read once.
 pub trait Transport: Send + Sync {
     /// This rank.
     fn rank(&self) -> usize;
@@ -35,7 +35,8 @@ pub trait Transport: Send + Sync {
     }
 
     /// A buffer that will be used for many exchanges. Every rank asks for the same sizes in the
-    /// same order, and once all have them, calls [`Self::register`].
+    /// same order, and once all have them, calls [`Self::register`]. It must be on `device`, have at
+    /// least `bytes` and on a GPU be aligned to 256, or it is refused.
     fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
         device.allocate(bytes)
     }

@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use crate::Result;
 use crate::options::named;
-use crate::{Result, lock};
+use crate::util::lock;
 
 named! {
     /// How a communicator knows a buffer.
@@ -116,7 +117,6 @@ impl Cursor {
     }
 
     /// The benchmark's baseline: the same result from a snapshot of the whole pool.
-    #[cfg(feature = "cli")]
     pub fn catch_up_by_snapshot(&self) -> Result<()> {
         let Contents { segments, members, .. } = &mut *lock(&self.pool.0);
         let Some(member) = members.get_mut(&self.member) else { return Ok(()) };

@@ -136,12 +136,17 @@ fn findings(finished: &Finished) -> Vec<Value> {
 
 #[rstest]
 #[case("guard", "fabsf(g[i])", "g[i]", "guard")]
-#[case("momentum", "fmaf(rates.mu, m[i], taken) :", "fmaf(rates.mu, taken, m[i]) :", "momentum")]
+#[case(
+    "momentum",
+    "fmaf(scalars.mu, m[i], taken) :",
+    "fmaf(scalars.mu, taken, m[i]) :",
+    "momentum"
+)]
 #[case("sum_squares", "squares.add(d);", "squares.add(fmaxf(d, 0));", "sum_squares")]
 #[case("norms", "block < blocks;", "block + 1 < blocks;", "norms")]
 #[case("normalise", "factors[matrix]", "factors[0]", "normalise")]
 #[case("copy", "canonical(values[i])", "fabsf(values[i])", "copy")]
-#[case("update", "w[i] * rates.decay", "w[i]", "update")]
+#[case("update", "w[i] * scalars.decay", "w[i]", "update")]
 #[case("adamw", "sqrtf(v[i])", "v[i]", "adamw")]
 #[case("qk_clip", "w[i] *= factor", "w[i] /= factor", "qk_clip")]
 #[case("reduce", "u32 rank = 1", "u32 rank = 2", "reduce")]
@@ -233,4 +238,16 @@ fn cuda_tuning_drops_wrong_candidates_and_saves_a_table_that_loads() {
     });
     assert_eq!(tuned["digest"], usual["digest"]);
     assert_says(&tuned["kernels"], &["wgmma 128x"]);
+}
+
+/// A folder that release 0.1 exported has no `masters.cu`, and its `Weights` follows nothing.
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_follows_weights_with_kernels_from_before_that_setting() {
+    let folder = edited(&[("elementwise.cuh", "if (!has_master ||", "if (true ||")]);
+    fs::remove_file(folder.path("k/masters.cu")).unwrap();
+    let settings = with(|it: &mut orthostep::Settings| {
+        (it.kernel_dir, it.follow_weights) = (Some(folder.path("k")), true);
+    });
+    crate::phases::assert_followed(crate::phases::overwritten(&gpu(), settings, false));
 }

@@ -8,9 +8,11 @@ use std::sync::{LazyLock, Mutex};
 use rayon::prelude::*;
 
 use super::nvrtc::{self, Compiled, Nvrtc};
+use crate::backend::sources::Sources;
 use crate::device::driver::{Function, Gpu};
-use crate::kernel::{Sources, Variant};
-use crate::{Error, Result, digest, lock};
+use crate::op::Variant;
+use crate::util::{digest, lock};
+use crate::{Error, Result};
 
 /// `ORTHOSTEP_CACHE`, or else `orthostep` in the user's cache folder.
 pub(crate) fn folder() -> Option<PathBuf> {
@@ -32,15 +34,14 @@ pub(crate) fn load(
     let mut loaded = lock(&LOADED);
     let loaded = loaded.entry((gpu.ordinal, sources.digest.clone())).or_default();
     let missing: Vec<_> =
-        variants.iter().filter(|v| !loaded.contains_key(v)).map(|&v| (sources, v)).collect();
-    for (&(_, variant), compiled) in missing.iter().zip(compile(&missing, gpu.capability)?) {
+        variants.iter().filter(|v| !loaded.contains_key(v)).map(|v| (sources, v.clone())).collect();
+    for ((_, variant), compiled) in missing.iter().zip(compile(&missing, gpu.capability)?) {
         // SAFETY: the CUBIN is fresh from the compiler, or from a file whose checksum holds.
-        let function = unsafe {
-            Function::load(gpu, &compiled.cubin, variant.name(), variant.shared_bytes())
-        }?;
-        loaded.insert(variant, function);
+        let function =
+            unsafe { Function::load(gpu, &compiled.cubin, variant.name, variant.shared_bytes) }?;
+        loaded.insert(variant.clone(), function);
     }
-    Ok(variants.into_iter().map(|variant| (variant, loaded[&variant])).collect())
+    Ok(variants.iter().map(|variant| (variant.clone(), loaded[variant])).collect())
 }
 
 /// Side by side. This needs no GPU.
@@ -54,17 +55,17 @@ pub(crate) fn compile(
     // Not rayon's shared pool: its threads may be among those that wait for the caller's lock.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(wanted.len().min(32)).build();
     let pool = pool.map_err(|error| Error::driver("starting a thread", error))?;
-    let one = |&(sources, variant): &(&Sources, Variant)| compile_one(sources, variant, capability);
+    let one = |(sources, variant): &(&Sources, Variant)| compile_one(sources, variant, capability);
     pool.install(|| wanted.par_iter().with_max_len(1).map(one).collect())
 }
 
-fn compile_one(sources: &Sources, variant: Variant, capability: (u32, u32)) -> Result<Compiled> {
+fn compile_one(sources: &Sources, variant: &Variant, capability: (u32, u32)) -> Result<Compiled> {
     let (nvrtc, options) = (Nvrtc::get()?, nvrtc::options(variant, capability));
-    let settings = format!("{:?} {options:?}", nvrtc.version);
-    let texts = sources.of(variant.name()).into_iter().flat_map(<[&str; 2]>::from);
+    let settings = format!("{:?} {options:?} {}", nvrtc.version, *nvrtc::LAYOUTS);
+    let texts = sources.of(variant.name).into_iter().flat_map(<[&str; 2]>::from);
     let key = digest(&texts.chain([settings.as_str()]).map(str::as_bytes).collect::<Vec<_>>());
     let path =
-        folder().map(|folder| folder.join(format!("{}-{}.kernel", variant.name(), &key[..32])));
+        folder().map(|folder| folder.join(format!("{}-{}.kernel", variant.name, &key[..32])));
     let kept = path.as_deref().and_then(read).and_then(|entry| {
         let end = entry.iter().position(|&byte| byte == 0)?;
         Some(Compiled {
@@ -74,7 +75,7 @@ fn compile_one(sources: &Sources, variant: Variant, capability: (u32, u32)) -> R
     });
     kept.map_or_else(
         || {
-            let compiled = nvrtc.compile(sources, variant, &options)?;
+            let compiled = nvrtc.compile(sources, variant, &nvrtc::LAYOUTS, &options)?;
             // A cache that cannot be written only costs time. `orthostep doctor` reports it.
             path.map(|path| {
                 write(&path, &[compiled.log.as_bytes(), &[0], &compiled.cubin].concat())

@@ -3,9 +3,10 @@
 use std::collections::{BTreeSet, HashMap};
 
 use super::cache;
-use super::lowering::{Launch, Lowered, Lowering};
+use super::lowering::{Lowered, Lowering, device_info};
+use crate::backend::config::KernelConfig;
 use crate::device::driver::{Function, Gpu};
-use crate::kernel::{Kit, Variant};
+use crate::op::{Launch, Variant};
 use crate::plan::{Plan, Queue};
 use crate::{Device, Memory, Result};
 
@@ -14,32 +15,41 @@ pub(crate) struct Launches {
     pub(super) lowered: Lowered,
     /// For each operation, whether another stream waits for it.
     pub(super) awaited: Vec<bool>,
-    /// For each launch, whether it may start while the kernel before it is still finishing.
-    pub(super) start_early: Vec<bool>,
+    /// For each launch, whether it is a dependent launch, which may start while the kernel before
+    /// it is still finishing.
+    pub(super) dependent: Vec<bool>,
     pub(super) functions: HashMap<Variant, Function>,
     tables: Memory,
 }
 
 impl Launches {
-    pub(super) fn new(plan: &Plan, kit: &Kit, device: &Device, gpu: &Gpu) -> Result<Self> {
-        let mut lowered = Lowering::new(super::card_of(gpu), kit).lower(plan)?;
+    pub(super) fn new(
+        plan: &Plan,
+        kernels: &KernelConfig,
+        device: &Device,
+        gpu: &Gpu,
+    ) -> Result<Self> {
+        let mut lowered = Lowering::new(device_info(gpu), kernels).lower(plan)?;
         let mut awaited = vec![false; plan.ops.len()];
         plan.ops.iter().flat_map(|op| &op.waits).for_each(|&wait| awaited[wait] = true);
         // Blocks that start early would sit on the multiprocessors that are left for exchanges. Nor
         // does a kernel overtake an event, which is there for another stream's copy.
         let (exchanges, mut after_event) = (plan.uses(Queue::Exchange), false);
-        let starts_early = |Launch { ops, .. }: &Launch| {
+        let is_dependent = |Launch { ops, .. }: &Launch| {
             let after_event = std::mem::replace(&mut after_event, awaited[ops.end - 1]);
             !exchanges && !after_event && plan.ops[ops.start].waits.is_empty()
         };
-        let start_early = lowered.launches.iter().map(starts_early).collect();
+        let dependent = lowered.launches.iter().map(is_dependent).collect();
 
-        let functions =
-            cache::load(gpu, &kit.sources, lowered.all().map(|launch| launch.variant).collect())?;
+        let functions = cache::load(
+            gpu,
+            &kernels.sources,
+            lowered.all().map(|launch| launch.variant.clone()).collect(),
+        )?;
         let words = std::mem::take(&mut lowered.words);
         let tables = device.allocate(size_of_val(words.as_slice()))?;
         device.write(&tables, 0, bytemuck::cast_slice(&words))?;
-        Ok(Self { lowered, awaited, start_early, functions, tables })
+        Ok(Self { lowered, awaited, dependent, functions, tables })
     }
 
     pub(super) fn address_of(&self, word: usize) -> u64 {
@@ -51,12 +61,7 @@ impl Launches {
     }
 
     pub fn product_kernels(&self) -> Vec<String> {
-        let names = self.functions.keys().filter_map(|variant| match variant {
-            Variant::Tiled(shape, _) => Some(format!("wgmma {shape}")),
-            Variant::Resident(..) => Some("wgmma resident".into()),
-            Variant::Simple(..) => Some("mma.sync (simple)".into()),
-            Variant::Elementwise(_) => None,
-        });
+        let names = self.functions.keys().filter_map(|variant| variant.product_kernel.clone());
         names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

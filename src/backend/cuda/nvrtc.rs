@@ -3,14 +3,17 @@
 //! The types are cudarc's, but the library is opened here. cudarc takes the first `libnvrtc.so` that
 //! the system offers, which may be too new for the driver, and cannot be given a wheel's path.
 
+use std::collections::BTreeSet;
 use std::ffi::{CString, c_char, c_int};
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use cudarc::nvrtc::sys::nvrtcProgram as Program;
 
-use crate::device::{Library, Wanted, c_functions, driver};
-use crate::kernel::{Sources, Variant};
+use crate::backend::sources::Sources;
+use crate::device::{Library, LibrarySpec, c_functions, driver};
+use crate::op::{self, StructLayout, Variant};
+use crate::product;
 use crate::{Error, Result};
 
 type Text = *const c_char;
@@ -30,7 +33,6 @@ c_functions! {
 
 pub(crate) struct Nvrtc {
     functions: Functions,
-    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "only `doctor` shows it"))]
     pub path: PathBuf,
     pub version: (u32, u32),
 }
@@ -52,8 +54,33 @@ impl Compiled {
     }
 }
 
+/// Goes before each kernel's source, and defines what `ASSERT_LAYOUT` checks.
+pub(super) static LAYOUTS: LazyLock<String> =
+    LazyLock::new(|| layouts().iter().map(StructLayout::definition).collect());
+
+fn layouts() -> BTreeSet<StructLayout> {
+    let products = product::architectures().into_iter().flat_map(|it| it.layouts());
+    op::kernels()
+        .into_iter()
+        .flat_map(|it| it.1)
+        .chain(op::shared_layouts())
+        .chain(products)
+        .collect()
+}
+
+/// Every variant that a GPU of this compute capability may be asked to run.
+#[cfg(test)]
+fn all_variants(capability: (u32, u32)) -> Vec<Variant> {
+    let architectures = product::architectures().into_iter().filter(|it| it.runs_on(capability));
+    op::kernels()
+        .into_iter()
+        .map(|it| it.0)
+        .chain(architectures.flat_map(|it| it.variants()))
+        .collect()
+}
+
 /// The compiler's options for a variant on a GPU of this compute capability.
-pub(crate) fn options(variant: Variant, (major, minor): (u32, u32)) -> Vec<String> {
+pub(crate) fn options(variant: &Variant, (major, minor): (u32, u32)) -> Vec<String> {
     // wgmma exists only on the target that is tied to Hopper.
     let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
     let fixed = [
@@ -65,7 +92,8 @@ pub(crate) fn options(variant: Variant, (major, minor): (u32, u32)) -> Vec<Strin
         "--ptxas-options=-v",
     ];
     let target = format!("--gpu-architecture=sm_{major}{minor}{suffix}");
-    [target].into_iter().chain(fixed.map(String::from)).chain(variant.definitions()).collect()
+    let definitions = variant.definitions.iter().map(|(name, value)| format!("-D{name}={value}"));
+    [target].into_iter().chain(fixed.map(String::from)).chain(definitions).collect()
 }
 
 impl Nvrtc {
@@ -83,7 +111,7 @@ impl Nvrtc {
             (&["libnvrtc.so.12"], "run `pip install nvidia-cuda-nvrtc-cu12`")
         };
         let companion = Some("libnvrtc-builtins.so.");
-        let library = Library::find(&Wanted {
+        let library = Library::find(&LibrarySpec {
             component: "NVRTC",
             variable: "ORTHOSTEP_NVRTC",
             files,
@@ -104,7 +132,8 @@ impl Nvrtc {
     pub fn compile(
         &self,
         sources: &Sources,
-        variant: Variant,
+        variant: &Variant,
+        layouts: &str,
         options: &[String],
     ) -> Result<Compiled> {
         let failed = |log: String| Error::Compile { kernel: variant.to_string(), log };
@@ -118,12 +147,12 @@ impl Nvrtc {
         let path = |name: &str| {
             sources.folder.as_deref().unwrap_or("".as_ref()).join(name).display().to_string()
         };
-        let files = sources.of(variant.name()).into_iter();
+        let files = sources.of(variant.name).into_iter();
         let files: Vec<_> = files
             .map(|(name, text)| (name, format!("#line 1 {:?}\n{text}\n", path(name))))
             .collect();
         let (name, source) = files.first().ok_or_else(|| failed("it has no source".into()))?;
-        let main = texts(&mut [source, *name].into_iter())?;
+        let main = texts(&mut [&*format!("{layouts}{source}"), *name].into_iter())?;
         let header_names = texts(&mut files[1..].iter().map(|header| header.0))?;
         let headers = texts(&mut files[1..].iter().map(|header| header.1.as_str()))?;
         // From 12.9 on NVRTC has a cache of its own, and what it finds there comes with no log.
@@ -171,12 +200,10 @@ impl Nvrtc {
             return Err(failed(log));
         }
         let compiled = Compiled { cubin, log };
-        let moves_registers =
-            matches!(variant, Variant::Tiled(shape, _) if shape.moves_registers());
-        match compiled.count(" registers") {
-            used if moves_registers && used != 168 && files[0].1.contains("setmaxnreg") => {
+        match (compiled.count(" registers"), variant.registers) {
+            (used, Some(needed)) if used != needed && files[0].1.contains("setmaxnreg") => {
                 Err(failed(format!(
-                    "it starts with {used} registers a thread, and setmaxnreg would hang with any number but 168"
+                    "it starts with {used} registers a thread, and setmaxnreg would hang with any number but {needed}"
                 )))
             }
             _ => Ok(compiled),
@@ -201,7 +228,7 @@ mod tests {
         println!("NVRTC {:?} at {}", nvrtc.version, nvrtc.path.display());
         let complaint = |variant: Variant| {
             let log = nvrtc
-                .compile(&Sources::shipped(), variant, &options(variant, capability))
+                .compile(&Sources::shipped(), &variant, &LAYOUTS, &options(&variant, capability))
                 .map_or_else(|error| error.to_string(), |compiled| compiled.log);
             let no_spills = " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
             let clean = log.matches("spill stores").count() == 1 && log.contains(no_spills);
@@ -209,7 +236,48 @@ mod tests {
                 .then(|| format!("{variant}: {log}"))
         };
         let complaints: Vec<String> =
-            Variant::all(capability == (9, 0)).into_par_iter().filter_map(complaint).collect();
+            all_variants(capability).into_par_iter().filter_map(complaint).collect();
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
+    }
+
+    /// Changes each Rust struct in each way, and compiles a kernel that has its twin.
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_no_kernel_whose_struct_differs_from_rusts() {
+        let (sources, variants) = (Sources::shipped(), all_variants((9, 0)));
+        layouts().into_par_iter().for_each(|right| {
+            let asserts =
+                |file: &(_, &str)| file.1.contains(&format!("ASSERT_LAYOUT({});", right.name));
+            let variant = variants.iter().find(|it| sources.of(it.name).iter().any(asserts));
+            let variant = variant.unwrap_or_else(|| panic!("no kernel asserts {}", right.name));
+            let mut wrong = [(); 4].map(|()| right.clone());
+            wrong[0].bytes += 8;
+            wrong[1].fields[0].1 += 4;
+            wrong[2].fields[0].2 /= 2;
+            wrong[3].fields[0].3 ^= true;
+            for wrong in wrong {
+                let layouts = LAYOUTS.replace(&right.definition(), &wrong.definition());
+                let compiled = Nvrtc::get().unwrap().compile(
+                    &sources,
+                    variant,
+                    &layouts,
+                    &options(variant, (9, 0)),
+                );
+                let error = compiled.err().expect(right.name).to_string();
+                assert!(error.contains(right.name) && error.contains("in Rust"), "{error}");
+            }
+        });
+    }
+
+    #[test]
+    fn every_file_of_the_folder_is_shipped_and_reached() {
+        let sources = Sources::shipped();
+        let on_disk =
+            Sources::read(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("cuda")).unwrap();
+        assert_eq!(sources.files, on_disk.files);
+        let variants = all_variants((9, 0));
+        let reached = variants.into_iter().flat_map(|variant| sources.of(variant.name));
+        assert_eq!(reached.collect::<BTreeSet<_>>().len(), sources.files.len());
+        assert_eq!(sources.of("copy").len(), 3);
     }
 }

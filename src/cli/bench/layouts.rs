@@ -5,9 +5,9 @@ use clap::Args;
 use crate::cli::flags::{GpuFlag, KernelFlags, OptionFlags, parse};
 use crate::cli::output::{Output, SUCCESS, note};
 use crate::cli::table::Row;
+use crate::inspect::require;
 use crate::lab::bench::layouts;
 use crate::lab::model::forecast::Setup;
-use crate::options::require;
 use crate::{Layout, Mode, Result, Settings};
 
 #[derive(Args)]

@@ -9,12 +9,12 @@ use serde_json::json;
 use crate::cli::flags::{OptionFlags, PipelineFlags, parse};
 use crate::cli::output::{Output, note};
 use crate::cli::pictures::{list_drawn, publish};
+use crate::inspect::require;
 use crate::lab::bench::memory::{default_layouts, rank_memory};
 use crate::lab::bench::records;
 use crate::lab::launch::Backend;
 use crate::lab::model::forecast::Setup;
 use crate::lab::model::h100;
-use crate::options::require;
 use crate::{DType, Device, Layout, Offload, Result, Settings};
 
 #[derive(Args)]

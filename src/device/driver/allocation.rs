@@ -3,6 +3,7 @@
 use cudarc::driver::sys::{self, CUresult};
 
 use super::{Gpu, call, checked};
+use crate::error::PINNED_HOST;
 use crate::{Error, Result};
 
 impl Gpu {
@@ -36,7 +37,7 @@ impl Gpu {
         // SAFETY: the pointer is to a live pointer.
         match self.enter(|| Ok(unsafe { sys::cuMemHostAlloc(&mut address, bytes.max(1), 0) }))? {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                let (place, detail) = ("pinned host".into(), ", which the driver refused".into());
+                let (place, detail) = (PINNED_HOST.into(), ", which the driver refused".into());
                 Err(Error::OutOfMemory { place, bytes, detail })
             }
             status => checked("cuMemHostAlloc", status),

@@ -2,7 +2,6 @@
 
 use std::ffi::{CString, c_void};
 
-use bytemuck::{Pod, Zeroable};
 use cudarc::driver::sys;
 
 use super::{Gpu, Stream, call};
@@ -41,7 +40,7 @@ pub(crate) struct Grid {
 }
 
 impl Stream {
-    /// Launches a kernel. From Hopper on, an `early` one may start before the previous has ended.
+    /// Launches a kernel. From Hopper on, a `dependent` launch may start before the previous has ended.
     ///
     /// # Safety
     /// `arguments` must be the bytes of the kernel's parameters, the memory that it reaches must be
@@ -50,12 +49,12 @@ impl Stream {
         &self,
         function: Function,
         grid: Grid,
-        early: bool,
-        arguments: &[&[u8]],
+        dependent: bool,
+        arguments: &[Vec<u8>],
     ) -> Result<()> {
         let blocks = i32::try_from(grid.blocks)
             .map_err(|_| Error::driver("cuLaunchKernelEx", "a launch has 2^31 blocks or more"))?;
-        let mut early_start = sys::CUlaunchAttribute {
+        let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
@@ -69,8 +68,8 @@ impl Stream {
             blockDimZ: 1,
             sharedMemBytes: function.shared_bytes as u32,
             hStream: self.raw(),
-            attrs: &mut early_start,
-            numAttrs: u32::from(early && self.gpu().capability.0 >= 9),
+            attrs: &mut attribute,
+            numAttrs: u32::from(dependent && self.gpu().capability.0 >= 9),
         };
         let mut pointers: Vec<_> =
             arguments.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();
@@ -82,17 +81,18 @@ impl Stream {
     }
 }
 
-/// Describes a batch of 16-bit matrices to Hopper's copy engine, in swizzled boxes of 64 by 64.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct TensorMap([u64; 16]);
-
-impl TensorMap {
+impl Gpu {
+    /// Describes a batch of 16-bit matrices to Hopper's copy engine, in swizzled boxes of 64 by 64.
     /// `sizes` are columns, rows and matrices; `strides_bytes` those of a row and of a matrix.
-    pub fn new(gpu: &Gpu, address: u64, sizes: [u64; 3], strides_bytes: [u64; 2]) -> Result<Self> {
+    pub fn tensor_map(
+        &self,
+        address: u64,
+        sizes: [u64; 3],
+        strides_bytes: [u64; 2],
+    ) -> Result<[u64; 16]> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: this only fills in `map`, from live arrays of the lengths that three axes need.
-        gpu.enter(|| unsafe {
+        self.enter(|| unsafe {
             call!(cuTensorMapEncodeTiled(
                 &mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -108,6 +108,6 @@ impl TensorMap {
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             ))
         })?;
-        Ok(Self(map.opaque))
+        Ok(map.opaque)
     }
 }

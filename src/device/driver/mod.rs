@@ -9,10 +9,11 @@ use std::ffi::CStr;
 use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-pub(crate) use launch::{Function, Grid, TensorMap};
+pub(crate) use launch::{Function, Grid};
 pub(crate) use stream::{Event, Stream};
 
-use crate::{Error, Result, lock};
+use crate::util::lock;
+use crate::{Error, Result};
 
 /// Calls the driver, and names the function in the error.
 macro_rules! call {
@@ -86,7 +87,6 @@ impl Gpu {
     }
 
     /// Whether the GPU is there and new enough. This takes none of its memory.
-    #[cfg(feature = "cli")]
     pub fn check_usable(ordinal: usize) -> Result<()> {
         Self::describe(ordinal).map(drop)
     }
@@ -129,7 +129,6 @@ impl Gpu {
     }
 
     /// Tells this GPU from every other, on any machine.
-    #[cfg(feature = "cli")]
     pub fn uuid(&self) -> Result<[u8; 16]> {
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: a device's handle is its ordinal, and the pointer is to a live value.

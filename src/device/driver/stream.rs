@@ -30,10 +30,10 @@ impl Drop for Handle {
 }
 
 impl Stream {
-    /// An urgent stream's blocks take a free multiprocessor before others' do.
-    pub fn new(gpu: &'static Gpu, urgent: bool) -> Result<Self> {
+    /// A high-priority stream's blocks take a free multiprocessor before others' do.
+    pub fn new(gpu: &'static Gpu, high_priority: bool) -> Result<Self> {
         // Lower is sooner, and the driver clamps it to its range.
-        let priority = if urgent { -100 } else { 0 };
+        let priority = if high_priority { -100 } else { 0 };
         let (mut raw, flags) = (std::ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: the pointer is to a live handle.
         gpu.enter(|| unsafe {
@@ -62,11 +62,11 @@ impl Stream {
     }
 
     /// An event that completes with the work queued so far.
-    pub fn mark(&self) -> Result<Event> {
+    pub fn record_event(&self) -> Result<Event> {
         self.record(CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
-    /// As [`Self::mark`], for [`Event::milliseconds_since`].
+    /// As [`Self::record_event`], for [`Event::milliseconds_since`].
     pub fn timestamp(&self) -> Result<Event> {
         self.record(CUevent_flags::CU_EVENT_DEFAULT)
     }

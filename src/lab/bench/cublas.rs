@@ -4,7 +4,7 @@
 use cudarc::cublas::sys::{self, cublasOperation_t as Operation};
 
 use super::timing::time;
-use crate::device::{Library, Wanted};
+use crate::inspect::{Library, LibrarySpec};
 use crate::lab::model::{Array, Shape};
 use crate::{DType, Device, Error, Result, Tensor};
 
@@ -28,7 +28,7 @@ impl CublasBaseline {
         let (files, remedy) =
             (&["libcublas.so.13", "libcublas.so.12"], "run `pip install nvidia-cublas`");
         // Once it is in the process, cudarc finds it by name.
-        Library::find(&Wanted {
+        Library::find(&LibrarySpec {
             component: "cuBLAS",
             variable: "ORTHOSTEP_CUBLAS",
             files,

@@ -6,13 +6,10 @@ use std::time::SystemTime;
 use orthostep_oracle::tensor_core::Simd;
 use serde_json::{Value, json};
 
-use crate::backend::Arithmetic;
-use crate::backend::cuda::cache;
-use crate::backend::cuda::nvrtc::Nvrtc;
-use crate::device::driver;
+use crate::inspect::{Arithmetic, Nvrtc, Sources, cache, digest, driver};
 use crate::lab::launch::Backend;
 use crate::transport::Nccl;
-use crate::{Device, Error, Result, digest, kernel};
+use crate::{Device, Error, Result};
 
 /// The date, and a name for this run. Programs that time side by side share `ORTHOSTEP_RUN`.
 static RUN: LazyLock<(String, String)> = LazyLock::new(|| {
@@ -34,7 +31,7 @@ pub fn describe(device: &Device) -> Value {
         "driver": device.gpu().and_then(|_| driver_release()),
         "driver_cuda": device.gpu().and_then(|_| driver::version().ok()).map(version),
         "nvrtc": device.gpu().and_then(|_| Nvrtc::get().ok()).map(|nvrtc| version(nvrtc.version)),
-        "kernels": kernel::Sources::shipped().digest,
+        "kernels": Sources::shipped().digest,
         "run": RUN.1,
         "date": RUN.0,
     })

@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::host::resident_bytes;
+use crate::inspect::{named, resident_bytes};
 use crate::lab::launch::on_each_rank;
 use crate::lab::model::Array;
-use crate::options::named;
 use crate::transport::Local;
 use crate::{
     DType, Device, Error, Group, Offload, Optimizer, Options, Parameter, Placement, Result,

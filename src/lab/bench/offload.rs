@@ -85,12 +85,12 @@ fn link(device: &Device, pinned: &Memory) -> Result<Timing> {
     let starts = (0..pinned.len()).step_by(COPY_BYTES);
     let pieces = starts.map(|start| start..pinned.len().min(start + COPY_BYTES));
     time(device, || {
-        back.wait_for(device.mark()?.as_ref())?;
+        back.wait_for(device.record_event()?.as_ref())?;
         for (fetched, written) in pieces.clone().zip(pieces.clone().rev()) {
             device.copy(&buffers, 0, pinned, fetched)?;
             back.copy(pinned, written.start, &buffers, COPY_BYTES..COPY_BYTES + written.len())?;
         }
-        device.wait_for(back.mark()?.as_ref())
+        device.wait_for(back.record_event()?.as_ref())
     })
 }
 

@@ -8,8 +8,8 @@ use orthostep_oracle::Format;
 use orthostep_oracle::tensor_core::{Part, Simd, product};
 use serde::Serialize;
 
+use crate::inspect::require;
 use crate::lab::model::Array;
-use crate::options::require;
 use crate::{DType, Error, Result};
 
 const SIDE: usize = 512;

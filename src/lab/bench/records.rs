@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use orthostep_reports::{self as reports, Records};
 
+use crate::inspect::read_text;
 use crate::lab::model::files::files_in;
 use crate::{Error, Result};
 
@@ -28,7 +29,7 @@ pub fn read(given: &[PathBuf]) -> Result<Records> {
 
 /// The records of one build, from a file of `kernels check`.
 pub fn of_build(path: &Path, build: &str) -> Result<Records> {
-    let text = crate::text::read_text(path)?;
+    let text = read_text(path)?;
     let is_wanted = |line: &&str| {
         serde_json::from_str::<serde_json::Value>(line).is_ok_and(|record| record["build"] == build)
     };

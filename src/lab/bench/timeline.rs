@@ -5,11 +5,10 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::fixture::BenchFixture;
-use crate::device::trace::{Trace, Traced};
+use crate::inspect::{Queue, Trace, Traced, lock};
 use crate::lab::launch::{local_transports, on_each_rank};
 use crate::lab::model::forecast::Setup;
-use crate::plan::Queue;
-use crate::{Device, Offload, Result, lock};
+use crate::{Device, Offload, Result};
 
 const WARM_UP_STEPS: usize = 2;
 const TIME_LIMIT: Duration = Duration::from_secs(600);

@@ -1,8 +1,6 @@
 //! Where a command runs, and how its ranks are connected.
 
-use crate::backend::cuda::nvrtc::Nvrtc;
-use crate::device::driver;
-use crate::options::{named, require};
+use crate::inspect::{Nvrtc, driver, named, require};
 use crate::{Device, Result, Settings};
 
 named! {

@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::frame::{self, Frame};
 use super::rank_env::RankEnv;
-use crate::transport::{Exchange, Mailbox, Transport};
-use crate::{Error, Result, lock};
+use crate::inspect::{Mailbox, lock};
+use crate::transport::{Exchange, Transport};
+use crate::{Error, Result};
 
 const RETRY_PERIOD: Duration = Duration::from_millis(50);
 /// The channel of the command's own messages. Each group of the `tcp` transport has another.

@@ -7,8 +7,7 @@ use super::process::RankProcess;
 use super::rank_env::RankEnv;
 use super::runner::RankRunner;
 use super::spawn::spawn_ranks;
-use crate::device::driver;
-use crate::options::require;
+use crate::inspect::{driver, require};
 use crate::transport::Nccl;
 use crate::{Error, Result};
 

@@ -14,9 +14,10 @@ use super::rank_env::RankEnv;
 use super::rendezvous::Rendezvous;
 use super::spawn::{restart_to_share_gpus, was_restarted};
 use super::worker::{RankWorker, device_of_rank};
+use crate::inspect::{digest, lock};
 use crate::lab::model::{Problem, RunResult};
 use crate::transport::{Nccl, Transport};
-use crate::{Device, Error, Layout, Result, Settings, digest, lock};
+use crate::{Device, Error, Layout, Result, Settings};
 
 pub struct RankProcess {
     client: Arc<RendezvousClient>,

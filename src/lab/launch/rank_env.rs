@@ -1,7 +1,6 @@
 //! A process's place among the ranks, as `torchrun`, Slurm or our own launcher describes it.
 
-use crate::layout::MAX_RANKS;
-use crate::options::require;
+use crate::inspect::{MAX_RANKS, require};
 use crate::{Error, Result};
 
 /// Set by our launcher, which runs the rendezvous itself.

@@ -4,7 +4,7 @@ use ndarray::ArrayD;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use crate::random::mix;
+use crate::inspect::mix;
 use crate::{Block, DType, Device, Result, Tensor};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! A model as names and shapes, with no values.
 
-use crate::model::{MAX_TENSORS, matches};
+use crate::inspect::{MAX_TENSORS, matches, require};
 use crate::{DType, Error, Layout, Result, Route, Routing, Sharding};
 
 /// One tensor of a model.
@@ -70,7 +70,7 @@ impl Model {
     /// Routes and checks every tensor. An override that matches nothing is an error.
     pub fn routed(mut self, routing: &Routing) -> Result<Self> {
         let count = self.tensors.len();
-        crate::options::require("model", count, count <= MAX_TENSORS, "of at most 2^20 tensors")?;
+        require("model", count, count <= MAX_TENSORS, "of at most 2^20 tensors")?;
         for (pattern, _) in &routing.overrides {
             if !self.tensors.iter().any(|entry| matches(pattern, &entry.name)) {
                 return Err(Error::option("route", format!("'{pattern}' matches no tensor")));

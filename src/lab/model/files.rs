@@ -8,10 +8,10 @@ use safetensors::tensor::{TensorInfo, TensorView};
 use tempfile::NamedTempFile;
 
 use super::array::Array;
-use crate::checkpoint::tensor_file::stored_as;
+use crate::inspect::stored_as;
 use crate::{DType, Error, Result};
 
-pub use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
+pub use crate::inspect::{TensorFile, dtype_of};
 
 impl TensorFile {
     pub fn info(&self, name: &str) -> Option<&TensorInfo> {

@@ -4,12 +4,10 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::description::{Entry, Model};
-use crate::backend::cuda::lowering::Lowering;
-use crate::backend::cuda::{self, card_of};
-use crate::device::host;
-use crate::kernel::{BatchShape, Card, Kit};
-use crate::plan::{self, Bank, Message, Plan, Request, Schedule, TensorSpec, Work};
-use crate::transport::Team;
+use crate::inspect::{
+    BatchShape, DeviceInfo, HOST, KernelConfig, Lowering, Message, Plan, ProcessGroup, Request,
+    Schedule, TensorSpec, Work, check, device_info, host,
+};
 use crate::{Device, Layout, Ledger, Offload, Options, QkClip, Result, Settings};
 
 /// One rank's work, traffic and memory in one step.
@@ -47,12 +45,12 @@ impl Setup<'_> {
 
     /// The same on a device, which has launch tables if it is a GPU.
     pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
-        self.totals_with(device.gpu().map(card_of), clip)
+        self.totals_with(device.gpu().map(device_info), clip)
     }
 
     /// The same on a card that need not be here.
     pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<RankForecast>> {
-        self.totals_with(Some(Card { hopper: true, multiprocessors }), None)
+        self.totals_with(Some(DeviceInfo { capability: (9, 0), multiprocessors }), None)
     }
 
     /// [`Self::totals_on_hopper`] for each mode of `Offload::ALL`.
@@ -72,20 +70,25 @@ impl Setup<'_> {
         require_host_bytes(host_bytes(self.model, &self.totals()?, on_cpu), "")
     }
 
-    fn totals_with(&self, card: Option<Card>, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
-        let (size, kit) = (self.layout.stage_size(), Kit::load(self.settings)?);
-        let lowering = card.map(|card| Lowering::new(card, &kit));
+    fn totals_with(
+        &self,
+        card: Option<DeviceInfo>,
+        clip: Option<&QkClip>,
+    ) -> Result<Vec<RankForecast>> {
+        let (size, kernels) = (self.layout.stage_size(), KernelConfig::load(self.settings)?);
+        let lowering = card.map(|card| Lowering::new(card, &kernels));
         let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());
-        let record_bytes: usize = guard_group.into_iter().chain([size]).map(Team::bytes_for).sum();
+        let record_bytes: usize =
+            guard_group.into_iter().chain([size]).map(ProcessGroup::bytes_for).sum();
         let stages = self.for_each_stage(clip, |stage, schedule, tensors| {
             let of_rank = |rank: usize| {
                 let (plan, state) = (schedule.plan(rank), schedule.state_map(rank));
                 let factors = schedule.request.clip.len();
                 let tables = lowering.as_ref().map_or(Ok(0), |lowering| {
-                    cuda::table_bytes(&plan, lowering, tensors.len(), factors)
+                    lowering.table_bytes(&plan, tensors.len(), factors)
                 })?;
                 let ledger = Ledger::of_workspace(plan.workspace_bytes, tables + record_bytes)
-                    .with_state(Bank::ALL.map(|bank| state.bytes(bank)));
+                    .with_state(state.bytes);
                 let mut totals = RankForecast {
                     rank: stage * size + rank,
                     stage,
@@ -118,7 +121,7 @@ impl Setup<'_> {
         let plans = |schedule: &Schedule| {
             (0..self.layout.stage_size()).map(|rank| schedule.plan(rank)).collect::<Vec<_>>()
         };
-        self.for_each_stage(clip, |_, schedule, _| plan::check(&plans(schedule))).map(drop)
+        self.for_each_stage(clip, |_, schedule, _| check(&plans(schedule))).map(drop)
     }
 
     fn for_each_stage<T>(
@@ -215,5 +218,5 @@ pub fn host_bytes(model: &Model, ranks: &[RankForecast], on_cpu: bool) -> usize 
 
 /// Refuses a run before the system would kill it.
 pub fn require_host_bytes(bytes: usize, advice: &str) -> Result<()> {
-    host::require_bytes("host", bytes, &format!(" (by forecast){advice}"))
+    host::require_bytes(HOST, bytes, &format!(" (by forecast){advice}"))
 }

@@ -11,8 +11,7 @@ use serde::{Deserialize, Deserializer};
 use super::description::{Entry, Model};
 use super::files::TensorFile;
 use super::files::files_in;
-use crate::model::checked_len;
-use crate::text::read_json;
+use crate::inspect::{checked_len, read_json};
 use crate::{DType, Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";

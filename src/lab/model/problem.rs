@@ -9,7 +9,7 @@ use super::description::{Entry, Model};
 use super::files::{TensorFile, dtype_of};
 use super::forecast::Setup;
 use super::saved::SavedModel;
-use crate::random::mix;
+use crate::inspect::mix;
 use crate::{DType, Error, Layout, Offload, Options, QkClip, Result, Routing, Settings};
 
 /// Gives a tensor's weight for `None`, and its gradient, if it has one, for a step.

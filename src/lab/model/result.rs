@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::array::Array;
 use super::description::{Entry, Model};
 use super::problem::Problem;
+use crate::inspect::digest;
 use crate::transport::Registration;
-use crate::{Block, Error, Layout, Ledger, Result, digest};
+use crate::{Block, Error, Layout, Ledger, Result};
 
 const MASTER: &str = "master";
 

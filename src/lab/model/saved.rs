@@ -4,10 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::description::{Entry, Model};
-use crate::checkpoint::folder::Draft;
-use crate::checkpoint::manifest::{Manifest, SavedTensor};
-use crate::checkpoint::tensor_file::{TensorFile, dtype_of};
-use crate::model::matches;
+use crate::inspect::{Manifest, PendingSave, SavedTensor, TensorFile, dtype_of, matches};
 use crate::{DType, Error, Options, Result, Routing};
 
 pub struct SavedModel {
@@ -63,7 +60,7 @@ impl SavedModel {
 
     /// Fails now if a checkpoint could not be saved there later.
     pub fn check_writable(folder: &Path) -> Result<()> {
-        Draft::begin(folder).map(drop)
+        PendingSave::begin(folder).map(drop)
     }
 
     /// Fails unless the model has the same names and shapes.

@@ -1,9 +1,8 @@
 //! The sweep's table.
 
+use crate::inspect::{mix, parts};
 use crate::lab::launch::RankConfig;
 use crate::lab::model::{Entry, Model, Problem};
-use crate::model::parts;
-use crate::random::mix;
 use crate::{
     Attention, DType, Error, Heads, Layout, Mode, Offload, Options, QkClip, Result, Settings,
     Sharding,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::cases::{Case, Sweep, Variation};
 use super::reference;
-use crate::backend::Arithmetic;
+use crate::inspect::Arithmetic;
 use crate::lab::launch::RankRunner;
 use crate::lab::model::forecast::RankForecast;
 use crate::lab::model::{Mismatch, Problem, RunResult};

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::reference;
+use crate::inspect::{Plan, Queue, Work};
 use crate::lab::launch::RankRunner;
 use crate::lab::model::{Mismatch, Model, Problem, RunResult};
-use crate::plan::{Plan, Queue, Work};
 use crate::{Coefficients, Device, Iteration, Options, Route, Settings};
 
 /// Under `fsdp4`, each rank has 4 rows of each matrix, and owns one of the four.

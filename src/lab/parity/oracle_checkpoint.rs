@@ -10,12 +10,8 @@ use ndarray::{ArrayD, Slice};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
-use crate::checkpoint::{self, Held, Ranks};
+use crate::inspect::{LocalTensor, ProcessGroup, Ranks, Store, TensorSpec, read_json};
 use crate::lab::model::{Entry, Problem, RunResult};
-use crate::memory::Store;
-use crate::plan::TensorSpec;
-use crate::text::read_json;
-use crate::transport::Team;
 use crate::{DType, Device, Error, Offload, Result, Sharding};
 
 /// Overwrites each state with the saved one. It does not check the files' digests.
@@ -92,9 +88,9 @@ pub(super) fn save(problem: &Problem, result: &RunResult) -> Result<()> {
             buffer.write_run(0, &arrays.buffers.get(name).ok_or_else(missing)?.bytes)?;
         }
         let (spec, weight) = (&specs[index], &weights[index]);
-        held.push(Held { spec, options: &options[entry.group], weight, state });
+        held.push(LocalTensor { spec, options: &options[entry.group], weight, state });
     }
-    let team = Team::new(&device, None)?;
-    let ranks = Ranks { own: &team, all: &team };
-    checkpoint::save(folder, &held, extra.as_deref(), problem.resumes_inexact, ranks)
+    let world = ProcessGroup::new(&device, None)?;
+    let ranks = Ranks { own: &world, all: &world };
+    crate::inspect::save(folder, &held, extra.as_deref(), problem.resumes_inexact, ranks)
 }

@@ -14,14 +14,13 @@ use super::harness::KernelHarness;
 use super::readback::Readback;
 use super::test_plan::TestPlan;
 use super::watchdog::with_watchdog;
-use crate::backend::cuda::lowering::{Lowered, Lowering};
-use crate::backend::cuda::{cache, card_of};
-use crate::device::trace::{Trace, Traced};
-use crate::kernel::{BatchShape, Card, Kit, Variant};
+use crate::inspect::{
+    BatchShape, DeviceInfo, KernelConfig, Lowered, Lowering, Normalise, Operation, Trace, Traced,
+    Variant, cache, device_info, lock, named,
+};
 use crate::lab::bench::Timing;
 use crate::lab::model::{Shape, h100};
-use crate::options::named;
-use crate::{Device, Error, Iteration, ProductKernel, Result, Settings, lock};
+use crate::{Device, Error, Iteration, ProductKernel, Result, Settings};
 
 /// The length of the warm-up, and of the timed runs.
 const SECONDS: f64 = 0.25;
@@ -74,10 +73,10 @@ pub struct KernelCheck<'a> {
     /// `None` compiles for an H100 and runs nothing.
     device: Option<&'a Device>,
     pub(super) test: TestPlan,
-    builds: &'a [Kit],
+    builds: &'a [KernelConfig],
     /// Each build's launches.
     lowered: Vec<Lowered>,
-    reference: Kit,
+    reference: KernelConfig,
 }
 
 impl<'a> KernelCheck<'a> {
@@ -85,14 +84,20 @@ impl<'a> KernelCheck<'a> {
         device: Option<&'a Device>,
         shape: BatchShape,
         iteration: &Iteration,
-        builds: &'a [Kit],
+        builds: &'a [KernelConfig],
     ) -> Result<Self> {
         let test = TestPlan::new(shape, iteration)?;
-        let h100 = Card { hopper: true, multiprocessors: h100::MULTIPROCESSORS };
-        let card = device.and_then(Device::gpu).map_or(h100, card_of);
-        let lower = |kit| Lowering::new(card, kit).lower(&test.plan);
+        let h100 = DeviceInfo { capability: (9, 0), multiprocessors: h100::MULTIPROCESSORS };
+        let card = device.and_then(Device::gpu).map_or(h100, device_info);
+        let lower = |kernels| Lowering::new(card, kernels).lower(&test.plan);
         let lowered = builds.iter().map(lower).collect::<Result<_>>()?;
-        Ok(Self { device, test, builds, lowered, reference: Kit::shipped(ProductKernel::Simple) })
+        Ok(Self {
+            device,
+            test,
+            builds,
+            lowered,
+            reference: KernelConfig::shipped(ProductKernel::Simple),
+        })
     }
 
     fn capability(&self) -> (u32, u32) {
@@ -101,10 +106,10 @@ impl<'a> KernelCheck<'a> {
 
     fn variants(&self, build: usize) -> Vec<Variant> {
         let mut seen = HashSet::new();
-        let launched = self.lowered[build].all().map(|launch| launch.variant);
+        let launched = self.lowered[build].all().map(|launch| launch.variant.clone());
         // The normalise kernel is checked even where the product kernel does its work.
-        let all = launched.chain([Variant::Elementwise(crate::kernel::Elementwise::Normalise)]);
-        all.filter(|&variant| seen.insert(variant)).collect()
+        let all = launched.chain([Variant::elementwise(Normalise::NAME)]);
+        all.filter(|variant| seen.insert(variant.clone())).collect()
     }
 
     /// A check for each shape. All their kernels are compiled in parallel, into the cache.
@@ -112,15 +117,17 @@ impl<'a> KernelCheck<'a> {
         device: Option<&'a Device>,
         shapes: &[Shape],
         iteration: &Iteration,
-        builds: &'a [Kit],
+        builds: &'a [KernelConfig],
     ) -> Result<Vec<Self>> {
         let (mut checks, mut wanted, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for &[batch, rows, columns] in shapes {
             let check = Self::new(device, BatchShape { batch, rows, columns }, iteration, builds)?;
-            for (build, kit) in builds.iter().enumerate() {
+            for (build, kernels) in builds.iter().enumerate() {
                 let mut new = check.variants(build);
-                new.retain(|&variant| seen.insert((variant, kit.sources.of(variant.name()))));
-                wanted.extend(new.into_iter().map(|variant| (&*kit.sources, variant)));
+                new.retain(|variant| {
+                    seen.insert((variant.clone(), kernels.sources.of(variant.name)))
+                });
+                wanted.extend(new.into_iter().map(|variant| (&*kernels.sources, variant)));
             }
             checks.push(check);
         }
@@ -130,14 +137,17 @@ impl<'a> KernelCheck<'a> {
 
     /// For each build, its kernels in the order of a step, with their resources.
     fn compile(&self) -> Result<Vec<Vec<KernelReport>>> {
-        let of_build = |(build, kit): (usize, &Kit)| {
-            let wanted: Vec<_> =
-                self.variants(build).into_iter().map(|variant| (&*kit.sources, variant)).collect();
+        let of_build = |(build, kernels): (usize, &KernelConfig)| {
+            let wanted: Vec<_> = self
+                .variants(build)
+                .into_iter()
+                .map(|variant| (&*kernels.sources, variant))
+                .collect();
             let mut reports: Vec<KernelReport> = Vec::new();
-            for (&(_, variant), compiled) in
+            for ((_, variant), compiled) in
                 wanted.iter().zip(cache::compile(&wanted, self.capability())?)
             {
-                let kernel = variant.name();
+                let kernel = variant.name;
                 let known = reports.iter().position(|report| report.kernel == kernel);
                 let at = known.unwrap_or_else(|| {
                     let floor_ms = self.test.floor_ms(kernel);
@@ -149,7 +159,7 @@ impl<'a> KernelCheck<'a> {
                 report.registers = report.registers.max(compiled.count(" registers"));
                 report.spill_bytes = report.spill_bytes.max(compiled.count(" bytes spill stores"));
                 report.shared_bytes =
-                    report.shared_bytes.max(variant.shared_bytes() + compiled.count(" bytes smem"));
+                    report.shared_bytes.max(variant.shared_bytes + compiled.count(" bytes smem"));
                 let warns =
                     |line: &&str| line.contains("warning") || line.contains("Performance Loss");
                 report.warnings.extend(compiled.log.lines().filter(warns).map(String::from));
@@ -193,7 +203,7 @@ impl<'a> KernelCheck<'a> {
             for (build, candidate) in candidates.iter_mut().enumerate() {
                 let launch =
                     self.lowered[build].launches.iter().find(|launch| launch.ops.end == ops.end);
-                let kernel = launch.map_or("normalise", |launch| launch.variant.name());
+                let kernel = launch.map_or("normalise", |launch| launch.variant.name);
                 running(kernel);
                 let failed = |error| Error::driver(&format!("kernel {kernel}"), error);
                 record(build, kernel, comparator.group(candidate, ops.clone()).map_err(failed)?);
@@ -209,14 +219,14 @@ impl<'a> KernelCheck<'a> {
     ) -> Result<(Comparator<'_>, Vec<Candidate<'_>>)> {
         let test = &self.test;
         let after = KernelHarness::new(device, test, &self.reference, None)?;
-        let candidate = |(kit, lowered): (&Kit, &Lowered)| {
+        let candidate = |(kernels, lowered): (&KernelConfig, &Lowered)| {
             let mut traced = device.clone();
             traced.trace = Some(Trace::default());
             let mut launches = lowered.launches.iter();
-            let resident = launches.find(|launch| matches!(launch.variant, Variant::Resident(..)));
+            let resident = launches.find(|launch| launch.variant.is_resident);
             let resident =
                 resident.map(|launch| test.plan.ops[launch.ops.start].product().is_none());
-            let harness = KernelHarness::new(&traced, test, kit, Some(&after))?;
+            let harness = KernelHarness::new(&traced, test, kernels, Some(&after))?;
             Ok(Candidate { harness, plan: test.plan.clone(), resident })
         };
         let candidates =
@@ -268,10 +278,11 @@ impl<'a> KernelCheck<'a> {
 }
 
 /// The edited kernels that are in none of the reports, because no shape launched them.
-pub fn unchecked_edits<'a>(builds: &'a [Kit], checked: &[&str]) -> Vec<&'a str> {
+pub fn unchecked_edits<'a>(builds: &'a [KernelConfig], checked: &[&str]) -> Vec<&'a str> {
     let shipped = &builds[0].sources;
-    let is_edited =
-        |kernel| builds.iter().any(|kit| kit.sources.of(kernel)[0] != shipped.of(kernel)[0]);
+    let is_edited = |kernel| {
+        builds.iter().any(|kernels| kernels.sources.of(kernel)[0] != shipped.of(kernel)[0])
+    };
     let kernels = shipped.files.keys().filter_map(|file| file.strip_suffix(".cu"));
     kernels.filter(|kernel| !checked.contains(kernel) && is_edited(kernel)).collect()
 }
@@ -280,7 +291,7 @@ pub fn unchecked_edits<'a>(builds: &'a [Kit], checked: &[&str]) -> Vec<&'a str> 
 pub fn require_exact(device: &Device, iteration: &Iteration, settings: &Settings) -> Result<()> {
     let applies = !settings.inexact && device.gpu().is_some();
     let Some(folder) = settings.kernel_dir.as_ref().filter(|_| applies) else { return Ok(()) };
-    let (builds, shapes) = ([Kit::load(settings)?], [[20, 640, 904], [5, 72, 200]]);
+    let (builds, shapes) = ([KernelConfig::load(settings)?], [[20, 640, 904], [5, 72, 200]]);
     for check in KernelCheck::for_shapes(Some(device), &shapes, iteration, &builds)? {
         let reports = check.run(120, false, false)?;
         if let Some(finding) = reports[0].iter().find_map(|report| report.finding.as_ref()) {

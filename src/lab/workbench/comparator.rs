@@ -12,8 +12,8 @@ use super::harness::KernelHarness;
 use super::outputs::{DiffSummary, OpOutput, Quantity, outputs_of};
 use super::readback::Readback;
 use super::test_plan::{MATRICES, TestPlan, VECTOR};
+use crate::inspect::{Normalise, Place, Plan, Work};
 use crate::lab::parity::reference;
-use crate::plan::{Place, Plan, Work};
 use crate::{Error, Result};
 
 /// The kernels that are being checked.
@@ -141,7 +141,12 @@ impl Comparator<'_> {
             other => other.name().into(),
         };
         let result = match output.quantity {
-            Quantity::State(role) => format!("the {role:?}").to_lowercase(),
+            Quantity::State(tensor, role) => self
+                .test
+                .roles(tensor)
+                .filter(|it| it.0 == role)
+                .map(|it| format!("the {}", it.1))
+                .collect(),
             Quantity::Direction => "the direction d".into(),
             Quantity::BlockSums => "the list of block sums".into(),
             Quantity::Factors => "the pair of factors".into(),
@@ -159,7 +164,7 @@ impl Comparator<'_> {
         u: &OpOutput,
         summary: DiffSummary,
     ) -> Result<Accuracy> {
-        let Work::Normalise { moves, .. } = &self.test.plan.ops[normalise].work else {
+        let Work::Normalise(Normalise { moves, .. }) = &self.test.plan.ops[normalise].work else {
             return Err(Error::Plan("an iteration does not follow its normalisation".into()));
         };
         let ([rows, columns], matrix) = (u.size, summary.largest.matrix);

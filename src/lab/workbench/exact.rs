@@ -5,8 +5,10 @@ use half::bf16;
 use super::harness::KernelHarness;
 use super::outputs::{ElementDiff, Quantity};
 use super::test_plan::{CLIP_FACTOR, TestPlan};
-use crate::kernel::BLOCK;
-use crate::plan::{Arena, Matrices, Place, Role, Slot, Span, Work};
+use crate::inspect::{
+    AdamWScalars, AdamWStep, Arena, BLOCK, Matrices, MomentumScalars, Normalise, Place, Role, Slot,
+    Span, Work,
+};
 use crate::{DType, Error, Result};
 
 /// The terms that sum to the element. `before` has the operation's inputs, and `after` the
@@ -34,13 +36,16 @@ pub(super) fn terms(
 
     Ok(match work {
         Work::Momentum(items) => {
-            let (item, rates) = (&items[matrix], test.rates[items[matrix].span.tensor]);
+            let item = &items[matrix];
+            let scalars: MomentumScalars = test.scalars(item.span.tensor).rule_as();
             if let (Quantity::BlockSums, Some(d)) = (quantity, item.direction) {
                 return squares(after, d);
             }
-            let (mu, taken) =
-                (f64::from(rates.mu), f64::from(rates.gain) * state(&item.span, Role::Gradient)?);
-            let kept = mu * state(&item.span, Role::Momentum)?;
+            let (mu, taken) = (
+                f64::from(scalars.mu),
+                f64::from(scalars.gain) * state(&item.span, Role::Gradient)?,
+            );
+            let kept = mu * state(&item.span, item.state)?;
             if quantity == Quantity::Direction {
                 vec![mu * kept, mu * taken, taken]
             } else {
@@ -53,7 +58,7 @@ pub(super) fn terms(
                 before.sums(norms.sums + 8 * matrix * norms.blocks, norms.blocks)?.iter().sum();
             vec![if column == 0 { 1.0 } else { 1.0 / sum.sqrt().max(norms.eps) }]
         }
-        Work::Normalise { moves, factors, .. } => {
+        Work::Normalise(Normalise { moves, factors, .. }) => {
             let scratch = Slot::Workspace(Arena::Scratch, DType::F32);
             let pair = before.values(Place::consecutive(scratch, factors / 4 + 2 * matrix), 2)?;
             vec![bf16::from_f64(at(moves[matrix].source)?).to_f64() * pair.iter().product::<f64>()]
@@ -82,37 +87,34 @@ pub(super) fn terms(
             terms
         }
         Work::Update(items) => {
-            let (item, rates) = (&items[matrix], test.rates[items[matrix].span.tensor]);
+            let (item, scalars) = (&items[matrix], test.scalars(items[matrix].span.tensor));
             vec![
-                f64::from(rates.decay) * state(&item.span, Role::Weight)?,
-                -rates.lr * item.scale * at(item.source)?,
+                f64::from(scalars.decay) * state(&item.span, Role::Weight)?,
+                -scalars.lr * item.scale * at(item.source)?,
             ]
         }
-        Work::AdamW(spans) => {
-            let (span, rates) = (&spans[matrix], test.rates[spans[matrix].tensor]);
-            let [gain, beta2, gain2, correction, eps, decay] =
-                [rates.gain, rates.beta2, rates.gain2, rates.correction, rates.eps, rates.decay]
-                    .map(f64::from);
+        Work::AdamW(items) => {
+            let AdamWStep { span, moments } = &items[matrix];
+            let scalars = test.scalars(span.tensor);
+            let AdamWScalars { gain1, beta2, gain2, correction, eps, .. } = scalars.rule_as();
+            let [gain1, beta2, gain2, correction, eps, decay] =
+                [gain1, beta2, gain2, correction, eps, scalars.decay].map(f64::from);
             let g = state(span, Role::Gradient)?;
-            let m = [(1.0 - gain) * state(span, Role::Momentum)?, gain * g];
-            let v = [beta2 * state(span, Role::Variance)?, gain2 * g * g];
-            let rate = rates.lr / ((v[0] + v[1]).sqrt() / correction + eps);
+            let m = [(1.0 - gain1) * state(span, moments[0])?, gain1 * g];
+            let v = [beta2 * state(span, moments[1])?, gain2 * g * g];
+            let rate = scalars.lr / ((v[0] + v[1]).sqrt() / correction + eps);
             match quantity {
-                Quantity::State(Role::Momentum) => m.into(),
-                Quantity::State(Role::Variance) => v.into(),
+                Quantity::State(_, role) if role == moments[0] => m.into(),
+                Quantity::State(_, role) if role == moments[1] => v.into(),
                 _ => vec![decay * state(span, Role::Weight)?, -rate * m[0], -rate * m[1]],
             }
         }
         Work::QkClip(items) => {
             vec![f64::from(CLIP_FACTOR) * state(&items[matrix].span, Role::Weight)?]
         }
-        Work::Reduce(reduce) => {
-            let term = |rank: usize| {
-                at(Place { start: reduce.source.start + rank * reduce.stride, ..reduce.source })
-            };
-            (0..reduce.terms)
-                .map(|rank| Ok(term(rank)? / f64::from(reduce.divisor)))
-                .collect::<Result<_>>()?
+        Work::Reduce(items) => {
+            let term = |rank| Ok(at(items[0].term(rank))? / f64::from(items[0].divisor));
+            (0..items[0].terms).map(term).collect::<Result<_>>()?
         }
         other => return Err(Error::Plan(format!("{} has no result", other.name()))),
     })

@@ -1,15 +1,17 @@
 //! One set of kernels, with a copy of everything that they work on.
 
+use std::collections::BTreeMap;
+
 use super::test_plan::{CLIP_FACTOR, TestPlan};
-use crate::backend::{Bindings, Engine, NO_BAD_TENSOR, Program, Run};
-use crate::kernel::Kit;
-use crate::plan::{Arena, Place, Plan, Role, Slot};
+use crate::inspect::{
+    Arena, Bindings, Engine, KernelConfig, NO_BAD_TENSOR, Place, Plan, Program, Role, Run, Slot,
+};
 use crate::{DType, Device, Error, Memory, Result, Tensor};
 
 pub(super) struct KernelHarness<'a> {
     test: &'a TestPlan,
     pub engine: Engine,
-    tensors: Vec<[Option<Tensor>; Role::COUNT]>,
+    tensors: Vec<BTreeMap<Role, Tensor>>,
     verdict: Memory,
 }
 
@@ -18,20 +20,18 @@ impl<'a> KernelHarness<'a> {
     pub fn new(
         device: &Device,
         test: &'a TestPlan,
-        kit: &Kit,
+        kernels: &KernelConfig,
         like: Option<&Self>,
     ) -> Result<Self> {
-        let mut tensors = vec![[const { None }; Role::COUNT]; test.rates.len()];
-        for (tensor, role) in ndarray::indices((tensors.len(), Role::COUNT)) {
-            tensors[tensor][role] = match like {
-                None => test.buffer(tensor, role).map(|array| array.upload(device)),
-                Some(like) => like.tensors[tensor][role]
-                    .as_ref()
-                    .map(|t| Tensor::zeros(device, t.dtype(), t.shape())),
-            }
-            .transpose()?;
-        }
-        let mut engine = Engine::new(device, kit.clone(), tensors.len(), 1)?;
+        let buffer = |tensor: usize, role| match like.map(|like| &like.tensors[tensor][&role]) {
+            None => test.buffer(tensor, role).upload(device),
+            Some(like) => Tensor::zeros(device, like.dtype(), like.shape()),
+        };
+        let buffers = |tensor| {
+            test.roles(tensor).map(|(role, _)| Ok((role, buffer(tensor, role)?))).collect()
+        };
+        let tensors = (0..test.tensors.len()).map(buffers).collect::<Result<Vec<_>>>()?;
+        let mut engine = Engine::new(device, kernels.clone(), tensors.len(), 1)?;
         engine.prepare(test.plan.clone())?;
         device.fill(engine.arena(Arena::Scratch), 0xff)?;
         let harness = Self { test, engine, tensors, verdict: device.allocate(4)? };
@@ -39,7 +39,7 @@ impl<'a> KernelHarness<'a> {
     }
 
     fn memories(&self) -> impl Iterator<Item = &Memory> {
-        let tensors = self.tensors.iter().flatten().flatten().map(Tensor::memory);
+        let tensors = self.tensors.iter().flat_map(BTreeMap::values).map(Tensor::memory);
         tensors.chain([self.engine.arena(Arena::Scratch)])
     }
 
@@ -53,11 +53,12 @@ impl<'a> KernelHarness<'a> {
         program: &Program,
         work: impl FnOnce(Run, &Memory) -> Result<()>,
     ) -> Result<()> {
-        let tensors =
-            self.tensors.iter().map(|buffers| buffers.each_ref().map(Option::as_ref)).collect();
-        let (rates, clip_factors) = (self.test.rates.clone(), vec![CLIP_FACTOR]);
-        let bindings = Bindings { tensors, rates, clip_factors, pinned: None };
-        work(self.engine.bind(program, &bindings)?, &self.verdict)
+        let mut bindings = Bindings::default();
+        bindings.clip_factors.push(CLIP_FACTOR);
+        for (tensor, buffers) in self.tensors.iter().enumerate() {
+            bindings.push(buffers.iter().map(|(&role, it)| (role, it)), self.test.scalars(tensor));
+        }
+        work(self.engine.bind(program, bindings)?, &self.verdict)
     }
 
     pub fn run(&mut self, plan: Plan) -> Result<()> {
@@ -92,8 +93,9 @@ impl<'a> KernelHarness<'a> {
         };
         match slot {
             Slot::Workspace(arena, dtype) => whole(self.engine.arena(arena), dtype),
-            Slot::Tensor(tensor, role) => self.tensors[tensor][role as usize]
-                .clone()
+            Slot::Tensor(tensor, role) => self.tensors[tensor]
+                .get(&role)
+                .cloned()
                 .ok_or_else(|| Error::Plan(format!("there is no {slot:?}"))),
         }
     }

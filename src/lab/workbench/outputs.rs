@@ -5,13 +5,13 @@ use rayon::prelude::*;
 use super::harness::KernelHarness;
 use super::readback::Readback;
 use super::test_plan::TestPlan;
-use crate::kernel::BLOCK;
-use crate::plan::{Arena, Place, Role, Slot, Span, Work};
+use crate::inspect::{Arena, BLOCK, Normalise, Place, Role, Slot, Span, Work};
 use crate::{DType, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Quantity {
-    State(Role),
+    /// One of a tensor's buffers.
+    State(usize, Role),
     Direction,
     /// The only f64 output. Its places count 8-byte elements.
     BlockSums,
@@ -76,11 +76,15 @@ pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
         output(Quantity::BlockSums, [1, (matrix[0] * matrix[1]).div_ceil(BLOCK)], places)
     };
     let state = |role, size, spans: Vec<&Span>| {
-        output(Quantity::State(role), size, spans.iter().map(|span| span.place(role)).collect())
+        output(
+            Quantity::State(spans[0].tensor, role),
+            size,
+            spans.iter().map(|span| span.place(role)).collect(),
+        )
     };
     match work {
         Work::Momentum(items) => vec![
-            state(Role::Momentum, matrix, items.iter().map(|item| &item.span).collect()),
+            state(items[0].state, matrix, items.iter().map(|item| &item.span).collect()),
             output(
                 Quantity::Direction,
                 matrix,
@@ -93,7 +97,7 @@ pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
             let places = (0..norms.matrices).map(|index| scalars(norms.factors + 8 * index, 4));
             vec![output(Quantity::Factors, [1, 2], places.collect())]
         }
-        Work::Normalise { moves, .. } | Work::Copy(moves) => {
+        Work::Normalise(Normalise { moves, .. }) | Work::Copy(moves) => {
             vec![output(Quantity::Result, matrix, moves.iter().map(|item| item.target).collect())]
         }
         Work::Product(product) => {
@@ -114,16 +118,17 @@ pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
         Work::Update(items) => {
             vec![state(Role::Weight, matrix, items.iter().map(|item| &item.span).collect())]
         }
-        Work::AdamW(spans) => [Role::Momentum, Role::Variance, Role::Weight]
-            .map(|role| state(role, vector, spans.iter().collect()))
+        Work::AdamW(items) => [items[0].moments[0], items[0].moments[1], Role::Weight]
+            .map(|role| state(role, vector, items.iter().map(|item| &item.span).collect()))
             .into(),
         Work::QkClip(items) => {
             vec![state(Role::Weight, vector, items.iter().map(|item| &item.span).collect())]
         }
-        Work::Reduce(reduce) => {
-            vec![output(Quantity::Result, [1, reduce.count], vec![reduce.target])]
+        Work::Reduce(items) => {
+            vec![output(Quantity::Result, [1, items[0].count], vec![items[0].target])]
         }
-        Work::Exchange(_) | Work::Fetch(_) | Work::WriteBack(_) => Vec::new(),
+        // The test plan has no others.
+        _ => Vec::new(),
     }
 }
 

@@ -7,10 +7,10 @@ use orthostep_oracle::{singular_values, truth};
 use serde::Serialize;
 
 use super::orthogonalize::require_finite_as_bf16;
+use crate::inspect::{named, require};
 use crate::lab::model::files::TensorFile;
 use crate::lab::model::{Array, Workloads, forecast};
 use crate::lab::parity::reference;
-use crate::options::{named, require};
 use crate::{DType, Device, Error, Iteration, Method, Orthogonalizer, Result, Settings, Tensor};
 
 /// The singular values take n³ operations, on one core.

@@ -2,14 +2,11 @@
 
 use std::ops::Range;
 
-use crate::backend::Rates;
-use crate::kernel::BatchShape;
-use crate::lab::model::{Array, h100};
-use crate::model::HeadRows;
-use crate::optimizer::rates;
-use crate::plan::{
-    Move, Op, Place, Plan, Reduce, Request, Role, Schedule, Slot, SumSquares, TensorSpec, Work,
+use crate::inspect::{
+    BatchShape, HeadRows, Move, Op, Place, Plan, Reduce, Request, Role, Schedule, Slot,
+    StepScalars, SumSquares, TensorSpec, Work,
 };
+use crate::lab::model::{Array, h100};
 use crate::{DType, Iteration, Options, Result, Route, Settings, Sharding};
 
 /// The indices of the two tensors.
@@ -25,7 +22,7 @@ pub(super) struct TestPlan {
     pub vector_len: usize,
     pub plan: Plan,
     pub options: Options,
-    pub rates: Vec<Rates>,
+    pub tensors: [TensorSpec; 2],
 }
 
 impl TestPlan {
@@ -38,7 +35,7 @@ impl TestPlan {
             Sharding::replicated(1)
                 .map(|whole| TensorSpec::new(name, shape, DType::F32, route, whole, &options))
         };
-        let tensors = &[
+        let tensors = [
             spec("matrices", &[batch, rows, columns], Route::Stack)?,
             spec("vector", &[vector_len], Route::AdamW)?,
         ];
@@ -46,9 +43,14 @@ impl TestPlan {
             &[HeadRows::first(VECTOR, 0..vector_len)],
             &Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() },
         );
-        let mut plan =
-            Schedule::new(Request { tensors, present: &[true; 2], clip, settings, world_size: 1 })?
-                .plan(0);
+        let mut plan = Schedule::new(Request {
+            tensors: &tensors,
+            present: &[true; 2],
+            clip,
+            settings,
+            world_size: 1,
+        })?
+        .plan(0);
 
         let of = |tensor, role, start| Place::consecutive(Slot::Tensor(tensor, role), start);
         let count = rows * columns;
@@ -66,46 +68,58 @@ impl TestPlan {
                     });
                     more.extend([Work::Copy(moves.collect()), Work::SumSquares(sums.collect())]);
                 }
-                Work::AdamW(_) => {
+                Work::AdamW(items) => {
                     let (source, target, count) = (
                         of(VECTOR, Role::Gradient, 0),
-                        of(VECTOR, Role::Momentum, 0),
+                        of(VECTOR, items[0].moments[0], 0),
                         vector_len / TERMS,
                     );
-                    more.push(Work::Reduce(Reduce {
+                    more.push(Work::Reduce(vec![Reduce {
                         source,
                         stride: count,
                         terms: TERMS,
                         divisor: 3.0,
                         target,
                         count,
-                    }));
+                    }]));
                 }
                 _ => {}
             }
         }
         plan.ops.extend(more.into_iter().map(|work| Op { work, waits: Vec::new() }));
-        let rates = vec![rates::muon(&options), rates::adamw(&options, 3)];
-        Ok(Self { shape, vector_len, plan, options, rates })
+        Ok(Self { shape, vector_len, plan, options, tensors })
     }
 
-    /// Each tensor's buffers at the start, in the order of [`Role`]. They are made on demand.
-    pub fn buffer(&self, tensor: usize, role: usize) -> Option<Array> {
-        let BatchShape { batch, rows, columns } = self.shape;
-        let len = if tensor == MATRICES { batch * rows * columns } else { self.vector_len };
-        let noise = |deviation| {
-            Array::noise(DType::F32, &[len], (tensor * Role::COUNT + role) as u64, deviation)
-        };
-        match role {
-            0 => Some(noise(0.02)),
-            1 | 3 => Some(noise(1.0)),
-            4 if tensor == VECTOR => {
-                let mut variance = noise(1.0);
-                variance.bytes.iter_mut().skip(3).step_by(4).for_each(|byte| *byte &= 0x7f);
-                Some(variance)
-            }
-            _ => None,
+    /// Those of a third step.
+    pub fn scalars(&self, tensor: usize) -> StepScalars {
+        (self.tensors[tensor].rule.scalars)(&self.options, 3)
+    }
+
+    /// A tensor's buffers, each with its name.
+    pub fn roles(&self, tensor: usize) -> impl Iterator<Item = (Role, &'static str)> {
+        let state = self.tensors[tensor].state.iter().map(|(buffer, _)| (buffer.role, buffer.name));
+        [(Role::Weight, "weight"), (Role::Gradient, "gradient")].into_iter().chain(state)
+    }
+
+    /// What a buffer holds at the start. It is made on demand.
+    pub fn buffer(&self, tensor: usize, role: Role) -> Array {
+        let (len, seed) = (
+            self.tensors[tensor].shape.iter().product(),
+            Slot::Tensor(tensor, role).index() - Slot::WORKSPACE_COUNT,
+        );
+        let mut noise = Array::noise(
+            DType::F32,
+            &[len],
+            seed as u64,
+            if role == Role::Weight { 0.02 } else { 1.0 },
+        );
+        // AdamW takes the square root of its second moment.
+        let is_rooted =
+            |op: &Op| matches!(&op.work, Work::AdamW(items) if items[0].moments[1] == role);
+        if tensor == VECTOR && self.plan.ops.iter().any(is_rooted) {
+            noise.bytes.iter_mut().skip(3).step_by(4).for_each(|byte| *byte &= 0x7f);
         }
+        noise
     }
 
     /// Each elementwise operation alone, and the products together.

@@ -4,13 +4,12 @@ use rstest::rstest;
 
 use super::check::KernelCheck;
 use super::finding::Finding;
-use crate::kernel::{BatchShape, Kit};
-use crate::plan::Work;
+use crate::inspect::{BatchShape, KernelConfig, Work};
 use crate::{Device, Iteration, ProductKernel};
 
 /// Every finding, when `plant` has changed each operation that it wants to.
 fn findings(size: [usize; 2], inexact: bool, plant: fn(&mut Work)) -> Vec<Finding> {
-    let (device, builds) = (Device::cpu(), [Kit::shipped(ProductKernel::Simple)]);
+    let (device, builds) = (Device::cpu(), [KernelConfig::shipped(ProductKernel::Simple)]);
     let shape = BatchShape { batch: 3, rows: size[0], columns: size[1] };
     let check = KernelCheck::new(Some(&device), shape, &Iteration::default(), &builds).unwrap();
     let (mut comparator, mut candidates) = check.set_up(&device, inexact).unwrap();
@@ -28,13 +27,13 @@ fn findings(size: [usize; 2], inexact: bool, plant: fn(&mut Work)) -> Vec<Findin
 #[case("momentum", 2, |work: &mut Work| if let Work::Momentum(items) = work { items[2].direction = None })]
 #[case("momentum", 2, |work: &mut Work| if let Work::Momentum(items) = work { items[2].sums = None })]
 #[case("norms", 0, |work: &mut Work| if let Work::Norms(norms) = work { norms.eps = 1e9 })]
-#[case("normalise", 1, |work: &mut Work| if let Work::Normalise { moves, .. } = work { moves[1].source.start += 1 })]
+#[case("normalise", 1, |work: &mut Work| if let Work::Normalise(it) = work { it.moves[1].source.start += 1 })]
 #[case("update", 2, |work: &mut Work| if let Work::Update(items) = work { items[2].scale *= 1.01 })]
-#[case("adamw", 0, |work: &mut Work| if let Work::AdamW(spans) = work { spans[0].elements.start += 1 })]
+#[case("adamw", 0, |work: &mut Work| if let Work::AdamW(items) = work { items[0].span.elements.start += 1 })]
 #[case("qk_clip", 0, |work: &mut Work| if let Work::QkClip(items) = work { items[0].span.elements.end -= 1 })]
 #[case("copy", 1, |work: &mut Work| if let Work::Copy(moves) = work { moves[1].count -= 1 })]
 #[case("sum_squares", 1, |work: &mut Work| if let Work::SumSquares(items) = work { items[1].count -= 9 })]
-#[case("reduce", 0, |work: &mut Work| if let Work::Reduce(reduce) = work { reduce.terms -= 1 })]
+#[case("reduce", 0, |work: &mut Work| if let Work::Reduce(items) = work { items[0].terms -= 1 })]
 #[case("iteration 1, R = X·Xᵀ", 0, |work: &mut Work| if let Work::Product(product) = work { product.alpha *= 1.1 })]
 #[case("iteration 4, T = R·Z + a·R", 0, |work: &mut Work| match work {
     Work::Product(product) if product.label == (3, "T = R·Z + a·R") => product.c = None,

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::readback::Readback;
-use crate::backend::cuda::lowering::Lowering;
-use crate::backend::cuda::{cache, card_of};
-use crate::kernel::{BatchShape, Choice, Kit, ResidentShape, TileShape, Tuned};
+use crate::inspect::{
+    BatchShape, Choice, KernelConfig, Lowering, ResidentShape, TileShape, Tuned, cache,
+    device_info, plan_orthogonalize,
+};
 use crate::lab::bench::{TIMING_SECONDS, time_for};
 use crate::lab::model::forecast::Setup;
 use crate::lab::model::{Array, Workloads};
-use crate::plan::plan_orthogonalize;
 use crate::{
     DType, Device, Error, Iteration, Orthogonalizer, ProductKernel, Result, Settings, Tensor,
 };
@@ -25,7 +25,7 @@ type Listener<'a> = &'a mut dyn FnMut(Choice, Option<f64>);
 
 pub struct Tuner<'a> {
     device: &'a Device,
-    kit: &'a Kit,
+    kernels: &'a KernelConfig,
     iteration: &'a Iteration,
     shape: BatchShape,
     /// These have no limit on the workspace, so the batch is not split.
@@ -37,11 +37,11 @@ pub struct Tuner<'a> {
 }
 
 impl<'a> Tuner<'a> {
-    /// The bits to match are those of the simple kernel. If `inexact`, they are those of the kit's
+    /// The bits to match are those of the simple kernel. If `inexact`, they are those of the given kernels'
     /// own default choice.
     pub fn new(
         device: &'a Device,
-        kit: &'a Kit,
+        kernels: &'a KernelConfig,
         iteration: &'a Iteration,
         shape: BatchShape,
         inexact: bool,
@@ -51,11 +51,12 @@ impl<'a> Tuner<'a> {
         let zeros = || Tensor::zeros(device, iteration.operand, &size);
         let (expected, output) = (zeros()?, zeros()?);
         let settings = Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() };
-        let reference = if inexact { kit.clone() } else { Kit::shipped(ProductKernel::Simple) };
-        Orthogonalizer::with_kit(device, iteration.clone(), reference, settings.clone())?
+        let reference =
+            if inexact { kernels.clone() } else { KernelConfig::shipped(ProductKernel::Simple) };
+        Orthogonalizer::with_kernels(device, iteration.clone(), reference, settings.clone())?
             .run(&input, &expected)?;
         let readback = Readback::new(device);
-        Ok(Self { device, kit, iteration, shape, settings, input, expected, output, readback })
+        Ok(Self { device, kernels, iteration, shape, settings, input, expected, output, readback })
     }
 
     /// The table's entry. Its choice is empty if nothing beats the default heuristic.
@@ -124,10 +125,10 @@ impl<'a> Tuner<'a> {
         }
     }
 
-    fn kit_with(&self, choice: Choice) -> Kit {
-        let mut kit = self.kit.clone();
-        kit.launching.choice = choice.or(kit.launching.choice);
-        kit
+    fn kernels_with(&self, choice: Choice) -> KernelConfig {
+        let mut kernels = self.kernels.clone();
+        kernels.launch_file.choice = choice.or(kernels.launch_file.choice);
+        kernels
     }
 
     /// Keeps the candidates that fit the card, and compiles their kernels in parallel.
@@ -138,20 +139,20 @@ impl<'a> Tuner<'a> {
             plan_orthogonalize([batch, rows, columns], self.iteration, &self.settings, [false; 2]);
         let mut variants = std::collections::HashSet::new();
         candidates.retain(|&choice| {
-            let lowered = Lowering::new(card_of(gpu), &self.kit_with(choice)).lower(&plan);
+            let lowered = Lowering::new(device_info(gpu), &self.kernels_with(choice)).lower(&plan);
             lowered
-                .map(|lowered| variants.extend(lowered.all().map(|launch| launch.variant)))
+                .map(|lowered| variants.extend(lowered.all().map(|launch| launch.variant.clone())))
                 .is_ok()
         });
-        cache::load(gpu, &self.kit.sources, variants).map(|_| candidates)
+        cache::load(gpu, &self.kernels.sources, variants).map(|_| candidates)
     }
 
     /// `None` if its bits differ after its last run.
     fn measure(&mut self, choice: Choice, seconds: f64) -> Result<Option<f64>> {
-        let (iteration, kit) = (self.iteration.clone(), self.kit_with(choice));
+        let (iteration, kernels) = (self.iteration.clone(), self.kernels_with(choice));
         let Self { device, settings, input, expected, output, readback, .. } = self;
         let mut orthogonalizer =
-            Orthogonalizer::with_kit(device, iteration, kit, settings.clone())?;
+            Orthogonalizer::with_kernels(device, iteration, kernels, settings.clone())?;
         device.fill(output.memory(), 0xff)?;
         let timing = time_for(device, seconds, || orthogonalizer.run(input, output))?;
         let results = [expected.memory(), output.memory()];

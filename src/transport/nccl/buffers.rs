@@ -3,52 +3,14 @@
 use std::ffi::c_int;
 use std::ops::Range;
 
-use super::sys::{Api, Communicator, Handle, Status};
+use super::sys::{Allocation, Api, Communicator, Handle};
 use crate::device::driver::Gpu;
-use crate::device::{Library, c_functions};
 use crate::transport::segments::{Pool, Receipt, Registration, Segment};
 use crate::{Device, Memory, Result};
 
 /// Says that every rank's window has the same size.
 const SYMMETRIC: c_int = 1;
 const WINDOW_ALIGNMENT_BYTES: usize = 4096;
-
-c_functions! {
-    struct Allocation {
-        ncclMemAlloc(*mut Handle, usize) -> Status;
-        ncclMemFree(Handle) -> Status;
-    }
-}
-
-c_functions! {
-    struct Plain {
-        ncclCommRegister(Handle, Handle, usize, *mut Handle) -> Status;
-        ncclCommDeregister(Handle, Handle) -> Status;
-    }
-}
-
-c_functions! {
-    struct Windows {
-        ncclCommWindowRegister(Handle, Handle, usize, *mut Handle, c_int) -> Status;
-        ncclCommWindowDeregister(Handle, Handle) -> Status;
-    }
-}
-
-pub(super) struct Buffers {
-    allocation: Option<Allocation>,
-    plain: Option<Plain>,
-    windows: Option<Windows>,
-}
-
-impl Buffers {
-    pub fn find(library: &Library) -> Self {
-        Self {
-            allocation: Allocation::bind(library).ok(),
-            plain: Plain::bind(library).ok(),
-            windows: Windows::bind(library).ok(),
-        }
-    }
-}
 
 /// From `ncclMemAlloc`.
 struct Buffer {
@@ -71,7 +33,7 @@ impl Drop for Buffer {
 /// A new segment of the pool. A library too old to register anything gets ordinary memory.
 pub(super) fn allocate(pool: &Pool, device: &Device, bytes: usize) -> Result<Memory> {
     let api = Api::get()?;
-    let (Some(functions), Some(gpu)) = (&api.buffers.allocation, device.gpu()) else {
+    let (Some(functions), Some(gpu)) = (&api.allocation, device.gpu()) else {
         return device.allocate(bytes);
     };
     if gpu.memory_bytes()?.0 < bytes {
@@ -99,7 +61,7 @@ impl Communicator {
         addresses: &Range<u64>,
         wait: impl FnOnce() -> Result<()>,
     ) -> Result<Option<Receipt>> {
-        let Some(windows) = &self.api.buffers.windows else { return Ok(None) };
+        let Some(windows) = &self.api.windows else { return Ok(None) };
         let (start, len) = (addresses.start as Handle, (addresses.end - addresses.start) as usize);
         // NCCL's own thread writes it. After a failure that may yet happen, so it is then never freed.
         let window: *mut Handle = Box::into_raw(Box::new(std::ptr::null_mut()));
@@ -117,7 +79,7 @@ impl Communicator {
     pub fn register_plain(&self, addresses: &Range<u64>) -> Result<Receipt> {
         let (start, len) = (addresses.start as Handle, (addresses.end - addresses.start) as usize);
         let mut handle = std::ptr::null_mut();
-        if let Some(plain) = &self.api.buffers.plain {
+        if let Some(plain) = &self.api.plain {
             // SAFETY: the communicator is alive, and the pointer is to a live handle.
             let register = |handle| unsafe {
                 (plain.ncclCommRegister)(self.handle as Handle, start, len, handle)
@@ -131,7 +93,7 @@ impl Communicator {
     }
 
     pub fn deregister(&self, (registration, handle): Receipt) -> Result<()> {
-        let Buffers { plain, windows, .. } = &self.api.buffers;
+        let Api { plain, windows, .. } = self.api;
         let function = match registration {
             Registration::Window => {
                 windows.as_ref().map(|windows| windows.ncclCommWindowDeregister)

@@ -14,8 +14,9 @@ use sys::{Api, Communicator, UniqueId};
 use super::segments::{Cursor, Pool, Receipt, Registrar};
 use super::{Exchange, Registration, Transport};
 use crate::device::driver::Event;
-use crate::kernel::EXCHANGE_MULTIPROCESSORS;
-use crate::{Device, Error, Memory, Result, lock};
+use crate::product::EXCHANGE_MULTIPROCESSORS;
+use crate::util::lock;
+use crate::{Device, Error, Memory, Result};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
 
@@ -61,7 +62,7 @@ impl Nccl {
         let gpu = device
             .gpu()
             .ok_or_else(|| Error::option("transport", "NCCL needs the cuda backend"))?;
-        crate::options::require("rank", rank, rank < world_size, &format!("below {world_size}"))?;
+        crate::error::require("rank", rank, rank < world_size, &format!("below {world_size}"))?;
         let api = Api::get()?;
         let mut id = if rank == 0 { api.unique_id(gpu)? } else { UniqueId([0; 128]) };
         broadcast(&mut id.0)?;
@@ -93,7 +94,6 @@ impl Nccl {
     }
 
     /// [`Transport::register`], done as the benchmark's baseline does it.
-    #[cfg(feature = "cli")]
     pub(crate) fn register_by_snapshot(&self) -> Result<()> {
         self.cursor.iter().try_for_each(Cursor::catch_up_by_snapshot)
     }
@@ -197,7 +197,7 @@ impl Transport for Nccl {
             if connection.pending.is_empty() {
                 connection.last_progress = Instant::now();
             }
-            connection.pending.push_back(stream.mark()?);
+            connection.pending.push_back(stream.record_event()?);
             Ok(())
         })
     }

@@ -5,9 +5,8 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use super::buffers::Buffers;
 use crate::device::driver::{Gpu, Stream};
-use crate::device::{Library, Wanted, c_functions};
+use crate::device::{Library, LibrarySpec, c_functions};
 use crate::transport::Exchange;
 use crate::{Error, Result};
 
@@ -57,9 +56,33 @@ c_functions! {
     }
 }
 
+c_functions! {
+    pub(super) struct Allocation {
+        ncclMemAlloc(*mut Handle, usize) -> Status;
+        ncclMemFree(Handle) -> Status;
+    }
+}
+
+c_functions! {
+    pub(super) struct Plain {
+        ncclCommRegister(Handle, Handle, usize, *mut Handle) -> Status;
+        ncclCommDeregister(Handle, Handle) -> Status;
+    }
+}
+
+c_functions! {
+    pub(super) struct Windows {
+        ncclCommWindowRegister(Handle, Handle, usize, *mut Handle, c_int) -> Status;
+        ncclCommWindowDeregister(Handle, Handle) -> Status;
+    }
+}
+
 pub(super) struct Api {
     functions: Functions,
-    pub(super) buffers: Buffers,
+    /// Older libraries lack these.
+    pub allocation: Option<Allocation>,
+    pub plain: Option<Plain>,
+    pub windows: Option<Windows>,
     pub path: PathBuf,
     pub version: String,
 }
@@ -73,7 +96,7 @@ impl Api {
     fn open() -> Result<Self> {
         let remedy = "run `pip install nvidia-nccl-cu13` (PyTorch brings it)";
         let files = &["libnccl.so.2", "libnccl.so"];
-        let library = Library::find(&Wanted {
+        let library = Library::find(&LibrarySpec {
             component: "NCCL",
             variable: "ORTHOSTEP_NCCL",
             files,
@@ -88,7 +111,14 @@ impl Api {
         if code < OLDEST_VERSION {
             return Err(Error::missing("NCCL 2.18 or later", format!("found {version}; {remedy}")));
         }
-        Ok(Self { functions, buffers: Buffers::find(&library), path: library.path, version })
+        Ok(Self {
+            functions,
+            allocation: Allocation::bind(&library).ok(),
+            plain: Plain::bind(&library).ok(),
+            windows: Windows::bind(&library).ok(),
+            path: library.path,
+            version,
+        })
     }
 
     pub(super) fn checked(&self, call: &str, status: Status) -> Result<()> {

@@ -1,0 +1,18 @@
+// Takes into a master copy each weight that is no longer that copy rounded. `Weights` does the work.
+#include "elementwise.cuh"
+
+struct MastersItem {
+  Extent extent;
+  SpanRef span;
+};
+ASSERT_LAYOUT(MastersItem);
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2) masters(const Items<MastersItem> list) {
+  const MastersItem item = list.items[list.item_index()];
+  const Weights weights(list.bindings, item.extent, item.span);
+  follow_previous_kernel();
+
+  Values w;
+  weights.load(w);
+  weights.store(w);
+}

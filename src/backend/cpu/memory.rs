@@ -1,0 +1,68 @@
+//! A run's memory, as the operations' CPU bodies see it.
+
+use crate::backend::bindings::{Bindings, Workspace};
+use crate::op::{Arena, Host, Place, Slot, StepScalars};
+use crate::{Error, Memory, Result, Tensor};
+
+pub(super) struct HostMemory<'a> {
+    pub bindings: &'a Bindings<'a>,
+    pub workspace: &'a Workspace,
+    /// Only while the guard runs.
+    pub verdict: Option<&'a Memory>,
+}
+
+impl HostMemory<'_> {
+    fn tensor(&self, slot: Slot) -> Result<Tensor> {
+        match slot {
+            Slot::Tensor(tensor, role) => self.bindings.get(tensor, role).cloned(),
+            Slot::Workspace(arena, dtype) => {
+                let memory = &self.workspace[arena as usize];
+                Tensor::view(memory, dtype, 0, &[memory.len() / dtype.bytes()], None)
+            }
+        }
+    }
+}
+
+impl Host for HostMemory<'_> {
+    fn scalars(&self, tensor: usize) -> StepScalars {
+        self.bindings.scalars[tensor]
+    }
+
+    fn clip_factor(&self, index: usize) -> f32 {
+        self.bindings.clip_factors[index]
+    }
+
+    fn is_bound(&self, place: Place) -> bool {
+        self.tensor(place.slot).is_ok()
+    }
+
+    fn load(&self, place: Place, count: usize) -> Result<Vec<f32>> {
+        let (tensor, mut values) = (self.tensor(place.slot)?, Vec::with_capacity(count));
+        place.runs(count).try_for_each(|run| tensor.load(run, &mut values)).map(|()| values)
+    }
+
+    fn store(&self, place: Place, values: &[f32]) -> Result<()> {
+        let (tensor, mut done) = (self.tensor(place.slot)?, 0);
+        place.runs(values.len()).try_for_each(|run| {
+            done += run.len();
+            tensor.store(run.start, &values[done - run.len()..done])
+        })
+    }
+
+    fn read_scratch(&self, start: usize, len: usize) -> Result<Vec<u8>> {
+        self.workspace[Arena::Scratch as usize].with_host(start..start + len, <[u8]>::to_vec)
+    }
+
+    fn write_scratch(&self, start: usize, bytes: &[u8]) -> Result<()> {
+        let scratch = &self.workspace[Arena::Scratch as usize];
+        scratch.device().write(scratch, start, bytes)
+    }
+
+    fn refuse(&self, tensor: usize) -> Result<()> {
+        let verdict = self.verdict.ok_or_else(|| Error::Plan("the guard has no verdict".into()))?;
+        verdict.with_host_mut(0..4, |word| {
+            let earlier = u32::from_le_bytes(bytemuck::pod_read_unaligned(word));
+            word.copy_from_slice(&earlier.min(tensor as u32).to_le_bytes());
+        })
+    }
+}

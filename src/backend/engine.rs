@@ -1,0 +1,193 @@
+//! One rank's backend: its workspace, and the programs that run in it.
+
+use super::bindings::{Bindings, Workspace};
+use super::config::KernelConfig;
+use super::{cpu, cuda};
+use crate::op::{Arena, Fetch, Work, WriteBack};
+use crate::plan::{Plan, Queue};
+use crate::transport::{Exchange, ProcessGroup, Transport};
+use crate::{Device, Error, Ledger, Memory, Result};
+
+/// What the guard leaves in its word if every gradient is good.
+pub(crate) const NO_BAD_TENSOR: u32 = ProcessGroup::NO_VERDICT;
+
+/// A plan that is ready to run on one engine.
+pub(crate) struct Program {
+    pub plan: Plan,
+    launches: Option<cuda::Launches>,
+}
+
+impl Program {
+    /// The product kernels that it runs, by name.
+    pub fn product_kernels(&self) -> Vec<String> {
+        self.launches
+            .as_ref()
+            .map_or_else(|| vec![cpu::product_kernel()], cuda::Launches::product_kernels)
+    }
+}
+
+/// One rank's backend, with the workspace that all its programs share.
+pub(crate) struct Engine {
+    device: Device,
+    kernels: KernelConfig,
+    workspace: Workspace,
+    /// What was asked for. An allocator may give more on one rank than on another.
+    asked_bytes: [usize; Arena::COUNT],
+    cuda: Option<cuda::Runner>,
+}
+
+impl Engine {
+    /// Has room to bind this many tensors and clip factors.
+    pub fn new(
+        device: &Device,
+        kernels: KernelConfig,
+        tensors: usize,
+        clip_factors: usize,
+    ) -> Result<Self> {
+        if let (Some(folder), None) = (&kernels.sources.folder, device.stream()) {
+            return Err(Error::file(folder, "its kernels need the cuda backend"));
+        }
+        let cuda =
+            device.stream().map(|stream| cuda::Runner::new(device, stream, tensors, clip_factors));
+        Ok(Self {
+            device: device.clone(),
+            kernels,
+            workspace: std::array::from_fn(|_| Memory::empty(device)),
+            asked_bytes: [0; Arena::COUNT],
+            cuda: cuda.transpose()?,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub fn kernels(&self) -> &KernelConfig {
+        &self.kernels
+    }
+
+    pub fn arena(&self, arena: Arena) -> &Memory {
+        &self.workspace[arena as usize]
+    }
+
+    /// Its own memory, and the tables of these programs.
+    pub fn ledger<'a>(&self, programs: impl Iterator<Item = &'a Program>) -> Ledger {
+        let tables = programs.filter_map(|program| program.launches.as_ref());
+        let tables = tables.map(cuda::Launches::table_bytes).sum::<usize>();
+        let bindings = self.cuda.as_ref().map_or(0, cuda::Runner::table_bytes);
+        Ledger::of_workspace(self.workspace.each_ref().map(Memory::len), tables + bindings)
+    }
+
+    /// Compiles and allocates, so that running does neither. The exchange arena is left to
+    /// [`Self::prepare_exchanges`].
+    pub fn prepare(&mut self, plan: Plan) -> Result<Program> {
+        let launches =
+            self.cuda.as_mut().map(|runner| runner.prepare(&plan, &self.kernels)).transpose()?;
+        for arena in [Arena::Scratch, Arena::Staging] {
+            if self.lacks(&plan, arena) {
+                self.replace(arena, plan.bytes(arena), self.device.allocate(plan.bytes(arena))?);
+            }
+        }
+        Ok(Program { plan, launches })
+    }
+
+    fn lacks(&self, plan: &Plan, arena: Arena) -> bool {
+        plan.bytes(arena) > self.asked_bytes[arena as usize]
+    }
+
+    /// All ranks must call this together, and only once they know that their plans match.
+    pub fn prepare_exchanges(&mut self, plan: &Plan, world: &ProcessGroup) -> Result<()> {
+        if self.lacks(plan, Arena::Exchange) {
+            let bytes = plan.bytes(Arena::Exchange);
+            self.replace(Arena::Exchange, bytes, world.exchange_memory(bytes)?);
+        }
+        Ok(())
+    }
+
+    /// Gives back what [`Self::prepare`] took. No earlier program may run after this.
+    pub fn release(&mut self) {
+        for arena in [Arena::Scratch, Arena::Staging] {
+            self.replace(arena, 0, Memory::empty(&self.device));
+        }
+    }
+
+    fn replace(&mut self, arena: Arena, asked_bytes: usize, memory: Memory) {
+        (self.workspace[arena as usize], self.asked_bytes[arena as usize]) = (memory, asked_bytes);
+    }
+
+    /// Gives the slots their addresses, for the calls that follow.
+    pub fn bind<'a>(&'a mut self, program: &'a Program, bindings: Bindings<'a>) -> Result<Run<'a>> {
+        if let Some(runner) = &mut self.cuda {
+            runner.bind(&bindings, &self.workspace)?;
+        }
+        Ok(Run { engine: self, program, bindings })
+    }
+}
+
+/// A program with its slots bound.
+pub(crate) struct Run<'a> {
+    engine: &'a mut Engine,
+    program: &'a Program,
+    bindings: Bindings<'a>,
+}
+
+impl Run<'_> {
+    pub fn device(&self) -> &Device {
+        &self.engine.device
+    }
+
+    fn on_gpu(&self) -> Option<(&cuda::Runner, &cuda::Launches)> {
+        self.engine.cuda.as_ref().zip(self.program.launches.as_ref())
+    }
+
+    /// As [`Engine::prepare_exchanges`], for a program that may need more than those before it.
+    pub fn prepare_exchanges(self, world: &ProcessGroup) -> Result<Self> {
+        if !self.engine.lacks(&self.program.plan, Arena::Exchange) {
+            return Ok(self);
+        }
+        self.engine.prepare_exchanges(&self.program.plan, world)?;
+        self.engine.bind(self.program, self.bindings)
+    }
+
+    /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient.
+    pub fn guard(&self, verdict: &Memory) -> Result<()> {
+        let (Engine { device, workspace, .. }, bindings) = (&*self.engine, &self.bindings);
+        let guard = || match self.on_gpu() {
+            Some((runner, launches)) => runner.guard(launches, bindings, workspace, verdict),
+            None => cpu::guard(&self.program.plan, bindings, workspace, verdict),
+        };
+        let traced = || device.traced(device, Queue::Compute, || ("guard", None), guard);
+        device.borrow(bindings.memories().chain([verdict]), traced)
+    }
+
+    /// Issues the operations. When the device's stream has done them, so have all others.
+    pub fn execute(&self, transport: Option<&dyn Transport>) -> Result<()> {
+        let Engine { device, workspace, .. } = &*self.engine;
+        let plan = &self.program.plan;
+        let [_, exchanges, staging] = workspace;
+        let pinned = || self.bindings.pinned.ok_or_else(|| Error::Plan("nothing is pinned".into()));
+        let transfer = |device: &Device, work: &Work| match work {
+            Work::Exchange(exchange) => {
+                let (sends, receives) = (&exchange.sends, &exchange.receives);
+                let transport =
+                    transport.ok_or_else(|| Error::Plan("an exchange has no transport".into()))?;
+                transport.all_to_all(&Exchange { device, memory: exchanges, sends, receives })
+            }
+            Work::Fetch(Fetch(transfers)) => transfers.iter().try_for_each(|transfer| {
+                device.copy(staging, transfer.staging, pinned()?, transfer.pinned.clone())
+            }),
+            Work::WriteBack(WriteBack(transfers)) => transfers.iter().try_for_each(|transfer| {
+                let staged = transfer.staging..transfer.staging + transfer.pinned.len();
+                device.copy(pinned()?, transfer.pinned.start, staging, staged)
+            }),
+            kernel => Err(Error::Plan(format!("{} has no launch", kernel.name()))),
+        };
+        let bindings = &self.bindings;
+        device.borrow(bindings.memories().chain(workspace), || match self.on_gpu() {
+            Some((runner, launches)) => {
+                runner.execute(plan, launches, bindings, workspace, &transfer)
+            }
+            None => cpu::execute(plan, bindings, device, workspace, &transfer),
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! The kernels' text: as shipped, or from a folder that the user has edited.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+
+use crate::util::digest;
+use crate::{Error, Result, text};
+
+macro_rules! shipped {
+    ($($name:literal),+ $(,)?) => {
+        &[$(($name, include_str!(concat!("../../cuda/", $name)))),+]
+    };
+}
+
+const SHIPPED: &[(&str, &str)] = shipped![
+    "adamw.cu",
+    "barrier.cuh",
+    "box.cuh",
+    "chain.cuh",
+    "common.cuh",
+    "copy.cu",
+    "elementwise.cuh",
+    "guard.cu",
+    "masters.cu",
+    "momentum.cu",
+    "normalise.cu",
+    "norms.cu",
+    "outbox.cuh",
+    "product.cu",
+    "product.cuh",
+    "product_simple.cu",
+    "qk_clip.cu",
+    "reduce.cu",
+    "resident.cu",
+    "scheduler.cuh",
+    "sum_squares.cu",
+    "tree_sum.cuh",
+    "update.cu",
+    "wgmma.cuh",
+];
+
+/// Folders that release 0.1 exported lack these, and then the shipped ones run.
+const ADDED_LATER: &[&str] = &["masters.cu"];
+
+#[derive(Debug)]
+pub(crate) struct Sources {
+    /// `None` for the shipped ones.
+    pub folder: Option<PathBuf>,
+    /// By name.
+    pub files: BTreeMap<String, String>,
+    pub digest: String,
+}
+
+static ALL: LazyLock<Arc<Sources>> = LazyLock::new(|| {
+    Sources::new(None, SHIPPED.iter().map(|&(name, text)| (name.into(), text.into())).collect())
+});
+
+impl Sources {
+    pub fn shipped() -> Arc<Self> {
+        ALL.clone()
+    }
+
+    /// Every kernel must be there, but for [`ADDED_LATER`]. Any `.cuh` file beside them may be included.
+    pub fn read(folder: &Path) -> Result<Arc<Self>> {
+        let listed = folder.read_dir().map_err(|error| Error::file(folder, error))?.flatten();
+        let names = listed.filter_map(|entry| entry.file_name().into_string().ok());
+        // Editors keep locks and drafts under names that start with a dot.
+        let headers = names.filter(|name| name.ends_with(".cuh") && !name.starts_with('.'));
+        let kernels =
+            SHIPPED.iter().map(|file| file.0.to_owned()).filter(|name| name.ends_with(".cu"));
+        let kernels =
+            kernels.filter(|name| !ADDED_LATER.contains(&&**name) || folder.join(name).exists());
+        let read = |name: String| match folder.join(&name) {
+            path if path.exists() => Ok((name, text::read_text(&path)?)),
+            path => Err(Error::file(
+                &path,
+                "it is missing; `orthostep kernels export` writes every file",
+            )),
+        };
+        Ok(Self::new(Some(folder.into()), kernels.chain(headers).map(read).collect::<Result<_>>()?))
+    }
+
+    fn new(folder: Option<PathBuf>, files: BTreeMap<String, String>) -> Arc<Self> {
+        let digest = digest(&files.values().map(String::as_bytes).collect::<Vec<_>>())[..12].into();
+        Arc::new(Self { folder, files, digest })
+    }
+
+    pub fn has(&self, kernel: &str) -> bool {
+        self.files.contains_key(&format!("{kernel}.cu"))
+    }
+
+    /// The names and texts of a kernel's file, and then of the headers that it may reach.
+    pub fn of(&self, kernel: &str) -> Vec<(&str, &str)> {
+        let files = if self.has(kernel) { &self.files } else { &ALL.files };
+        let all = || files.iter().map(|(name, text)| (name.as_str(), text.as_str()));
+        let mut reached: Vec<_> =
+            all().filter(|(name, _)| name.strip_suffix(".cu") == Some(kernel)).collect();
+        while let Some(header) = all().find(|file| {
+            let includes = |line: &str| line.contains("include") && line.contains(file.0);
+            file.0.ends_with(".cuh")
+                && !reached.contains(file)
+                && reached.iter().any(|(_, text)| text.lines().any(includes))
+        }) {
+            reached.push(header);
+        }
+        reached
+    }
+}

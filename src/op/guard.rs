@@ -1,0 +1,45 @@
+//! Finds the first tensor whose gradient has a NaN or a value above its limit.
+
+use super::abi::cuda_struct;
+use super::access::{Accesses, READ};
+use super::elementwise::{Extent, SpanRef};
+use super::operation::Item;
+use super::{Addresses, Host, Role, Span};
+use crate::Result;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Guard(pub Span);
+
+cuda_struct! {
+    pub(crate) struct GuardItem {
+        extent: Extent,
+        span: SpanRef,
+    }
+}
+
+impl Item for Guard {
+    const KERNEL: &'static str = "guard";
+    type Arguments = GuardItem;
+
+    fn len(&self) -> usize {
+        self.0.elements.len()
+    }
+
+    fn arguments(&self, extent: Extent) -> GuardItem {
+        GuardItem { extent, span: SpanRef::new(&self.0, &[]) }
+    }
+
+    fn second_parameter(at: &Addresses) -> Option<u64> {
+        Some(at.verdict)
+    }
+
+    fn accesses(&self, all: &mut Accesses) {
+        all.span(READ, &self.0, Role::Gradient);
+    }
+
+    fn run(&self, host: &dyn Host) -> Result<()> {
+        let limit = host.scalars(self.0.tensor).guard_limit;
+        let good = host.load_span(&self.0, Role::Gradient)?.iter().all(|g| g.abs() <= limit);
+        if good { Ok(()) } else { host.refuse(self.0.tensor) }
+    }
+}

@@ -1,0 +1,76 @@
+//! Adds each matrix's block sums, and gives 1 / max(‖d‖, eps) as two f32 factors.
+
+use std::ops::Range;
+
+use super::abi::{CudaType, StructLayout, cuda_struct};
+use super::access::{Accesses, READ, WRITE};
+use super::sum_squares::{SUM_BYTES, tree_sum};
+use super::{Addresses, Arena, Host, Launch, Operation, Tables, Variant};
+use crate::Result;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Norms {
+    pub matrices: usize,
+    /// The sums that each matrix has.
+    pub blocks: usize,
+    /// Bytes of the scratch.
+    pub sums: usize,
+    pub factors: usize,
+    pub eps: f64,
+}
+
+cuda_struct! {
+    struct NormsArguments {
+        sums: u64,
+        factors: u64,
+        blocks: u64,
+        eps: f64,
+    }
+}
+
+impl Operation for Norms {
+    const NAME: &'static str = "norms";
+
+    fn layouts() -> Vec<StructLayout> {
+        NormsArguments::layouts()
+    }
+
+    fn accesses(&self, all: &mut Accesses) {
+        all.bytes(READ, Arena::Scratch, self.sums, self.matrices * self.blocks * SUM_BYTES);
+        all.bytes(WRITE, Arena::Scratch, self.factors, self.matrices * SUM_BYTES);
+    }
+
+    fn run(&self, host: &dyn Host) -> Result<()> {
+        let sums: Vec<f64> = host.read_values(self.sums, self.matrices * self.blocks)?;
+        let factors = sums.chunks(self.blocks).map(|sums| {
+            let size = tree_sum(sums.iter().map(|&sum| [sum])).sqrt();
+            let divisor = if size > self.eps { size } else { self.eps };
+            // One factor alone could leave f32's range.
+            let coarse = match (1u128 << 64) as f64 {
+                limit if divisor > limit => 1.0 / limit,
+                limit if divisor < 1.0 / limit => limit,
+                _ => 1.0,
+            };
+            [coarse as f32, if size == 0.0 { 0.0 } else { (1.0 / (divisor * coarse)) as f32 }]
+        });
+        host.write_scratch(self.factors, bytemuck::cast_slice(&factors.collect::<Vec<_>>()))
+    }
+
+    fn launch(&self, _: &mut Tables, ops: Range<usize>) -> Option<Launch> {
+        let Self { matrices, blocks, sums, factors, eps } = *self;
+        let parameters = Box::new(move |at: &Addresses| {
+            let [sums, factors] = [sums, factors].map(|byte| at.scratch + byte as u64);
+            let arguments = NormsArguments { sums, factors, blocks: blocks as u64, eps };
+            // In folders exported by release 0.1, the kernel takes the fields as four parameters. The
+            // driver reads only as many as a kernel has, so each is also passed as the tail from it on.
+            let bytes = bytemuck::bytes_of(&arguments);
+            Ok((0..bytes.len()).step_by(8).map(|start| bytes[start..].to_vec()).collect())
+        });
+        Some(Launch {
+            variant: Variant::elementwise(Self::NAME),
+            blocks: matrices,
+            parameters,
+            ops,
+        })
+    }
+}

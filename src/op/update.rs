@@ -1,0 +1,63 @@
+//! W = W·(1 - lr·wd) - lr·scale·U
+
+use super::abi::cuda_struct;
+use super::access::{Accesses, READ};
+use super::elementwise::{Extent, PlaceRef, SpanRef};
+use super::operation::{Item, StateUse};
+use super::{Host, Place, Role, Span};
+use crate::Result;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Update {
+    pub span: Span,
+    /// Where the span's elements of U are.
+    pub source: Place,
+    pub scale: f64,
+}
+
+cuda_struct! {
+    pub(crate) struct UpdateItem {
+        extent: Extent,
+        span: SpanRef,
+        source: PlaceRef,
+        scale: f64,
+    }
+}
+
+impl Item for Update {
+    const KERNEL: &'static str = "update";
+    type Arguments = UpdateItem;
+
+    fn len(&self) -> usize {
+        self.span.elements.len()
+    }
+
+    fn arguments(&self, extent: Extent) -> UpdateItem {
+        let span = SpanRef::new(&self.span, &[]);
+        UpdateItem { extent, span, source: self.source.into(), scale: self.scale }
+    }
+
+    fn accesses(&self, all: &mut Accesses) {
+        all.place(READ, self.source, self.len());
+        all.weights(&self.span);
+    }
+
+    fn run(&self, host: &dyn Host) -> Result<()> {
+        let scalars = host.scalars(self.span.tensor);
+        let (rate, u) = ((scalars.lr * self.scale) as f32, host.load(self.source, self.len())?);
+        host.change_weights(&self.span, |i, w| (-rate).mul_add(u[i], w * scalars.decay))
+    }
+
+    fn state(&self) -> Option<StateUse<'_>> {
+        Some(StateUse {
+            span: &self.span,
+            roles: vec![Role::Master],
+            row_len: self.source.row_len(),
+        })
+    }
+
+    fn narrow(&self, span: Span) -> Self {
+        let source = self.source.skip(span.elements.start - self.span.elements.start);
+        Self { span, source, ..*self }
+    }
+}

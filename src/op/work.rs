@@ -1,0 +1,82 @@
+//! The list of all operations.
+
+use std::ops::Range;
+
+use super::access::Accesses;
+use super::elementwise::ItemList;
+use super::*;
+use crate::Result;
+
+/// Defines [`Work`], whose methods are those of [`Operation`].
+macro_rules! operations {
+    ($($variant:ident($type:ty),)+) => {
+        #[derive(Clone, Debug)]
+        pub(crate) enum Work {
+            $($variant($type),)+
+        }
+
+        impl Work {
+            pub fn name(&self) -> &'static str {
+                match self { $(Self::$variant(_) => <$type>::NAME,)+ }
+            }
+
+            pub fn is_empty(&self) -> bool {
+                match self { $(Self::$variant(op) => op.is_empty(),)+ }
+            }
+
+            pub fn accesses(&self) -> Vec<Access> {
+                let mut all = Accesses::default();
+                match self { $(Self::$variant(op) => op.accesses(&mut all),)+ }
+                all.0
+            }
+
+            pub fn run(&self, host: &dyn Host) -> Result<()> {
+                match self { $(Self::$variant(op) => op.run(host),)+ }
+            }
+
+            pub fn launch(&self, tables: &mut Tables, ops: Range<usize>) -> Option<Launch> {
+                match self { $(Self::$variant(op) => op.launch(tables, ops),)+ }
+            }
+
+            pub fn state(&self) -> Vec<StateUse<'_>> {
+                match self { $(Self::$variant(op) => op.state(),)+ }
+            }
+
+            pub fn select(&self, parts: Vec<(usize, Span)>) -> Self {
+                match self { $(Self::$variant(op) => Self::$variant(op.select(parts)),)+ }
+            }
+        }
+
+        /// Every kernel but the products, each with the structs that it is passed.
+        pub(crate) fn kernels() -> Vec<(Variant, Vec<StructLayout>)> {
+            let mut all = vec![$((Variant::elementwise(<$type>::NAME), <$type>::layouts())),+];
+            all.retain(|(_, layouts)| !layouts.is_empty());
+            all
+        }
+    };
+}
+
+operations! {
+    Guard(Vec<Guard>),
+    Momentum(Vec<Momentum>),
+    SumSquares(Vec<SumSquares>),
+    Norms(Norms),
+    Normalise(Normalise),
+    Product(Box<Product>),
+    Copy(Vec<Move>),
+    Update(Vec<Update>),
+    AdamW(Vec<AdamWStep>),
+    QkClip(Vec<ClipRows>),
+    Masters(Vec<FollowWeights>),
+    Reduce(Vec<Reduce>),
+    Exchange(Messages),
+    Fetch(Fetch),
+    WriteBack(WriteBack),
+}
+
+/// Of the structs that kernels reach through their bindings, or share.
+pub(crate) fn shared_layouts() -> Vec<StructLayout> {
+    let bindings = [ItemList::layouts(), View::layouts(), Strides::layouts()];
+    let scalars = [StepScalars::layouts(), MomentumScalars::layouts(), AdamWScalars::layouts()];
+    [bindings.concat(), scalars.concat(), ProductArguments::layouts()].concat()
+}

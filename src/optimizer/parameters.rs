@@ -1,0 +1,174 @@
+//! Checks the caller's parameters and gradients, and numbers the distinct tensors among them.
+
+use std::collections::HashMap;
+
+use super::Group;
+use crate::model::MAX_TENSORS;
+use crate::plan::TensorSpec;
+use crate::{Device, Error, Options, Parameter, Result, Tensor};
+
+pub(super) struct ParameterTable {
+    /// For each group.
+    pub options: Vec<Options>,
+    /// For each tensor. A weight with several names is one tensor, under the first.
+    pub specs: Vec<TensorSpec>,
+    pub weights: Vec<Tensor>,
+    pub groups: Vec<usize>,
+    /// Each parameter's name and tensor.
+    parameters: Vec<(String, usize)>,
+    by_name: HashMap<String, usize>,
+}
+
+impl ParameterTable {
+    pub fn new(
+        groups: Vec<Group>,
+        device: &Device,
+        rank: usize,
+        world_size: usize,
+    ) -> Result<Self> {
+        let count: usize = groups.iter().map(|group| group.parameters.len()).sum();
+        crate::error::require("parameters", count, count <= MAX_TENSORS, "at most 2^20 in number")?;
+        let mut table = Self {
+            options: Vec::new(),
+            specs: Vec::new(),
+            weights: Vec::new(),
+            groups: Vec::new(),
+            parameters: Vec::new(),
+            by_name: HashMap::new(),
+        };
+        let mut by_address: HashMap<u64, Vec<usize>> = HashMap::new();
+
+        for (group, Group { options, routing, parameters }) in groups.into_iter().enumerate() {
+            options.validate()?;
+            for parameter in parameters {
+                let (sharding, _) = parameter.place(device, rank, world_size)?;
+                let Parameter { name, weight, shape, route, .. } = parameter;
+                let route = route.unwrap_or_else(|| routing.route(&name, &shape).0);
+                let spec =
+                    TensorSpec::new(&name, &shape, weight.dtype(), route, sharding, &options);
+
+                // Unrelated empty tensors may share a null address, or one offset of a flat buffer.
+                let identifiable =
+                    weight.len() > 0 || (weight.address() != 0 && weight.memory().is_empty());
+                let same_place = by_address.entry(weight.address()).or_default();
+                let alias = same_place
+                    .iter()
+                    .copied()
+                    .find(|&other| identifiable && table.weights[other].is_same_view(&weight));
+                let tensor = alias.unwrap_or(table.specs.len());
+                if alias.is_some() {
+                    table.check_alias(tensor, &spec, group)?;
+                } else {
+                    same_place.push(tensor);
+                    table.specs.push(spec);
+                    table.weights.push(weight);
+                    table.groups.push(group);
+                }
+                if table.by_name.insert(name.clone(), tensor).is_some() {
+                    return Err(Error::tensor(&name, "two parameters have this name"));
+                }
+                table.parameters.push((name, tensor));
+            }
+            table.options.push(options);
+        }
+        table.check_overlaps().map(|()| table)
+    }
+
+    pub fn find(&self, name: &str) -> Option<usize> {
+        self.by_name.get(name).copied()
+    }
+
+    pub fn require(&self, name: &str) -> Result<usize> {
+        self.find(name).ok_or_else(|| Error::tensor(name, "the optimizer does not have it"))
+    }
+
+    /// All of them, or none.
+    pub fn move_weights(&mut self, moved: &[(&str, Tensor)], device: &Device) -> Result<()> {
+        let mut weights = self.weights.clone();
+        for (name, new) in moved {
+            let old = &mut weights[self.require(name)?];
+            let alike = (old.dtype(), old.shape()) == (new.dtype(), new.shape());
+            if !alike || !device.reaches(new.memory()) || new.overlaps_itself() {
+                return Err(Error::tensor(
+                    name,
+                    format!("it was {old:?}, and cannot become {new:?}"),
+                ));
+            }
+            *old = new.clone();
+        }
+        let before = std::mem::replace(&mut self.weights, weights);
+        self.check_overlaps().inspect_err(|_| self.weights = before)
+    }
+
+    pub fn options_of(&self, tensor: usize) -> &Options {
+        &self.options[self.groups[tensor]]
+    }
+
+    fn check_alias(&self, tensor: usize, spec: &TensorSpec, group: usize) -> Result<()> {
+        let first = &self.specs[tensor];
+        let conflict = if first.route != spec.route {
+            format!(
+                "goes to {} while that goes to {}; give both one route",
+                spec.route, first.route
+            )
+        } else if self.groups[tensor] != group {
+            "is in another group".into()
+        } else if (&first.shape, &first.sharding) != (&spec.shape, &spec.sharding) {
+            "is sharded differently".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::tensor(
+            &spec.name,
+            format!("is the same buffer as {}, but {conflict}", first.name),
+        ))
+    }
+
+    fn check_overlaps(&self) -> Result<()> {
+        let mut order: Vec<usize> =
+            (0..self.weights.len()).filter(|&t| self.weights[t].len() > 0).collect();
+        order.sort_by_key(|&tensor| self.weights[tensor].address());
+        match order.windows(2).find(|pair| self.weights[pair[0]].overlaps(&self.weights[pair[1]])) {
+            Some(&[a, b]) => Err(Error::tensor(
+                &self.specs[b].name,
+                format!("its memory overlaps that of {}", self.specs[a].name),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// From one gradient a parameter to one a tensor.
+    pub fn gradients<'a>(
+        &self,
+        given: &[Option<&'a Tensor>],
+        device: &Device,
+    ) -> Result<Vec<Option<&'a Tensor>>> {
+        if given.len() != self.parameters.len() {
+            let reason =
+                format!("{} were given for {} parameters", given.len(), self.parameters.len());
+            return Err(Error::option("gradients", reason));
+        }
+        let mut gradients: Vec<Option<&Tensor>> = vec![None; self.specs.len()];
+        for ((name, tensor), gradient) in self.parameters.iter().zip(given) {
+            let (Some(gradient), weight) = (*gradient, &self.weights[*tensor]) else { continue };
+            let fault = if gradient.shape() != weight.shape() || !device.reaches(gradient.memory())
+            {
+                format!("its gradient is {gradient:?}, but it is {weight:?}")
+            } else if gradient.overlaps(weight) {
+                "its gradient overlaps it in memory".into()
+            } else if gradients[*tensor]
+                .replace(gradient)
+                .is_some_and(|other| !other.is_same_view(gradient))
+            {
+                format!(
+                    "is the same buffer as {}, but has another gradient",
+                    self.specs[*tensor].name
+                )
+            } else {
+                continue;
+            };
+            return Err(Error::tensor(name, fault));
+        }
+        Ok(gradients)
+    }
+}

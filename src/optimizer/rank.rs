@@ -1,0 +1,110 @@
+//! Everything that one rank has by itself.
+
+use bytemuck::Zeroable;
+
+use super::Group;
+use super::parameters::ParameterTable;
+use super::programs::Programs;
+use crate::backend::{Bindings, Engine, KernelConfig};
+use crate::memory::Store;
+use crate::model::HeadRows;
+use crate::op::{FollowWeights, Move, Role, Span, StepScalars, Work, spans};
+use crate::plan::{Plan, Request, Schedule};
+use crate::transport::ProcessGroup;
+use crate::{Device, QkClip, Result, Settings};
+
+pub(super) struct Rank {
+    pub table: ParameterTable,
+    pub store: Store,
+    pub settings: Settings,
+    pub clip: Option<QkClip>,
+    pub head_rows: Vec<HeadRows>,
+    /// By which tensors have a gradient, and whether logits were given.
+    pub programs: Programs<(Vec<bool>, bool)>,
+}
+
+impl Rank {
+    pub fn new(
+        device: &Device,
+        groups: Vec<Group>,
+        settings: Settings,
+        clip: Option<QkClip>,
+        world: &ProcessGroup,
+    ) -> Result<Self> {
+        settings.validate()?;
+        let table = ParameterTable::new(groups, device, world.rank(), world.size())?;
+        let find = |name: &str| {
+            table.find(name).map(|tensor| (tensor, table.specs[tensor].shape.as_slice()))
+        };
+        let head_rows = clip.as_ref().map_or(Ok(Vec::new()), |clip| clip.head_rows(find))?;
+        let programs = Programs::new(Engine::new(
+            device,
+            KernelConfig::load(&settings)?,
+            table.specs.len(),
+            head_rows.len(),
+        )?);
+        // Planning checks the routes, so it comes before the state is allocated.
+        let store = Store::new(device, &[], &[], settings.offload)?;
+        let mut rank = Self { table, store, settings, clip, head_rows, programs };
+        rank.plan_again(world)?;
+        let ParameterTable { specs, weights, .. } = &rank.table;
+        rank.store = Store::new(device, specs, weights, rank.settings.offload)?;
+        rank.fill_masters().map(|()| rank)
+    }
+
+    pub fn select_program(
+        &mut self,
+        present: &[bool],
+        clipped: bool,
+        world: &ProcessGroup,
+    ) -> Result<()> {
+        let (tensors, settings, world_size) = (&self.table.specs, &self.settings, world.size());
+        let clip = if clipped { self.head_rows.as_slice() } else { &[] };
+        let request = Request { tensors, present, clip, settings, world_size };
+        self.programs
+            .select(&(present.into(), clipped), || Ok(Schedule::new(request)?.plan(world.rank())))
+    }
+
+    /// For a step with every gradient.
+    pub fn plan_again(&mut self, world: &ProcessGroup) -> Result<()> {
+        self.select_program(&vec![true; self.table.specs.len()], self.clip.is_some(), world)
+    }
+
+    /// Widens the weights into their master copies.
+    pub fn fill_masters(&self) -> Result<()> {
+        self.pass_over_masters(|spans| {
+            let widen = |span: Span| Move {
+                source: span.place(Role::Weight),
+                target: span.place(Role::Master),
+                count: span.elements.len(),
+            };
+            Work::Copy(spans.into_iter().map(widen).collect())
+        })
+    }
+
+    /// The same, but only for the elements that are no longer their master copies rounded.
+    pub fn follow_weights(&self) -> Result<()> {
+        self.pass_over_masters(|spans| {
+            Work::Masters(spans.into_iter().map(FollowWeights).collect())
+        })
+    }
+
+    /// A kernel can reach pinned memory where it lies, so this needs no staging.
+    fn pass_over_masters(&self, work: impl FnOnce(Vec<Span>) -> Work) -> Result<()> {
+        let (mut bindings, mut all) = (Bindings::default(), Vec::new());
+        let pairs = self.table.weights.iter().zip(&self.store.states);
+        let pairs = pairs.filter_map(|(weight, state)| Some((weight, state.master.as_ref()?)));
+        for (tensor, (weight, master)) in pairs.clone().enumerate() {
+            all.extend(spans(tensor, 0..weight.len()));
+            let scalars = StepScalars { follow_weights: 1, ..Zeroable::zeroed() };
+            bindings.push([(Role::Weight, weight), (Role::Master, master)], scalars);
+        }
+        if all.is_empty() {
+            return Ok(());
+        }
+        let (device, kernels) = (self.programs.device(), self.programs.kernels().clone());
+        let mut engine = Engine::new(device, kernels, pairs.count(), 0)?;
+        let program = engine.prepare(Plan::of(work(all)))?;
+        engine.bind(&program, bindings)?.execute(None)
+    }
+}

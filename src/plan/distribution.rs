@@ -1,0 +1,56 @@
+//! Which ranks hold which shard of each of a tensor's matrices.
+
+use std::ops::Range;
+
+use super::TensorSpec;
+use crate::model::Matrix;
+use crate::{Block, Error, Result};
+
+/// The same for all tensors of one shape, route and sharding, so that they can share it.
+pub(super) struct Distribution {
+    /// For each rank.
+    pub ranks: Vec<Holder>,
+    /// Each matrix, with its non-empty shards in rank order.
+    pub matrices: Vec<(Matrix, Vec<Shard>)>,
+}
+
+pub(super) struct Holder {
+    pub block: Block,
+    /// Ranks of one replica hold a whole copy between them.
+    pub replica: usize,
+    /// Ranks with one piece hold the same block.
+    pub piece: usize,
+}
+
+/// One rank's elements of a matrix, as a run of its block.
+#[derive(Clone, Debug)]
+pub(super) struct Shard {
+    pub rank: usize,
+    pub elements: Range<usize>,
+}
+
+impl Distribution {
+    pub fn new(tensor: &TensorSpec) -> Result<Self> {
+        let TensorSpec { name, shape, sharding, .. } = tensor;
+        let matrices = tensor.route.matrices(name, shape)?;
+        let mut matrices: Vec<_> =
+            matrices.into_iter().map(|matrix| (matrix, Vec::new())).collect();
+        let mut ranks = Vec::new();
+        for rank in 0..sharding.world_size() {
+            let block = sharding.block(shape, rank).map_err(|error| Error::tensor(name, error))?;
+            if let Some(last) = block.len().checked_sub(1) {
+                let [first, last] = [0, last].map(|local| block.whole_index(shape, local));
+                let from = matrices.partition_point(|(matrix, _)| matrix.elements().end <= first);
+                for (matrix, shards) in
+                    matrices[from..].iter_mut().take_while(|(m, _)| m.start <= last)
+                {
+                    let elements = block.local(shape, matrix.elements());
+                    shards.extend((!elements.is_empty()).then_some(Shard { rank, elements }));
+                }
+            }
+            let (replica, piece) = sharding.replica_and_piece(rank);
+            ranks.push(Holder { block, replica, piece });
+        }
+        Ok(Self { ranks, matrices })
+    }
+}

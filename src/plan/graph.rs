@@ -1,0 +1,89 @@
+//! A plan: operations, their streams and their waits.
+
+use crate::op::{Arena, BatchShape, Guard, Product, Work};
+use crate::options::named;
+
+/// What one rank does in one step.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Plan {
+    /// The gradients that the guard reads, before the host decides whether to run the rest.
+    pub guard: Vec<Guard>,
+    /// An order in which the operations may be issued.
+    pub ops: Vec<Op>,
+    /// For each [`Arena`].
+    pub workspace_bytes: [usize; Arena::COUNT],
+}
+
+impl Plan {
+    /// One kernel, which needs no workspace.
+    pub fn of(work: Work) -> Self {
+        Self { ops: vec![Op { work, waits: Vec::new() }], ..Self::default() }
+    }
+
+    pub fn bytes(&self, arena: Arena) -> usize {
+        self.workspace_bytes[arena as usize]
+    }
+
+    /// Those that it iterates, in order.
+    pub fn batches(&self) -> Vec<BatchShape> {
+        let starts = self.ops.windows(2).filter(|pair| pair[0].product().is_none());
+        starts.filter_map(|pair| pair[1].product().map(Product::batch_shape)).collect()
+    }
+
+    pub fn uses(&self, queue: Queue) -> bool {
+        self.ops.iter().any(|op| op.queue() == queue)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Op {
+    pub work: Work,
+    /// Earlier operations on other streams that must finish first.
+    pub waits: Vec<usize>,
+}
+
+named! {
+    /// Operations on one stream run in the plan's order.
+    "stream", enum Queue {
+        /// Kernels, on the caller's stream.
+        Compute = "compute",
+        /// Traffic between ranks.
+        Exchange = "exchange",
+        /// Copies from the host.
+        Fetch = "fetch",
+        /// Copies to the host.
+        WriteBack = "write-back",
+    }
+}
+
+impl Queue {
+    pub(crate) const COUNT: usize = Self::ALL.len();
+}
+
+impl Op {
+    pub fn product(&self) -> Option<&Product> {
+        if let Work::Product(product) = &self.work { Some(product) } else { None }
+    }
+
+    pub fn queue(&self) -> Queue {
+        match self.work {
+            Work::Exchange(_) => Queue::Exchange,
+            Work::Fetch(_) => Queue::Fetch,
+            Work::WriteBack(_) => Queue::WriteBack,
+            _ => Queue::Compute,
+        }
+    }
+}
+
+/// Of every buffer in the workspace.
+pub(super) const ALIGNMENT_BYTES: usize = 256;
+
+/// Takes the next free bytes of an arena from `cursor`.
+pub(super) fn reserve(cursor: &mut usize, bytes: usize) -> usize {
+    let start = cursor.next_multiple_of(ALIGNMENT_BYTES);
+    *cursor = start + bytes;
+    start
+}
+
+/// Of an element of a direction, of an operand, and of anything exchanged.
+pub(super) const HALF_BYTES: usize = 2;

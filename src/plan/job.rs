@@ -1,0 +1,87 @@
+//! One matrix to iterate, and the ranks that have a part in it.
+
+use std::sync::Arc;
+
+use super::batch::MatrixClass;
+use super::distribution::{Distribution, Shard};
+use super::request::Request;
+use crate::model::Matrix;
+
+pub(super) struct Job {
+    pub tensor: usize,
+    pub distribution: Arc<Distribution>,
+    /// Among the distribution's matrices.
+    pub index: usize,
+    /// In rank order: one rank, one in each replica, or all.
+    pub owners: Arc<[usize]>,
+}
+
+impl Job {
+    pub fn matrix(&self) -> &Matrix {
+        &self.distribution.matrices[self.index].0
+    }
+
+    pub fn shards(&self) -> &[Shard] {
+        &self.distribution.matrices[self.index].1
+    }
+
+    pub fn shard_of(&self, rank: usize) -> Option<&Shard> {
+        self.shards()
+            .binary_search_by_key(&rank, |shard| shard.rank)
+            .ok()
+            .map(|at| &self.shards()[at])
+    }
+
+    pub fn is_owner(&self, rank: usize) -> bool {
+        self.owners.binary_search(&rank).is_ok()
+    }
+
+    fn same_replica(&self, a: usize, b: usize) -> bool {
+        self.distribution.ranks[a].replica == self.distribution.ranks[b].replica
+    }
+
+    /// The other ranks that a holder sends its d to.
+    pub fn gatherers(&self, holder: usize) -> impl Iterator<Item = usize> {
+        self.owners
+            .iter()
+            .copied()
+            .filter(move |&owner| owner != holder && self.same_replica(owner, holder))
+    }
+
+    /// The other ranks' shards that an owner gathers.
+    pub fn gathered_by(&self, owner: usize) -> impl Iterator<Item = &Shard> {
+        self.shards()
+            .iter()
+            .filter(move |shard| shard.rank != owner && self.same_replica(owner, shard.rank))
+    }
+
+    /// The owner that sends a holder its shard of U, unless it is an owner itself.
+    pub fn supplier(&self, holder: usize) -> Option<usize> {
+        match *self.owners {
+            _ if self.is_owner(holder) => None,
+            [only] => Some(only),
+            _ => self.gatherers(holder).next(),
+        }
+    }
+
+    pub fn is_gathered(&self) -> bool {
+        self.shards().iter().any(|shard| self.gatherers(shard.rank).next().is_some())
+    }
+
+    pub fn is_scattered(&self) -> bool {
+        self.shards().iter().any(|shard| !self.is_owner(shard.rank))
+    }
+
+    /// Owners and holders, each once.
+    pub fn ranks(&self) -> impl Iterator<Item = usize> {
+        let holders = self.shards().iter().map(|shard| shard.rank);
+        self.owners.iter().copied().chain(holders.filter(|&rank| !self.is_owner(rank)))
+    }
+}
+
+impl<'a> Request<'a> {
+    pub(super) fn class(&self, job: &Job) -> MatrixClass<'a> {
+        let Matrix { rows, columns, .. } = *job.matrix();
+        MatrixClass { rows, columns, iteration: &self.tensors[job.tensor].iteration }
+    }
+}

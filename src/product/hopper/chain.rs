@@ -1,0 +1,131 @@
+//! The arguments of both kernels, as `cuda/chain.cuh` has them.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, bytes_of};
+
+use crate::op::{
+    Addresses, Form, Launch, Matrices, Product, ProductArguments, Variant, cuda_struct,
+};
+
+/// In one launch.
+pub(super) const MAX_PRODUCTS: usize = 48;
+/// An iteration has at most 11: d, two of X, the output, and seven places of symmetric matrices.
+const MAX_BUFFERS: usize = 12;
+
+cuda_struct! {
+    /// A `CUtensorMap` for each buffer.
+    pub(super) struct Maps {
+        of: [[u64; 16]; MAX_BUFFERS],
+    }
+}
+
+cuda_struct! {
+    pub(super) struct Chain {
+        products: [ProductArguments; MAX_PRODUCTS],
+        count: u16,
+        fold_bits: u16,
+        batch: u32,
+        window: u32,
+        kept: u32,
+        tiles: u64,
+        counters: u64,
+        factors: u64,
+        spare: u64,
+    }
+}
+
+/// A launch's arguments, with its addresses still to be filled in.
+pub(super) struct Unbound {
+    chain: Chain,
+    buffers: Vec<Matrices>,
+    /// The byte of the scratch where the factors are, if the kernel normalises.
+    factors: Option<usize>,
+}
+
+fn index_in(list: &mut Vec<Matrices>, matrices: Matrices) -> u8 {
+    let index = list.iter().position(|other| *other == matrices).unwrap_or(list.len());
+    list.extend((index == list.len()).then_some(matrices));
+    index as u8
+}
+
+/// `index` numbers an operand's buffer, given the product's number and the operand's place in it.
+fn chain(products: &[&Product], mut index: impl FnMut(usize, usize, Matrices) -> u8) -> Chain {
+    let (count, batch) = (products.len() as u16, products[0].batch as u32);
+    let mut chain =
+        Chain { count, batch, kept: ProductArguments::NONE.into(), ..Zeroable::zeroed() };
+    for (number, (product, arguments)) in products.iter().zip(&mut chain.products).enumerate() {
+        *arguments = product.arguments(|place, matrices| index(number, place, matrices));
+    }
+    chain
+}
+
+impl Unbound {
+    /// `lists` has, for each product, the words of the tables that list its tiles. All the launches
+    /// of an iteration must agree on whether its symmetric matrices are `folded`.
+    pub fn tiled(
+        products: &[&Product],
+        lists: &[Range<usize>],
+        window: usize,
+        folded: bool,
+    ) -> Self {
+        let (mut buffers, mut tiles_before) = (Vec::new(), 0);
+        let mut chain = chain(products, |_, _, matrices| index_in(&mut buffers, matrices));
+        for (product, list) in chain.products.iter_mut().zip(lists) {
+            let (first_tile, tiles) = (list.start as u32, list.len() as u32);
+            *product = ProductArguments { tiles_before, tiles, first_tile, ..*product };
+            tiles_before += tiles;
+        }
+        (chain.window, chain.fold_bits) = (window as u32, if folded { 8 } else { 30 });
+        Self { chain, buffers, factors: None }
+    }
+
+    /// With `normalised`, the first X is read from these sources, with the factors at this byte.
+    pub fn resident(products: &[&Product], normalised: Option<(Matrices, usize)>) -> Self {
+        let (mut buffers, mut squares) = (Vec::new(), Vec::new());
+        let first_apply = products.iter().position(|product| !product.form.is_symmetric());
+        let mut chain = chain(products, |number, place, matrices| {
+            let (form, is_result) = (products[number].form, place >= 3);
+            let is_square = match form {
+                Form::Gram | Form::GramTall => is_result,
+                Form::Square => true,
+                Form::Apply => place == 0,
+                Form::ApplyTall => place == 1,
+            };
+            if is_square {
+                // Nothing from before X·Xᵀ is used after it.
+                if form != Form::Square && is_result {
+                    squares.clear();
+                }
+                return index_in(&mut squares, matrices);
+            }
+            let is_first_x = !is_result && first_apply.is_none_or(|apply| number <= apply);
+            index_in(
+                &mut buffers,
+                normalised.filter(|_| is_first_x).map_or(matrices, |(sources, _)| sources),
+            )
+        });
+        if let Some(last) = products.last().filter(|last| last.form.is_symmetric()) {
+            chain.kept = index_in(&mut buffers, last.d).into();
+        }
+        Self { chain, buffers, factors: normalised.map(|(_, factors)| factors) }
+    }
+
+    pub fn launch(self, variant: Variant, blocks: usize, ops: Range<usize>) -> Launch {
+        let Self { chain, buffers, factors } = self;
+        let parameters = Box::new(move |at: &Addresses| {
+            let mut maps = Maps::zeroed();
+            for (map, &matrices) in maps.of.iter_mut().zip(&buffers) {
+                let sizes = [matrices.columns as u64, matrices.rows as u64, chain.batch.into()];
+                let strides =
+                    [matrices.stride, matrices.batch_stride].map(|stride| 2 * stride as u64);
+                *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
+            }
+            let mut chain = chain;
+            (chain.tiles, chain.counters, chain.spare) = (at.tables, at.counters, at.spare);
+            chain.factors = factors.map_or(0, |byte| at.scratch + byte as u64);
+            Ok(vec![bytes_of(&maps).to_vec(), bytes_of(&chain).to_vec()])
+        });
+        Launch { variant, blocks, parameters, ops }
+    }
+}

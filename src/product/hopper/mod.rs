@@ -1,0 +1,154 @@
+//! Hopper's `wgmma` kernels: `cuda/product.cu`, which works in tiles, and `cuda/resident.cu`, which
+//! keeps a small matrix's whole iteration on one multiprocessor.
+
+mod chain;
+mod heuristic;
+mod shapes;
+mod tiles;
+
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+
+use chain::{Chain, MAX_PRODUCTS, Maps, Unbound};
+use heuristic::Strategy;
+pub(crate) use shapes::{ResidentShape, TileShape};
+use tiles::Tile;
+
+use super::{Architecture, Products};
+use crate::op::{CudaType, Launch, Product, ProductShape, StructLayout, Tables, Variant};
+use crate::util::lock;
+use crate::{DType, ProductKernel, Result};
+
+const BAND_ROWS: usize = 2048;
+/// What a launch loses when its code is not that of the one before.
+const CHANGE_CYCLES: usize = 2600;
+
+/// Values by a tile's shape, a product's shape and one more number.
+type Cache<T> = Mutex<HashMap<(TileShape, ProductShape, usize), T>>;
+
+/// Remembers its estimates and its lists of tiles, since a model's ranks repeat a few shapes.
+#[derive(Default)]
+pub(super) struct Hopper {
+    cycles: Cache<usize>,
+    tiles: Cache<Arc<[u64]>>,
+}
+
+impl Architecture for Hopper {
+    fn needs(&self) -> &'static str {
+        "Hopper"
+    }
+
+    fn runs_on(&self, capability: (u32, u32)) -> bool {
+        capability == (9, 0)
+    }
+
+    fn offers(&self, kernel: ProductKernel) -> bool {
+        matches!(kernel, ProductKernel::Auto | ProductKernel::Resident)
+            || TileShape::of(kernel).is_some()
+    }
+
+    fn launches(&self, products: &Products, tables: &mut Tables) -> Result<Vec<Launch>> {
+        let Products { list, first, normalise, choice, device, .. } = *products;
+        let (batch, operand) = (list[0].batch, list[0].operand);
+        // One counter for the tickets, and one for each matrix.
+        tables.counters = tables.counters.max(1 + batch);
+        let most_blocks = |resident| choice.blocks.unwrap_or(resident * device.multiprocessors);
+        let mut tiled = |list: &[&Product], first: usize, shape: TileShape, window, folded| {
+            let place = |product: &&Product| {
+                let tiles =
+                    self.tiles(shape, product.shape(), choice.band_rows.unwrap_or(BAND_ROWS));
+                let start = tables.share(&tiles);
+                start..start + tiles.len()
+            };
+            let lists: Vec<_> = list.iter().map(place).collect();
+            let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(0);
+            let clusters = tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1);
+            let (arguments, ops) =
+                (Unbound::tiled(list, &lists, window, folded), first..first + list.len());
+            arguments.launch(shape.variant(operand), clusters * shape.cluster, ops)
+        };
+
+        Ok(match heuristic::strategy(products)? {
+            Strategy::Resident(shape) => {
+                let normalised = normalise.and_then(|it| Some((it.sources?, it.factors)));
+                let ops = first - usize::from(normalised.is_some())..first + list.len();
+                let blocks = batch.min(most_blocks(shape.resident()));
+                vec![Unbound::resident(list, normalised).launch(
+                    shape.variant(operand),
+                    blocks,
+                    ops,
+                )]
+            }
+            Strategy::Chained { shape, window } => {
+                let chains = list.chunks(MAX_PRODUCTS).zip((first..).step_by(MAX_PRODUCTS));
+                chains.map(|(list, op)| tiled(list, op, shape, window, shape.can_fold())).collect()
+            }
+            Strategy::Separate(shapes) => {
+                let each = list.chunks(1).zip(first..).zip(self.best(products, &shapes));
+                each.map(|((one, op), shape)| tiled(one, op, shape, batch, false)).collect()
+            }
+        })
+    }
+
+    fn layouts(&self) -> Vec<StructLayout> {
+        [Maps::layouts(), Chain::layouts(), Tile::layouts()].concat()
+    }
+
+    fn variants(&self) -> Vec<Variant> {
+        let of_operand = |operand| {
+            let tiles = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
+            let tiles = tiles.flat_map(|shape| [shape, TileShape { cluster: 2, ..shape }]);
+            let sides = [(64, 999), (999, 64), (128, 999), (999, 128)].into_iter();
+            let resident = sides.filter_map(|(rows, columns)| ResidentShape::of(rows, columns));
+            tiles
+                .map(move |it| it.variant(operand))
+                .chain(resident.map(move |it| it.variant(operand)))
+        };
+        [DType::F16, DType::Bf16].into_iter().flat_map(of_operand).collect()
+    }
+}
+
+impl Hopper {
+    /// One matrix's tiles, each as one word.
+    fn tiles(&self, shape: TileShape, product: ProductShape, band_rows: usize) -> Arc<[u64]> {
+        cached(&self.tiles, (shape, ProductShape { batch: 0, ..product }, band_rows), || {
+            shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect()
+        })
+    }
+
+    /// For each product: its own best shape, or one for all where changing kernels would cost more.
+    fn best(
+        &self,
+        Products { list, device, .. }: &Products,
+        shapes: &[TileShape],
+    ) -> Vec<TileShape> {
+        let cycles = |product: &Product, shape: TileShape| {
+            let key = (shape, product.shape(), device.multiprocessors);
+            cached(&self.cycles, key, || shape.finish_cycles(key.1, key.2))
+        };
+        let own_best =
+            |product: &&Product| shapes.iter().copied().min_by_key(|&shape| cycles(product, shape));
+        let mixed: Vec<TileShape> = list.iter().filter_map(own_best).collect();
+        let total = |chosen: &Vec<TileShape>| {
+            let changes = chosen.windows(2).filter(|pair| pair[0] != pair[1]).count();
+            let each = list.iter().zip(chosen).map(|(product, &shape)| cycles(product, shape));
+            each.sum::<usize>() + changes * CHANGE_CYCLES
+        };
+        let uniform = shapes.iter().map(|&shape| vec![shape; list.len()]);
+        uniform.chain([mixed]).min_by_key(total).unwrap_or_default()
+    }
+}
+
+/// The lock is not held while a value is made, as ranks are lowered side by side.
+fn cached<K: Hash + Eq, V: Clone>(
+    cache: &Mutex<HashMap<K, V>>,
+    key: K,
+    make: impl FnOnce() -> V,
+) -> V {
+    let known = lock(cache).get(&key).cloned();
+    known.unwrap_or_else(|| {
+        let value = make();
+        lock(cache).entry(key).or_insert(value).clone()
+    })
+}

@@ -1,0 +1,149 @@
+//! The compile-time configurations of the two Hopper product kernels.
+
+use std::fmt;
+
+use crate::op::Variant;
+use crate::{DType, ProductKernel};
+
+/// Rows of a consumer, columns of a piece, and depth of a stage.
+pub(super) const SIDE: usize = 64;
+/// What each thread must start with, for `setmaxnreg` in `cuda/product.cu` to add up.
+const REGISTERS_TO_MOVE: usize = 168;
+const BOX_BYTES: usize = SIDE * SIDE * 2;
+/// The barriers, padded to the boxes' alignment. The driver keeps as much again for each block.
+const BARRIER_BYTES: usize = 1024;
+const MULTIPROCESSOR_SHARED_BYTES: usize = 228 << 10;
+
+/// How many such blocks share a multiprocessor, if their registers allow `most`. 0 if none fits.
+fn resident(shared_bytes: usize, most: usize) -> usize {
+    most.min(MULTIPROCESSOR_SHARED_BYTES / (shared_bytes + BARRIER_BYTES))
+}
+
+/// Of `cuda/product.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct TileShape {
+    pub consumers: usize,
+    pub pieces: usize,
+    pub cluster: usize,
+    pub stages: usize,
+    pub extra_shared_bytes: usize,
+}
+
+impl TileShape {
+    pub fn of(kernel: ProductKernel) -> Option<Self> {
+        let (consumers, pieces, stages) = match kernel {
+            ProductKernel::Auto | ProductKernel::Simple | ProductKernel::Resident => return None,
+            ProductKernel::Tile64x64 => (1, 1, 6),
+            ProductKernel::Tile64x128 => (1, 2, 4),
+            ProductKernel::Tile128x128 => (2, 2, 6),
+            ProductKernel::Tile128x192 => (2, 3, 4),
+            ProductKernel::Tile128x256 => (2, 4, 4),
+        };
+        Some(Self { consumers, pieces, cluster: 1, stages, extra_shared_bytes: 0 })
+    }
+
+    /// Whether its consumers take registers from the other roles, which then are a whole warpgroup.
+    pub fn moves_registers(self) -> bool {
+        self.consumers == 2 && self.pieces > 2
+    }
+
+    /// Whether no tile crosses a multiple of 256, so that symmetric matrices can be stored folded.
+    pub fn can_fold(self) -> bool {
+        self.pieces != 3
+    }
+
+    pub fn threads(self) -> usize {
+        128 * self.consumers + if self.moves_registers() { 128 } else { 64 }
+    }
+
+    /// The stages, and two outgoing boxes a consumer.
+    pub fn shared_bytes(self) -> usize {
+        let boxes = self.stages * (self.consumers + self.pieces) + 2 * self.consumers;
+        boxes * BOX_BYTES + BARRIER_BYTES + self.extra_shared_bytes
+    }
+
+    pub fn resident(self) -> usize {
+        resident(self.shared_bytes(), 2 / self.consumers)
+    }
+
+    pub fn variant(self, operand: DType) -> Variant {
+        let numbers = [
+            ("CONSUMERS", self.consumers),
+            ("MAX_PIECES", self.pieces),
+            ("CLUSTER", self.cluster),
+            ("STAGES", self.stages),
+            ("RESIDENT", self.resident()),
+        ];
+        let (threads, bytes) = (self.threads(), self.shared_bytes());
+        Variant {
+            product_kernel: Some(format!("wgmma {self}")),
+            registers: self.moves_registers().then_some(REGISTERS_TO_MOVE),
+            ..Variant::product("product", self.to_string(), operand, &numbers, threads, bytes)
+        }
+    }
+}
+
+impl fmt::Display for TileShape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}x{}", SIDE * self.consumers, SIDE * self.pieces)?;
+        if self.cluster > 1 { f.write_str(" in pairs") } else { Ok(()) }
+    }
+}
+
+/// Of `cuda/resident.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ResidentShape {
+    pub boxes: usize,
+    pub tall: bool,
+    pub stages: usize,
+    pub extra_shared_bytes: usize,
+}
+
+impl ResidentShape {
+    /// `None` if the symmetric matrices would not fit.
+    pub fn of(rows: usize, columns: usize) -> Option<Self> {
+        let boxes = rows.min(columns).div_ceil(SIDE);
+        (boxes <= 2).then_some(Self {
+            boxes,
+            tall: rows > columns,
+            stages: 4 + boxes,
+            extra_shared_bytes: 0,
+        })
+    }
+
+    pub fn threads(self) -> usize {
+        128 * self.boxes + 64
+    }
+
+    /// Four squares, and the slices.
+    pub fn shared_bytes(self) -> usize {
+        self.boxes * (4 * self.boxes + self.stages) * BOX_BYTES
+            + BARRIER_BYTES
+            + self.extra_shared_bytes
+    }
+
+    pub fn resident(self) -> usize {
+        resident(self.shared_bytes(), 3 / self.boxes)
+    }
+
+    pub fn variant(self, operand: DType) -> Variant {
+        let numbers = [
+            ("BOXES", self.boxes),
+            ("TALL", self.tall.into()),
+            ("STAGES", self.stages),
+            ("RESIDENT", self.resident()),
+        ];
+        let (threads, bytes) = (self.threads(), self.shared_bytes());
+        Variant {
+            product_kernel: Some("wgmma resident".into()),
+            is_resident: true,
+            ..Variant::product("resident", self.to_string(), operand, &numbers, threads, bytes)
+        }
+    }
+}
+
+impl fmt::Display for ResidentShape {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} {}", SIDE * self.boxes, if self.tall { "tall" } else { "wide" })
+    }
+}

@@ -1,0 +1,111 @@
+//! The tiles of one product: which there are, in what order, and roughly what they cost.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use super::shapes::{SIDE, TileShape};
+use crate::op::{ProductShape, cuda_struct};
+
+/// Cycles for the tensor cores to multiply one piece by one stage.
+const MULTIPLY_CYCLES: usize = 128;
+/// Cycles for one box to come from L2 while every multiprocessor is loading.
+const LOAD_CYCLES: usize = 150;
+/// Cycles for a consumer to round and store one piece, when there is no next tile to hide that.
+const STORE_CYCLES: usize = 700;
+/// A matrix with no more tiles than this is in L2 whatever their order.
+const FEW_TILES: usize = 256;
+
+cuda_struct! {
+    /// The corner of a cluster's tile.
+    pub(crate) struct Tile {
+        row: u32,
+        column: u32,
+    }
+}
+
+impl TileShape {
+    fn height(self) -> usize {
+        SIDE * self.consumers * self.cluster
+    }
+
+    /// Those of one matrix. A band's rows are finished together, so that the tiles in flight share
+    /// their operands in L2.
+    pub fn tiles(self, product: ProductShape, band_rows: usize) -> Vec<Tile> {
+        let (height, mut tiles) = (self.height(), Vec::new());
+        let band_rows = band_rows.next_multiple_of(height);
+        for band in (0..product.rows).step_by(band_rows) {
+            for column in (0..product.columns).step_by(SIDE * self.pieces) {
+                let rows = (band..product.rows.min(band + band_rows)).step_by(height);
+                let wanted = rows.filter(|row| !product.symmetric || column < row + height);
+                tiles.extend(wanted.map(|row| Tile { row: row as u32, column: column as u32 }));
+            }
+        }
+        // Ending on the cheapest evens out the finish.
+        if tiles.len() <= FEW_TILES {
+            tiles.sort_by_key(|&tile| Reverse(self.cycles(product, tile)));
+        }
+        tiles
+    }
+
+    /// When the last block would finish a launch of this product alone. It is good enough to rank shapes.
+    pub fn finish_cycles(self, product: ProductShape, multiprocessors: usize) -> usize {
+        let (tiles, places) =
+            (self.tiles(product, product.rows), multiprocessors.div_ceil(self.cluster));
+        let count = product.batch * tiles.len();
+        let mut free = BinaryHeap::from(vec![Reverse(0); places * self.resident()]);
+        for &tile in tiles.iter().cycle().take(count) {
+            free.peek_mut().into_iter().for_each(|mut first| first.0 += self.cycles(product, tile));
+        }
+        // Blocks that share a multiprocessor slow each other.
+        let last = free.iter().map(|cycles| cycles.0).max().unwrap_or(0);
+        last * count.clamp(places, free.len()) / places + self.pieces * STORE_CYCLES
+    }
+
+    /// For each 64 rows of the tile, the pieces that they need.
+    fn pieces(self, product: ProductShape, tile: Tile) -> impl Iterator<Item = usize> + Clone {
+        let rows = (tile.row as usize..product.rows).step_by(SIDE).take(self.height() / SIDE);
+        rows.map(move |row| {
+            let end =
+                if product.symmetric { product.columns.min(row + SIDE) } else { product.columns };
+            end.saturating_sub(tile.column as usize).div_ceil(SIDE).min(self.pieces)
+        })
+    }
+
+    fn cycles(self, product: ProductShape, tile: Tile) -> usize {
+        let pieces = self.pieces(product, tile);
+        let (computed, loaded) = (pieces.clone().sum::<usize>(), pieces.max().unwrap_or(0));
+        let stage = (computed * MULTIPLY_CYCLES).max((self.height() / SIDE + loaded) * LOAD_CYCLES);
+        product.depth.div_ceil(SIDE) * stage / self.cluster
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+    use crate::ProductKernel;
+
+    #[rstest]
+    fn tiles_reach_each_wanted_piece_once(
+        #[values((1, 1, false), (130, 700, false), (2500, 64, false), (65, 65, true), (2400, 2400, true))]
+        size: (usize, usize, bool),
+        #[values(1, 2)] cluster: usize,
+    ) {
+        let (rows, columns, symmetric) = size;
+        let product = ProductShape { batch: 3, rows, columns, depth: 100, symmetric };
+        for shape in ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel)) {
+            let (shape, mut reached) = (TileShape { cluster, ..shape }, Vec::new());
+            for tile in shape.tiles(product, 700) {
+                let (row, column) = (tile.row as usize / SIDE, tile.column as usize / SIDE);
+                for (row, pieces) in (row..).zip(shape.pieces(product, tile)) {
+                    reached.extend((column..column + pieces).map(|column| (row, column)));
+                }
+            }
+            reached.sort();
+            let all = ndarray::indices((rows.div_ceil(SIDE), columns.div_ceil(SIDE))).into_iter();
+            let wanted: Vec<_> = all.filter(|(row, column)| !symmetric || column <= row).collect();
+            assert_eq!(reached, wanted, "{shape}");
+        }
+    }
+}
