@@ -8,14 +8,8 @@ struct AdamWScalars {
 };
 ASSERT_LAYOUT(AdamWScalars);
 
-struct AdamWItem {
-  Extent extent;
-  SpanRef span;
-};
-ASSERT_LAYOUT(AdamWItem);
-
-extern "C" __global__ void __launch_bounds__(THREADS, 1) adamw(const Items<AdamWItem> list) {
-  const AdamWItem item = list.items[list.item_index()];
+extern "C" __global__ void __launch_bounds__(THREADS, 1) adamw(const Items<SpanItem> list) {
+  const SpanItem item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);
   const Elements gradient(list.bindings, item.extent, item.span, GRADIENT);
   const Elements first(list.bindings, item.extent, item.span, FIRST_STATE);

@@ -87,6 +87,12 @@ struct SpanRef {  // The same elements of a tensor's weight, gradient and state.
 };
 ASSERT_LAYOUT(SpanRef);
 
+struct SpanItem {  // The item of a kernel that needs nothing but a span.
+  Extent extent;
+  SpanRef span;
+};
+ASSERT_LAYOUT(SpanItem);
+
 template <class Item>
 struct Items {
   BindingPointers bindings;

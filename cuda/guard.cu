@@ -1,14 +1,8 @@
 // Finds the first tensor whose gradient has a NaN or a value above its limit.
 #include "elementwise.cuh"
 
-struct GuardItem {
-  Extent extent;
-  SpanRef span;
-};
-ASSERT_LAYOUT(GuardItem);
-
-extern "C" __global__ void __launch_bounds__(THREADS, 4) guard(const Items<GuardItem> list, u32* first_bad) {
-  const GuardItem item = list.items[list.item_index()];
+extern "C" __global__ void __launch_bounds__(THREADS, 4) guard(const Items<SpanItem> list, u32* first_bad) {
+  const SpanItem item = list.items[list.item_index()];
   const Elements gradient(list.bindings, item.extent, item.span, GRADIENT);
   const float limit = list.bindings.scalars[item.span.tensor].guard_limit;
   follow_previous_kernel();

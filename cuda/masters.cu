@@ -1,14 +1,8 @@
 // Takes into a master copy each weight that is no longer that copy rounded. `Weights` does the work.
 #include "elementwise.cuh"
 
-struct MastersItem {
-  Extent extent;
-  SpanRef span;
-};
-ASSERT_LAYOUT(MastersItem);
-
-extern "C" __global__ void __launch_bounds__(THREADS, 2) masters(const Items<MastersItem> list) {
-  const MastersItem item = list.items[list.item_index()];
+extern "C" __global__ void __launch_bounds__(THREADS, 2) masters(const Items<SpanItem> list) {
+  const SpanItem item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);
   follow_previous_kernel();
 

@@ -18,8 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) update(const Items<Upda
   follow_previous_kernel();
 
   Values w, u;
-  source.load_halves(u);
   weights.load(w);
+  source.load_halves(u);
   EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * scalars.decay);
   weights.store(w);
 }

@@ -4,10 +4,7 @@
 pub(crate) use crate::backend::cuda::cache;
 pub(crate) use crate::backend::cuda::lowering::{Lowered, Lowering, device_info};
 pub(crate) use crate::backend::cuda::nvrtc::Nvrtc;
-pub(crate) use crate::backend::{
-    Arithmetic, Bindings, Engine, KernelConfig, LAUNCH_FILE, LaunchFile, NO_BAD_TENSOR, Program,
-    Run, Sources,
-};
+pub(crate) use crate::backend::*;
 pub(crate) use crate::checkpoint::folder::PendingSave;
 pub(crate) use crate::checkpoint::manifest::{Manifest, SavedTensor};
 pub(crate) use crate::checkpoint::tensor_file::stored_as;

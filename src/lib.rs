@@ -25,39 +25,24 @@
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 // Each module depends only on those before it.
+mod util;
 mod error;
 mod random;
 mod text;
-mod util;
-
 mod options;
-
 mod model;
-
 mod layout;
-
 mod op;
-
 mod rule;
-
 mod product;
-
 mod plan;
-
 mod device;
-
 mod parameter;
-
 pub mod transport;
-
 mod memory;
-
 mod backend;
-
 pub mod gather;
-
 mod checkpoint;
-
 mod optimizer;
 
 #[cfg(feature = "cli")]

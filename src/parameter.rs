@@ -15,13 +15,8 @@ pub struct Parameter {
 impl Parameter {
     /// A whole f32 or bf16 weight. If there are several ranks, each has a copy.
     pub fn new(name: impl Into<String>, weight: &Tensor) -> Self {
-        Self {
-            name: name.into(),
-            weight: weight.clone(),
-            shape: weight.shape().into(),
-            sharding: None,
-            route: None,
-        }
+        let shape = weight.shape().into();
+        Self { name: name.into(), weight: weight.clone(), shape, sharding: None, route: None }
     }
 
     /// Says that the weight is this rank's block of a tensor of this shape.
@@ -50,24 +45,21 @@ impl Parameter {
             return refuse(format!("it is {weight:?}, but must be on {device}"));
         }
         if weight.overlaps_itself() {
-            return refuse(format!(
-                "the elements of {weight:?} overlap, so they cannot be updated"
-            ));
+            let reason = format!("the elements of {weight:?} overlap, so they cannot be updated");
+            return refuse(reason);
         }
         let sharding = self.sharding.clone().map_or_else(|| Sharding::replicated(ranks), Ok)?;
         if sharding.world_size() != ranks {
-            return refuse(format!(
-                "its mesh has {} ranks, but there are {ranks}",
-                sharding.world_size()
-            ));
+            let size = sharding.world_size();
+            return refuse(format!("its mesh has {size} ranks, but there are {ranks}"));
         }
         crate::model::checked_len(name, shape)?;
         let block = sharding.block(shape, rank).map_err(|error| Error::tensor(name, error))?;
         if !block.is_held_by(weight.shape()) {
             let (own, given) = (block.shape(), weight.shape());
-            return refuse(format!(
-                "rank {rank}'s block of {shape:?} has shape {own:?}, not {given:?}"
-            ));
+            let reason =
+                format!("rank {rank}'s block of {shape:?} has shape {own:?}, not {given:?}");
+            return refuse(reason);
         }
         Ok((sharding, block))
     }

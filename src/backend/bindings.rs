@@ -11,6 +11,14 @@ pub(super) type Workspace = [Memory; Arena::COUNT];
 /// Runs an operation that only moves bytes, on a stream. Both backends do that alike.
 pub(super) type Mover<'a> = &'a dyn Fn(&Device, &Work) -> Result<()>;
 
+/// All the memory of one run.
+pub(super) struct Bound<'a> {
+    pub bindings: &'a Bindings<'a>,
+    pub workspace: &'a Workspace,
+    /// Only while the guard runs.
+    pub verdict: Option<&'a Memory>,
+}
+
 #[derive(Default)]
 pub(crate) struct Bindings<'a> {
     /// For each tensor, its buffers by [`Role::index`].
@@ -24,21 +32,17 @@ pub(crate) struct Bindings<'a> {
 impl<'a> Bindings<'a> {
     /// For a plan that reads tensor 0's gradient slot and writes its weight slot.
     pub fn input_and_output(input: &'a Tensor, output: &'a Tensor) -> Self {
-        let mut bindings = Self::default();
-        bindings.push([(Role::Weight, output), (Role::Gradient, input)], Zeroable::zeroed());
+        let (mut bindings, roles) = (Self::default(), [Role::Weight, Role::Gradient]);
+        bindings.push(roles.into_iter().zip([output, input]), Zeroable::zeroed());
         bindings
     }
 
     /// Binds the next tensor.
-    pub fn push(
-        &mut self,
-        buffers: impl IntoIterator<Item = (Role, &'a Tensor)>,
-        scalars: StepScalars,
-    ) {
+    pub fn push(&mut self, buffers: impl Iterator<Item = (Role, &'a Tensor)>, own: StepScalars) {
         let mut slots = [None; Role::COUNT];
-        buffers.into_iter().for_each(|(role, buffer)| slots[role.index()] = Some(buffer));
+        buffers.for_each(|(role, buffer)| slots[role.index()] = Some(buffer));
         self.tensors.push(slots);
-        self.scalars.push(scalars);
+        self.scalars.push(own);
     }
 
     pub(super) fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {

@@ -1,9 +1,9 @@
 //! One rank's backend: its workspace, and the programs that run in it.
 
-use super::bindings::{Bindings, Workspace};
+use super::bindings::{Bindings, Bound, Workspace};
 use super::config::KernelConfig;
 use super::{cpu, cuda};
-use crate::op::{Arena, Fetch, Work, WriteBack};
+use crate::op::{Arena, Fetch, Operation, Work, WriteBack};
 use crate::plan::{Plan, Queue};
 use crate::transport::{Exchange, ProcessGroup, Transport};
 use crate::{Device, Error, Ledger, Memory, Result};
@@ -20,16 +20,15 @@ pub(crate) struct Program {
 impl Program {
     /// The product kernels that it runs, by name.
     pub fn product_kernels(&self) -> Vec<String> {
-        self.launches
-            .as_ref()
-            .map_or_else(|| vec![cpu::product_kernel()], cuda::Launches::product_kernels)
+        let Some(launches) = &self.launches else { return vec![cpu::product_kernel()] };
+        launches.product_kernels()
     }
 }
 
 /// One rank's backend, with the workspace that all its programs share.
 pub(crate) struct Engine {
-    device: Device,
-    kernels: KernelConfig,
+    pub device: Device,
+    pub kernels: KernelConfig,
     workspace: Workspace,
     /// What was asked for. An allocator may give more on one rank than on another.
     asked_bytes: [usize; Arena::COUNT],
@@ -37,33 +36,16 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Has room to bind this many tensors and clip factors.
-    pub fn new(
-        device: &Device,
-        kernels: KernelConfig,
-        tensors: usize,
-        clip_factors: usize,
-    ) -> Result<Self> {
+    /// Has room to bind `count` tensors and `clips` clip factors.
+    pub fn new(device: &Device, kernels: KernelConfig, count: usize, clips: usize) -> Result<Self> {
         if let (Some(folder), None) = (&kernels.sources.folder, device.stream()) {
             return Err(Error::file(folder, "its kernels need the cuda backend"));
         }
-        let cuda =
-            device.stream().map(|stream| cuda::Runner::new(device, stream, tensors, clip_factors));
-        Ok(Self {
-            device: device.clone(),
-            kernels,
-            workspace: std::array::from_fn(|_| Memory::empty(device)),
-            asked_bytes: [0; Arena::COUNT],
-            cuda: cuda.transpose()?,
-        })
-    }
-
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
-    pub fn kernels(&self) -> &KernelConfig {
-        &self.kernels
+        let table = || cuda::BindingTable::new(device, count, clips);
+        let cuda = device.stream().map(|stream| Ok(cuda::Runner::new(device, stream, table()?)));
+        let (cuda, workspace) = (cuda.transpose()?, std::array::from_fn(|_| Memory::empty(device)));
+        let asked_bytes = [0; Arena::COUNT];
+        Ok(Self { device: device.clone(), kernels, workspace, asked_bytes, cuda })
     }
 
     pub fn arena(&self, arena: Arena) -> &Memory {
@@ -74,7 +56,7 @@ impl Engine {
     pub fn ledger<'a>(&self, programs: impl Iterator<Item = &'a Program>) -> Ledger {
         let tables = programs.filter_map(|program| program.launches.as_ref());
         let tables = tables.map(cuda::Launches::table_bytes).sum::<usize>();
-        let bindings = self.cuda.as_ref().map_or(0, cuda::Runner::table_bytes);
+        let bindings = self.cuda.as_ref().map_or(0, |runner| runner.table.bytes());
         Ledger::of_workspace(self.workspace.each_ref().map(Memory::len), tables + bindings)
     }
 
@@ -118,7 +100,7 @@ impl Engine {
     /// Gives the slots their addresses, for the calls that follow.
     pub fn bind<'a>(&'a mut self, program: &'a Program, bindings: Bindings<'a>) -> Result<Run<'a>> {
         if let Some(runner) = &mut self.cuda {
-            runner.bind(&bindings, &self.workspace)?;
+            runner.table.bind(&bindings, &self.workspace)?;
         }
         Ok(Run { engine: self, program, bindings })
     }
@@ -126,16 +108,12 @@ impl Engine {
 
 /// A program with its slots bound.
 pub(crate) struct Run<'a> {
-    engine: &'a mut Engine,
+    pub engine: &'a mut Engine,
     program: &'a Program,
     bindings: Bindings<'a>,
 }
 
 impl Run<'_> {
-    pub fn device(&self) -> &Device {
-        &self.engine.device
-    }
-
     fn on_gpu(&self) -> Option<(&cuda::Runner, &cuda::Launches)> {
         self.engine.cuda.as_ref().zip(self.program.launches.as_ref())
     }
@@ -152,9 +130,10 @@ impl Run<'_> {
     /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient.
     pub fn guard(&self, verdict: &Memory) -> Result<()> {
         let (Engine { device, workspace, .. }, bindings) = (&*self.engine, &self.bindings);
+        let bound = &Bound { bindings, workspace, verdict: Some(verdict) };
         let guard = || match self.on_gpu() {
-            Some((runner, launches)) => runner.guard(launches, bindings, workspace, verdict),
-            None => cpu::guard(&self.program.plan, bindings, workspace, verdict),
+            Some((runner, launches)) => runner.guard(launches, bound),
+            None => self.program.plan.guard.run(bound),
         };
         let traced = || device.traced(device, Queue::Compute, || ("guard", None), guard);
         device.borrow(bindings.memories().chain([verdict]), traced)
@@ -182,12 +161,10 @@ impl Run<'_> {
             }),
             kernel => Err(Error::Plan(format!("{} has no launch", kernel.name()))),
         };
-        let bindings = &self.bindings;
-        device.borrow(bindings.memories().chain(workspace), || match self.on_gpu() {
-            Some((runner, launches)) => {
-                runner.execute(plan, launches, bindings, workspace, &transfer)
-            }
-            None => cpu::execute(plan, bindings, device, workspace, &transfer),
+        let bound = &Bound { bindings: &self.bindings, workspace, verdict: None };
+        device.borrow(self.bindings.memories().chain(workspace), || match self.on_gpu() {
+            Some((runner, launches)) => runner.execute(plan, launches, bound, &transfer),
+            None => cpu::execute(plan, bound, device, &transfer),
         })
     }
 }

@@ -26,10 +26,8 @@ impl Arithmetic {
             return Ok(arithmetic.clone());
         }
         let results = [multiply(device, DType::F16)?, multiply(device, DType::Bf16)?];
-        Ok(known
-            .entry(key)
-            .or_insert(Self(digest(&[&results[0], &results[1]])[..16].into()))
-            .clone())
+        let arithmetic = Self(digest(&[&results[0], &results[1]])[..16].into());
+        Ok(known.entry(key).or_insert(arithmetic).clone())
     }
 
     /// Whether the device gives the CPU's bits.
@@ -51,23 +49,10 @@ fn multiply(device: &Device, operand: DType) -> Result<Vec<u8>> {
     let input = Tensor::from_f32(device, operand, &[values.len()], &values)?;
     let output = Tensor::zeros(device, operand, &[ROWS, ROWS])?;
 
-    let matrix = |role, start, columns| {
-        Matrices::packed(Slot::Tensor(0, role), start, ROWS, columns, columns)
-    };
+    let matrix = |role, at, len| Matrices::packed(Slot::Tensor(0, role), at, ROWS, len, len);
     let [a, b] = [0, ROWS * DEPTH].map(|start| matrix(Role::Gradient, start, DEPTH));
     let d = matrix(Role::Weight, 0, ROWS);
-    let product = Product {
-        label: (0, "the probe"),
-        form: Form::ApplyTall,
-        operand,
-        batch: 1,
-        alpha: 1.0,
-        a,
-        b,
-        c: None,
-        d,
-        shifted: None,
-    };
+    let product = Product::new((0, "the probe"), Form::ApplyTall, operand, 1, [d, a, b]);
 
     let mut engine = Engine::new(device, KernelConfig::shipped(ProductKernel::Simple), 1, 0)?;
     let program = engine.prepare(Plan::of(Work::Product(Box::new(product))))?;

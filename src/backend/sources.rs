@@ -43,6 +43,8 @@ const SHIPPED: &[(&str, &str)] = shipped![
 /// Folders that release 0.1 exported lack these, and then the shipped ones run.
 const ADDED_LATER: &[&str] = &["masters.cu"];
 
+const MISSING: &str = "it is missing; `orthostep kernels export` writes every file";
+
 #[derive(Debug)]
 pub(crate) struct Sources {
     /// `None` for the shipped ones.
@@ -67,16 +69,12 @@ impl Sources {
         let names = listed.filter_map(|entry| entry.file_name().into_string().ok());
         // Editors keep locks and drafts under names that start with a dot.
         let headers = names.filter(|name| name.ends_with(".cuh") && !name.starts_with('.'));
-        let kernels =
-            SHIPPED.iter().map(|file| file.0.to_owned()).filter(|name| name.ends_with(".cu"));
-        let kernels =
-            kernels.filter(|name| !ADDED_LATER.contains(&&**name) || folder.join(name).exists());
+        let is_read = |name: &&str| !ADDED_LATER.contains(name) || folder.join(name).exists();
+        let kernels = SHIPPED.iter().map(|file| file.0).filter(|name| name.ends_with(".cu"));
+        let kernels = kernels.filter(is_read).map(String::from);
         let read = |name: String| match folder.join(&name) {
             path if path.exists() => Ok((name, text::read_text(&path)?)),
-            path => Err(Error::file(
-                &path,
-                "it is missing; `orthostep kernels export` writes every file",
-            )),
+            path => Err(Error::file(&path, MISSING)),
         };
         Ok(Self::new(Some(folder.into()), kernels.chain(headers).map(read).collect::<Result<_>>()?))
     }
@@ -98,9 +96,8 @@ impl Sources {
             all().filter(|(name, _)| name.strip_suffix(".cu") == Some(kernel)).collect();
         while let Some(header) = all().find(|file| {
             let includes = |line: &str| line.contains("include") && line.contains(file.0);
-            file.0.ends_with(".cuh")
-                && !reached.contains(file)
-                && reached.iter().any(|(_, text)| text.lines().any(includes))
+            let is_new = file.0.ends_with(".cuh") && !reached.contains(file);
+            is_new && reached.iter().any(|(_, text)| text.lines().any(includes))
         }) {
             reached.push(header);
         }

@@ -36,32 +36,22 @@ impl PendingSave {
             return Err(cannot_write(target, "another save to it is under way"));
         }
 
+        let names_the_format =
+            || fs::read_to_string(&manifest).is_ok_and(|it| it.contains(manifest::FORMAT));
         match Manifest::read(target) {
             // What killed saves left goes first, to make room.
-            Ok((last, _)) => {
-                remove(&folder, |name, _| last.all_files().all(|file| file.name != name))
-            }
+            Ok((last, _)) => remove(&folder, |name, _| last.all_files().all(|it| it.name != name)),
             Err(_) if !manifest.exists() => remove(&folder, |_, _| true),
             Err(_) if !saved_files(&folder).is_empty() => {}
-            Err(_)
-                if manifest.is_file()
-                    && fs::read_to_string(&manifest)
-                        .is_ok_and(|text| text.contains(manifest::FORMAT)) => {}
+            Err(_) if manifest.is_file() && names_the_format() => {}
             Err(_) => {
-                return Err(Error::file(
-                    &manifest,
-                    "it is not a checkpoint's, and would be lost; save elsewhere",
-                ));
+                let reason = "it is not a checkpoint's, and would be lost; save elsewhere";
+                return Err(Error::file(&manifest, reason));
             }
         }
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
-        let pending = Self {
-            save: Save { number, ..save },
-            target: target.into(),
-            folder,
-            handle,
-            committed: false,
-        };
+        let save = Save { number, ..save };
+        let pending = Self { save, target: target.into(), folder, handle, committed: false };
         File::create(pending.partial_manifest()).map_err(failed)?;
         Ok(pending)
     }
@@ -90,11 +80,8 @@ impl PendingSave {
                 fs::rename(&self.folder, &self.target)?;
             }
             self.committed = true;
-            sync_folder(&if self.save.is_first {
-                File::open(target.join(".."))?
-            } else {
-                self.handle.try_clone()?
-            })
+            let parent = self.save.is_first.then(|| File::open(target.join(".."))).transpose()?;
+            sync_folder(parent.as_ref().unwrap_or(&self.handle))
         };
         replace().map_err(|error| cannot_write(&target, error))?;
         remove(&target, |_, number| number != self.save.number);
@@ -128,12 +115,8 @@ fn sync_folder(handle: &File) -> std::io::Result<()> {
 
 /// Each with the number of its save.
 fn saved_files(folder: &Path) -> Vec<(String, u64)> {
-    let names = folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok());
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     names.filter_map(|name| save_number(&name).map(|number| (name, number))).collect()
 }
 

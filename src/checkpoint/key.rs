@@ -33,11 +33,8 @@ impl<'a> Key<'a> {
 
     /// That of the entry. Padding is not stored.
     pub fn shape(&self) -> Vec<usize> {
-        if let Block::Flat { elements, .. } = &self.block {
-            vec![elements.len()]
-        } else {
-            self.block.shape()
-        }
+        let Block::Flat { elements, .. } = &self.block else { return self.block.shape() };
+        vec![elements.len()]
     }
 }
 

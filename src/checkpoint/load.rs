@@ -55,9 +55,8 @@ impl<'a> Reader<'a> {
             }
             Ok((manifest, digest))
         });
-        let fingerprint = |(_, digest): &(_, String)| {
-            vec![format!("{scope:?} of the checkpoint with digest {digest}")]
-        };
+        let fingerprint =
+            |(_, sum): &_| vec![format!("{scope:?} of the checkpoint with digest {sum}")];
         let (manifest, _) = ranks.all.agree_on(verified, fingerprint)?;
         ranks.all.together(Self::index(folder, &manifest, held, scope, ranks.own.rank()))
     }
@@ -78,9 +77,8 @@ impl<'a> Reader<'a> {
                 tensors.get(name).ok_or_else(|| Error::tensor(name, "it was not saved"))?;
             saved.push((manifest.options[tensor.options].to_options()?, tensor.steps));
             let wanted = |part: &Part| scope == LoadScope::Everything || part.name == WEIGHT;
-            for Part { name: part, buffer, shape, sharding } in
-                held.parts()?.into_iter().filter(wanted)
-            {
+            let parts = held.parts()?.into_iter().filter(wanted);
+            for Part { name: part, buffer, shape, sharding } in parts {
                 places.insert((part, name), targets.len());
                 let block = sharding.block(shape, rank)?;
                 targets.push(Target { buffer, shape, block, sources: Vec::new(), found: 0 });
@@ -106,9 +104,8 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        for ((part, name), Target { shape, found, .. }) in
-            places.into_iter().map(|(key, at)| (key, &targets[at]))
-        {
+        for ((part, name), at) in places {
+            let Target { shape, found, .. } = &targets[at];
             if *found != shape.iter().product::<usize>() {
                 let reason = format!(
                     "its files have {found} elements of the {part} of {name}, whose shape is {shape:?}"
@@ -179,16 +176,11 @@ fn compare(saved: &Manifest, model: &Manifest, scope: LoadScope) -> Result<()> {
         facts
     };
     for tensor in &model.tensors {
-        let other = by_name
-            .get(&tensor.name)
-            .ok_or_else(|| Error::tensor(&tensor.name, "it was not saved"))?;
-        if let Some((there, here)) =
-            facts(other, tensor).iter().zip(facts(tensor, other)).find(|(a, b)| *a != b)
-        {
-            return Err(Error::tensor(
-                &tensor.name,
-                format!("it was saved with {there}, but has {here} here"),
-            ));
+        let refuse = |reason: String| Error::tensor(&tensor.name, reason);
+        let other = by_name.get(&tensor.name).ok_or_else(|| refuse("it was not saved".into()))?;
+        let mut pairs = facts(other, tensor).into_iter().zip(facts(tensor, other));
+        if let Some((there, here)) = pairs.find(|(there, here)| there != here) {
+            return Err(refuse(format!("it was saved with {there}, but has {here} here")));
         }
     }
     let names: HashSet<&String> = model.tensors.iter().map(|tensor| &tensor.name).collect();

@@ -66,10 +66,8 @@ pub(crate) struct SavedFile {
 }
 
 impl SavedTensor {
-    pub(super) fn of(
-        LocalTensor { spec, weight, state, .. }: &LocalTensor,
-        options: usize,
-    ) -> Self {
+    pub(super) fn of(held: &LocalTensor, options: usize) -> Self {
+        let (LocalTensor { spec, weight, state, .. }, names) = (held, rule::buffer_names());
         let dtype = |name| state.buffers().find(|it| it.0 == name).map(|it| it.1.dtype());
         Self {
             name: spec.name.clone(),
@@ -78,10 +76,7 @@ impl SavedTensor {
             options,
             steps: state.steps,
             weight: weight.dtype(),
-            state: rule::buffer_names()
-                .into_iter()
-                .map(|name| (name.into(), dtype(name)))
-                .collect(),
+            state: names.into_iter().map(|name| (name.into(), dtype(name))).collect(),
         }
     }
 }
@@ -108,10 +103,8 @@ impl SavedFile {
         let mut file = std::io::BufReader::with_capacity(1 << 20, self.find(folder)?);
         std::io::copy(&mut file, &mut hash).map_err(|error| Error::file(&path, error))?;
         if format!("{:x}", hash.finalize()) != self.sha256 {
-            return Err(Error::file(
-                &path,
-                "it has been altered: its SHA-256 is not the manifest's",
-            ));
+            let reason = "it has been altered: its SHA-256 is not the manifest's";
+            return Err(Error::file(&path, reason));
         }
         Ok(())
     }
@@ -123,10 +116,9 @@ impl Manifest {
         let (path, mut text) = (folder.join(FILE), String::new());
         let refuse = |reason: String| Error::file(&path, reason);
         if !path.exists() {
-            let reason = if folder.is_dir() {
-                "its folder holds no checkpoint"
-            } else {
-                "there is no such folder"
+            let reason = match folder.is_dir() {
+                true => "its folder holds no checkpoint",
+                false => "there is no such folder",
             };
             return Err(refuse(format!("it is missing: {reason}")));
         }
@@ -142,14 +134,13 @@ impl Manifest {
         }
         if envelope.version != VERSION {
             let version = envelope.version;
-            return Err(refuse(format!(
-                "it has version {version}, and this release reads version {VERSION}"
-            )));
+            let reason =
+                format!("it has version {version}, and this release reads version {VERSION}");
+            return Err(refuse(reason));
         }
         if digest(envelope.contents.get()) != envelope.sha256 {
-            return Err(refuse(
-                "it has been altered: its SHA-256 is not that of its contents".into(),
-            ));
+            let reason = "it has been altered: its SHA-256 is not that of its contents";
+            return Err(refuse(reason.into()));
         }
         let manifest: Self =
             serde_json::from_str(envelope.contents.get()).map_err(|error| damaged(&error))?;
@@ -164,10 +155,8 @@ impl Manifest {
         for SavedTensor { name, shape, route, options, steps, .. } in &self.tensors {
             crate::model::checked_len(name, shape).and(route.parse::<Route>())?;
             if *options >= self.options.len() || *steps >= 1 << 63 || !names.insert(name) {
-                return Err(Error::tensor(
-                    name,
-                    "it is listed twice, or with impossible steps or options",
-                ));
+                let reason = "it is listed twice, or with impossible steps or options";
+                return Err(Error::tensor(name, reason));
             }
         }
         match self.all_files().find(|file| save_number(&file.name).is_none()) {

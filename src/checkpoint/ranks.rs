@@ -20,17 +20,12 @@ pub(crate) struct Ranks<'a> {
 
 impl Ranks<'_> {
     /// The values of the ranks that have one, in rank order.
-    pub(super) fn share<T: Serialize + DeserializeOwned>(
-        &self,
-        value: Option<T>,
-    ) -> Result<Vec<T>> {
+    pub fn share<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> Result<Vec<T>> {
         let garbled =
             |error| Error::Transport(format!("the ranks are not making the same call: {error}"));
         let texts = self.all.share(&serde_json::to_string(&value).map_err(garbled)?)?;
-        texts
-            .iter()
-            .filter_map(|text| serde_json::from_str::<Option<T>>(text).map_err(garbled).transpose())
-            .collect()
+        let parse = |text: &String| serde_json::from_str::<Option<T>>(text).map_err(garbled);
+        texts.iter().filter_map(|text| parse(text).transpose()).collect()
     }
 
     /// The options and tensors of all the optimizers, as a manifest with no files.
@@ -43,19 +38,15 @@ impl Ranks<'_> {
         }
         let optimizers = self.share((self.own.rank() == 0).then_some((self.own.size(), own)))?;
         if optimizers.iter().map(|(size, _)| size).sum::<usize>() != self.all.size() {
-            return Err(Error::option(
-                "guard group",
-                "for a checkpoint, it must hold every rank of its optimizers",
-            ));
+            let reason = "for a checkpoint, it must hold every rank of its optimizers";
+            return Err(Error::option("guard group", reason));
         }
         let (mut all, mut names) = (Manifest::default(), HashSet::new());
         for (_, Manifest { options, tensors, .. }) in &optimizers {
             for tensor in tensors {
                 if !names.insert(&tensor.name) {
-                    return Err(Error::tensor(
-                        &tensor.name,
-                        "two optimizers of the guard group have this name",
-                    ));
+                    let reason = "two optimizers of the guard group have this name";
+                    return Err(Error::tensor(&tensor.name, reason));
                 }
                 all.add(tensor.clone(), &options[tensor.options]);
             }

@@ -108,10 +108,7 @@ impl Writer {
 
     fn finish(self) -> Result<SavedFile> {
         self.file.sync_all().map_err(|error| cannot_write(&self.path, error))?;
-        Ok(SavedFile {
-            name: self.name,
-            bytes: self.bytes,
-            sha256: format!("{:x}", self.hash.finalize()),
-        })
+        let sha256 = format!("{:x}", self.hash.finalize());
+        Ok(SavedFile { name: self.name, bytes: self.bytes, sha256 })
     }
 }

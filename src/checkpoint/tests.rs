@@ -23,7 +23,7 @@ fn on_ranks(count: usize, extent: Extent, work: impl Fn(&[LocalTensor], Ranks) +
         let world =
             ProcessGroup::new(&device, Some(Arc::new(local) as Arc<dyn Transport>)).unwrap();
         let weights = [Tensor::zeros(&device, DType::F32, &[2, 6 / count, 4]).unwrap()];
-        let store = Store::new(&device, &specs, &weights, Offload::All).unwrap();
+        let store = Store::new(&device, &specs, &weights, Offload::All, None).unwrap();
         let held =
             LocalTensor { spec: &specs[0], options, weight: &weights[0], state: &store.states[0] };
         work(&[held], Ranks { own: &world, all: &world });

@@ -259,9 +259,8 @@ fn set<T>(option: &mut T, given: Option<T>) {
 }
 
 fn betas(text: &str) -> Result<(f64, f64), &'static str> {
-    let pair = text
-        .split_once(',')
-        .and_then(|(first, second)| first.trim().parse().ok().zip(second.trim().parse().ok()));
+    let number = |text: &str| text.trim().parse().ok();
+    let pair = text.split_once(',').and_then(|(first, second)| number(first).zip(number(second)));
     pair.ok_or("give two numbers, as in 0.9,0.95")
 }
 

@@ -66,11 +66,9 @@ impl Check {
         let (settings, iteration) = (self.kernel.settings(), self.iteration.options()?.iteration);
         let shapes = self.shapes.iter().map(|name| Workloads::get().batch(name));
         let shapes = shapes.collect::<Result<Vec<_>>>()?;
-        let mut builds =
-            vec![KernelConfig::load(&Settings { kernel_dir: None, ..settings.clone() })?];
-        builds.extend(
-            settings.kernel_dir.as_ref().map(|_| KernelConfig::load(&settings)).transpose()?,
-        );
+        let shipped = Settings { kernel_dir: None, ..settings.clone() };
+        let builds = [&shipped].into_iter().chain(settings.kernel_dir.as_ref().map(|_| &settings));
+        let builds = builds.map(KernelConfig::load).collect::<Result<Vec<_>>>()?;
         let outputs = [output, output.marked(&settings)?];
         let (backend, reason) = Backend::Auto.resolve()?;
         let device = backend.open(0)?;
@@ -110,9 +108,8 @@ fn show(
     for (build, reports) in builds.iter().enumerate() {
         all.extend(reports.iter().map(|report| (build, report)));
     }
-    all.sort_by_key(|(_, report)| {
-        builds.iter().flatten().position(|other| other.kernel == report.kernel)
-    });
+    let order = |kernel| builds.iter().flatten().position(|other| other.kernel == kernel);
+    all.sort_by_key(|(_, report)| order(report.kernel));
     let (mut passed, output) = (true, outputs[0]);
     output.text(format!("\n{workload}"));
     output.table(all.iter().map(|&(build, report)| {

@@ -113,13 +113,10 @@ impl Parity {
             ParityTarget::Oracle => "the oracle",
             ParityTarget::SingleRank => "one rank on this card, itself within 5% of f64",
         };
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}")
-            .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let progress = if runner.is_leader() {
-            ProgressBar::new(cases.len() as u64).with_style(style)
-        } else {
-            ProgressBar::hidden()
-        };
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}");
+        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
+        let shown = runner.is_leader().then(|| ProgressBar::new(cases.len() as u64));
+        let progress = shown.unwrap_or_else(ProgressBar::hidden).with_style(style);
         progress.enable_steady_tick(Duration::from_millis(200));
 
         let mut check = ParityCheck::new(sweep, runner, target);
@@ -163,9 +160,9 @@ impl Parity {
                 .text("digest", &outcome.digest[..12])
                 .fixed("seconds", seconds, 1);
             rows.push(row);
-            failures.extend(outcome.mismatch.zip(replay).map(|(mismatch, replay)| {
-                format!("{}: {mismatch}\n  replay: {replay}", case.name)
-            }));
+            let failure =
+                |(mismatch, replay)| format!("{}: {mismatch}\n  replay: {replay}", case.name);
+            failures.extend(outcome.mismatch.zip(replay).map(failure));
             kernels.extend(outcome.product_kernels);
             registration = registration.max(outcome.registration);
             progress.inc(1);
@@ -180,9 +177,9 @@ impl Parity {
         output.table(rows);
         failures.iter().for_each(|failure| output.text(failure));
         let equal = cases.len() - failures.len();
+        let equal = format!("{equal} of {}", count(cases.len(), "case"));
         output.text(format!(
-            "{equal} of {}: weights and state on every rank equal, bit for bit, {against}",
-            count(cases.len(), "case")
+            "{equal}: weights and state on every rank equal, bit for bit, {against}"
         ));
         Ok(if failures.is_empty() { SUCCESS } else { FAILED_CHECK })
     }

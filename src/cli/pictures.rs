@@ -10,10 +10,8 @@ use crate::lab::bench::records;
 use crate::lab::model::files;
 
 pub(super) fn list_drawn(drawn: orthostep_reports::Result<Vec<PathBuf>>) -> Result<u8> {
-    drawn
-        .map_err(records::report_error)?
-        .iter()
-        .for_each(|path| note(format!("wrote {}", path.display())));
+    let paths = drawn.map_err(records::report_error)?;
+    paths.iter().for_each(|path| note(format!("wrote {}", path.display())));
     Ok(SUCCESS)
 }
 

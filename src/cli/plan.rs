@@ -51,11 +51,8 @@ impl Plan {
         let setup = Setup { model: &model, layout, options: &[options], settings: &settings };
         let modes = setup.totals_by_offload(self.multiprocessors.into())?;
 
-        let sizes = [
-            count(model.tensors.len(), "tensor"),
-            count(model.parameters(), "parameter"),
-            count(layout.world_size(), "rank"),
-        ];
+        let sizes = [(model.tensors.len(), "tensor"), (model.parameters(), "parameter")];
+        let sizes = [sizes[0], sizes[1], (layout.world_size(), "rank")].map(|(n, of)| count(n, of));
         output.text(format!("{} under {layout}: {}\n", self.model, sizes.join(", ")));
         self.print_tensors(&model, output)?;
         print_totals(&modes, settings.offload, output);

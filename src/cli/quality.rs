@@ -77,11 +77,8 @@ impl Quality {
                 rows.extend((first..=record.error.len()).map(|step| row(&record, step)));
             }
         }
-        output.text(format!(
-            "Singular values of {name}, {} by {}:",
-            matrix.nrows(),
-            matrix.ncols()
-        ));
+        let (height, width) = matrix.dim();
+        output.text(format!("Singular values of {name}, {height} by {width}:"));
         output.table(rows);
         if let Some(folder) = &self.out {
             publish(Report::Quality, "quality", &lines, folder)?;

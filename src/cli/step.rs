@@ -72,9 +72,8 @@ impl Step {
         let started = ranks.env.as_ref().map_or(layout.world_size(), |env| env.world_size);
         if started != layout.world_size() {
             let needed = count(layout.world_size(), "rank");
-            return Err(Error::Layout(format!(
-                "{layout} has {needed}, but {started} were started"
-            )));
+            let reason = format!("{layout} has {needed}, but {started} were started");
+            return Err(Error::Layout(reason));
         }
         let work = |runner: &RankRunner| {
             if runner.is_leader() {

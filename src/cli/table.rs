@@ -25,26 +25,16 @@ impl Row {
     }
 
     /// With this many decimals, or a dash for `None`.
-    pub fn fixed(
-        self,
-        heading: &'static str,
-        value: impl Into<Option<f64>>,
-        decimals: usize,
-    ) -> Self {
-        self.number(heading, value.into().map_or("-".into(), |value| format!("{value:.decimals$}")))
+    pub fn fixed(self, title: &'static str, value: impl Into<Option<f64>>, places: usize) -> Self {
+        self.number(title, value.into().map_or("-".into(), |value| format!("{value:.places$}")))
     }
 
     pub fn mib(self, heading: &'static str, bytes: usize) -> Self {
         self.number(heading, mib(bytes))
     }
 
-    fn cell(
-        mut self,
-        heading: &'static str,
-        alignment: CellAlignment,
-        value: impl Display,
-    ) -> Self {
-        self.columns.push((heading, alignment));
+    fn cell(mut self, title: &'static str, alignment: CellAlignment, value: impl Display) -> Self {
+        self.columns.push((title, alignment));
         self.cells.push(value.to_string());
         self
     }

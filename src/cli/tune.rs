@@ -61,14 +61,12 @@ impl Tune {
                 .run(&mut listener)?;
             output.record(&tuned);
             let is_default = tuned.choice == Choice::default();
+            let choice = if is_default { "default".into() } else { tuned.choice.to_string() };
             let row = Row::new()
                 .text("batch", shape)
                 .fixed("ms by rule", tuned.default_ms, 4)
                 .fixed("ms tuned", tuned.ms, 4)
-                .text(
-                    "choice",
-                    if is_default { "the rule's".into() } else { tuned.choice.to_string() },
-                );
+                .text("choice", choice);
             rows.push(row);
             table.entries.retain(|entry| entry.shape != tuned.shape);
             table.entries.push(tuned);

@@ -74,10 +74,8 @@ impl Device {
 
     /// The same place, with a stream of its own.
     pub(crate) fn fork(&self, high_priority: bool) -> Result<Self> {
-        Ok(Self {
-            stream: self.gpu().map(|gpu| Stream::new(gpu, high_priority)).transpose()?,
-            ..self.clone()
-        })
+        let stream = self.gpu().map(|gpu| Stream::new(gpu, high_priority)).transpose()?;
+        Ok(Self { stream, ..self.clone() })
     }
 
     /// An event that completes with the work given so far. The CPU has already done it.
@@ -144,8 +142,11 @@ pub(super) struct Inner {
     pub history: Mutex<History>,
     /// Makes host slices of the bytes obey Rust's borrowing rules.
     pub host_access: RwLock<()>,
-    pub _owner: Box<dyn Send + Sync>,
+    pub _owner: Owner,
 }
+
+/// Frees the bytes when it is dropped.
+pub(super) type Owner = Box<dyn Send + Sync>;
 
 /// Ties the steps that change a weight to the gathers that read it.
 #[derive(Default)]

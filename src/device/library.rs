@@ -41,19 +41,12 @@ impl Library {
         }
         let loaded = wanted.files.iter().filter(|file| is_loaded(file));
         let by_name = loaded.chain(wanted.files).map(PathBuf::from);
-        let by_folder =
-            std::iter::once_with(folders).flatten().filter_map(|folder| in_folder(folder));
-        by_name
-            .chain(by_folder)
-            .find_map(|path| Self::open(&path, wanted.companion).ok())
-            .ok_or_else(|| {
-                let LibrarySpec { files, remedy, variable, .. } = wanted;
-                let remedy = format!(
-                    "found no {}; {remedy}, or set {variable} to its path",
-                    files.join(" or ")
-                );
-                Error::missing(wanted.component, remedy)
-            })
+        let by_folder = std::iter::once_with(folders).flatten().filter_map(|it| in_folder(it));
+        let LibrarySpec { component, files, remedy, variable, companion } = wanted;
+        let found = by_name.chain(by_folder).find_map(|path| Self::open(&path, *companion).ok());
+        let files = files.join(" or ");
+        let remedy = format!("found no {files}; {remedy}, or set {variable} to its path");
+        found.ok_or_else(|| Error::missing(component, remedy))
     }
 
     fn open(path: &Path, companion: Option<&str>) -> Result<Self, String> {
@@ -79,12 +72,8 @@ impl Library {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type, and the library is never closed.
         let symbol = unsafe { self.handle.get::<F>(name) };
-        symbol.map(|symbol| *symbol).map_err(|_| {
-            Error::missing(
-                name,
-                format!("{} does not have it; use a newer version", self.path.display()),
-            )
-        })
+        let remedy = || format!("{} does not have it; use a newer version", self.path.display());
+        symbol.map(|symbol| *symbol).map_err(|_| Error::missing(name, remedy()))
     }
 }
 
@@ -107,10 +96,12 @@ fn folders() -> &'static [PathBuf] {
     FOLDERS.get_or_init(|| {
         let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(std::env::var_os);
         let toolkits = toolkits.map(PathBuf::from).chain(["/usr/local/cuda".into()]);
-        let python = Command::new("python3")
-            .args(["-c", "import sys; print(*sys.path, sep='\\n')"])
-            .stdin(Stdio::null())
-            .output();
+        let script = "import sys; print(*sys.path, sep='\\n')";
+        // The wheel installs the command beside its environment's Python, which need not be active.
+        let beside = std::env::current_exe().unwrap_or_default().with_file_name("python3");
+        let python =
+            if beside.is_absolute() && beside.exists() { beside } else { "python3".into() };
+        let python = Command::new(python).args(["-c", script]).stdin(Stdio::null()).output();
         let sites = python.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
         let sites = sites.unwrap_or_default();
         let wheels = sites.lines().map(Path::new).filter(|site| site.is_absolute());

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::driver::Event;
-use super::handle::{Device, Inner, Memory};
+use super::handle::{Device, Inner, Memory, Owner};
 use super::host;
 use crate::error::{HOST, PINNED_HOST};
 use crate::util::lock;
@@ -24,14 +24,11 @@ impl Device {
     ) -> Result<T> {
         let (mut others, mut pinned) = (BTreeMap::new(), BTreeMap::new());
         for memory in memories.into_iter().filter(|_| self.stream.is_some()) {
-            let owner = memory.device();
-            others.extend(
-                (owner.raw_stream() != self.raw_stream()).then_some((owner.raw_stream(), owner)),
-            );
-            pinned.extend(
-                memory.is_pinned().then_some((Arc::as_ptr(&memory.0), &memory.0.host_access)),
-            );
+            let (Memory(inner), owner) = (memory, memory.device());
+            others.insert(owner.raw_stream(), owner);
+            pinned.extend(memory.is_pinned().then_some((Arc::as_ptr(inner), &inner.host_access)));
         }
+        others.remove(&self.raw_stream());
         let exclusive =
             |access: &'a RwLock<()>| access.write().unwrap_or_else(PoisonError::into_inner);
         let _locks: Vec<_> = pinned.into_values().map(exclusive).collect();
@@ -85,13 +82,7 @@ impl Memory {
         Self::new(device, address, len, false, Box::new(owner))
     }
 
-    fn new(
-        device: &Device,
-        address: u64,
-        len: usize,
-        pinned: bool,
-        _owner: Box<dyn Send + Sync>,
-    ) -> Self {
+    fn new(device: &Device, address: u64, len: usize, pinned: bool, _owner: Owner) -> Self {
         let (device, history, host_access) = (device.clone(), Mutex::default(), RwLock::new(()));
         Self(Arc::new(Inner { address, len, device, pinned, history, host_access, _owner }))
     }
@@ -173,39 +164,29 @@ impl Memory {
 
     pub(crate) fn address_of(&self, range: &Range<usize>) -> Result<u64> {
         if range.start > range.end || range.end > self.len() {
-            return Err(Error::Plan(format!(
-                "bytes {range:?} are outside a buffer of {}",
-                self.len()
-            )));
+            let len = self.len();
+            return Err(Error::Plan(format!("bytes {range:?} are outside a buffer of {len}")));
         }
         Ok(self.address() + range.start as u64)
     }
 
-    /// Lends out host bytes, once any queued copies of them are done. `look` must not touch this
+    /// Lends out host bytes, once any queued copies of them are done. `f` must not touch this
     /// memory in any other way.
-    pub(crate) fn with_host<T>(
-        &self,
-        range: Range<usize>,
-        look: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
-        let Some(start) = self.host_pointer(&range)? else { return Ok(look(&[])) };
+    pub(crate) fn with_host<T>(&self, at: Range<usize>, f: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        let Some(start) = self.host_pointer(&at)? else { return Ok(f(&[])) };
         let _shared = self.0.host_access.read().unwrap_or_else(PoisonError::into_inner);
         self.device().synchronize()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps writers out, a GPU too.
-        Ok(look(unsafe { std::slice::from_raw_parts(start, range.len()) }))
+        Ok(f(unsafe { std::slice::from_raw_parts(start, at.len()) }))
     }
 
     /// As [`Self::with_host`], to write.
-    pub(crate) fn with_host_mut(
-        &self,
-        range: Range<usize>,
-        change: impl FnOnce(&mut [u8]),
-    ) -> Result<()> {
-        let Some(start) = self.host_pointer(&range)? else { return Ok(()) };
+    pub(crate) fn with_host_mut(&self, at: Range<usize>, f: impl FnOnce(&mut [u8])) -> Result<()> {
+        let Some(start) = self.host_pointer(&at)? else { return Ok(()) };
         let _exclusive = self.0.host_access.write().unwrap_or_else(PoisonError::into_inner);
         self.device().synchronize()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps everyone else out.
-        change(unsafe { std::slice::from_raw_parts_mut(start, range.len()) });
+        f(unsafe { std::slice::from_raw_parts_mut(start, at.len()) });
         Ok(())
     }
 

@@ -28,28 +28,18 @@ impl Tensor {
     }
 
     /// A new tensor of these row-major values, rounded to `dtype`.
-    pub fn from_f32(
-        device: &Device,
-        dtype: DType,
-        shape: &[usize],
-        values: &[f32],
-    ) -> Result<Self> {
-        Self::from_bytes(device, dtype, shape, &dtype.to_bytes(values))
+    pub fn from_f32(device: &Device, dtype: DType, shape: &[usize], data: &[f32]) -> Result<Self> {
+        Self::from_bytes(device, dtype, shape, &dtype.to_bytes(data))
     }
 
     /// A new tensor of these row-major, little-endian elements.
-    pub fn from_bytes(
-        device: &Device,
-        dtype: DType,
-        shape: &[usize],
-        bytes: &[u8],
-    ) -> Result<Self> {
-        if checked_len("to upload", shape)? * dtype.bytes() != bytes.len() {
-            let reason = format!("{} bytes do not fit {dtype} of shape {shape:?}", bytes.len());
+    pub fn from_bytes(device: &Device, dtype: DType, shape: &[usize], data: &[u8]) -> Result<Self> {
+        if checked_len("to upload", shape)? * dtype.bytes() != data.len() {
+            let reason = format!("{} bytes do not fit {dtype} of shape {shape:?}", data.len());
             return Err(Error::tensor("to upload", reason));
         }
-        let memory = device.allocate(bytes.len())?;
-        memory.device().write(&memory, 0, bytes)?;
+        let memory = device.allocate(data.len())?;
+        memory.device().write(&memory, 0, data)?;
         Self::view(&memory, dtype, 0, shape, None)
     }
 
@@ -134,9 +124,8 @@ impl Tensor {
     pub(crate) fn byte_range(&self) -> Range<usize> {
         let reach = self.strides.as_ref().map_or(self.len(), |strides| {
             let axes = self.shape.iter().zip(strides);
-            axes.fold(1, |reach: usize, (size, &stride)| {
-                reach.saturating_add(stride.saturating_mul(size - 1))
-            })
+            let steps = axes.map(|(size, stride)| stride.saturating_mul(size - 1));
+            steps.fold(1, usize::saturating_add)
         });
         let bytes = |elements: usize| elements.saturating_mul(self.dtype.bytes());
         bytes(self.offset)..bytes(self.offset.saturating_add(reach))
@@ -215,9 +204,7 @@ impl Tensor {
         let consecutive = self.run_bytes(run.clone())?;
         self.memory.with_host(self.byte_range(), |bytes| match self.strides {
             None => self.dtype.decode(&bytes[consecutive], values),
-            Some(_) => {
-                run.for_each(|index| self.dtype.decode(&bytes[self.element_bytes(index)], values))
-            }
+            Some(_) => run.for_each(|i| self.dtype.decode(&bytes[self.element_bytes(i)], values)),
         })
     }
 

@@ -27,9 +27,7 @@ impl Moment {
     pub fn milliseconds_since(&self, earlier: &Self) -> Result<f64> {
         match (self, earlier) {
             (Self::Host(own), Self::Host(earlier)) => Ok(1e3 * (*own - *earlier).as_secs_f64()),
-            (Self::Stream(own), Self::Stream(earlier)) => {
-                own.milliseconds_since(earlier).map(f64::from)
-            }
+            (Self::Stream(own), Self::Stream(start)) => Ok(own.milliseconds_since(start)?.into()),
             _ => Err(Error::Plan("a trace mixes the host's clock with a GPU's".into())),
         }
     }

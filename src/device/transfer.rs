@@ -96,9 +96,8 @@ impl Device {
 impl Device {
     /// When the work given so far is done.
     pub(crate) fn now(&self) -> Result<Moment> {
-        self.stream().map_or(Ok(Moment::Host(Instant::now())), |stream| {
-            stream.timestamp().map(Moment::Stream)
-        })
+        let Some(stream) = self.stream() else { return Ok(Moment::Host(Instant::now())) };
+        stream.timestamp().map(Moment::Stream)
     }
 
     /// Issues work on `stream`, and notes it if this device has a trace. `label` gives a name and a detail.

@@ -45,9 +45,7 @@ struct Shard {
 
 impl Shard {
     fn is_current(&self) -> bool {
-        self.gathered
-            .as_ref()
-            .is_some_and(|(changes, _)| *changes == self.weight.memory().changes())
+        self.gathered.as_ref().is_some_and(|last| last.0 == self.weight.memory().changes())
     }
 }
 
@@ -63,13 +61,8 @@ impl Gatherer {
     /// For shards that are written by work on this device's stream.
     pub fn new(device: &Device, transport: Arc<dyn Transport>) -> Result<Self> {
         let (stream, world) = (device.fork(true)?, ProcessGroup::new(device, Some(transport))?);
-        Ok(Self {
-            device: device.clone(),
-            stream,
-            world,
-            pool: Pool::new(device),
-            shards: HashMap::new(),
-        })
+        let (pool, shards) = (Pool::new(device), HashMap::new());
+        Ok(Self { device: device.clone(), stream, world, pool, shards })
     }
 
     /// Adds a row-major shard. The ranks compare notes, so the host waits.
@@ -81,10 +74,8 @@ impl Gatherer {
                 return Err(Error::tensor(name, "it is registered already"));
             }
             if weight.strides().is_some() {
-                return Err(Error::tensor(
-                    name,
-                    format!("a shard must be row-major, not {weight:?}"),
-                ));
+                let reason = format!("a shard must be row-major, not {weight:?}");
+                return Err(Error::tensor(name, reason));
             }
             let paths = Paths::new(shape, &sharding, rank, weight.dtype().bytes())?;
             let storage = || self.pool.fresh(paths.buffer_bytes).map(Arc::new);
@@ -115,10 +106,8 @@ impl Gatherer {
             let shard =
                 self.shards.get(name).ok_or_else(|| Error::tensor(name, "it is not registered"))?;
             if !seen.insert(name) {
-                return Err(Error::tensor(
-                    name,
-                    "it is asked for twice; give it more users instead",
-                ));
+                let reason = "it is asked for twice; give it more users instead";
+                return Err(Error::tensor(name, reason));
             }
             match &shard.persistent {
                 Some(storage) if shard.is_current() => storages.push(storage.clone()),
@@ -176,19 +165,13 @@ impl Gatherer {
         for Transfer { shard: Shard { weight, paths, .. }, whole, landing } in transfers {
             whole.wait_for_users(stream).and(landing.wait_for_users(stream))?;
             let (memory, first) = (&landing.memory, weight.byte_range().start);
-            stream.copy(
-                memory,
-                paths.own.start,
-                weight.memory(),
-                first..first + paths.own.len(),
-            )?;
+            let own = first..first + paths.own.len();
+            stream.copy(memory, paths.own.start, weight.memory(), own)?;
             landing.used_by(stream)?.inspect(|end| weight.memory().read_until(end));
             let (sends, receives) = (&paths.sends, &paths.receives);
             exchanges.push(Exchange { device: stream, memory, sends, receives });
         }
-        self.world
-            .transport()
-            .map_or(Ok(()), |transport| transport.all_to_all_together(&exchanges))?;
+        self.world.transport().map_or(Ok(()), |it| it.all_to_all_together(&exchanges))?;
 
         let mut end = None;
         for Transfer { shard, whole, landing } in transfers {

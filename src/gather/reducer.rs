@@ -67,19 +67,15 @@ impl Reducer {
                             *entry.insert(programs.len() - 1)
                         }
                     };
-                    if targets
-                        .insert(name.clone(), Target { shape: shape.clone(), block, program })
-                        .is_some()
-                    {
+                    let target = Target { shape: shape.clone(), block, program };
+                    if targets.insert(name.clone(), target).is_some() {
                         return Err(Error::tensor(name, "two parameters have this name"));
                     }
                 }
                 Ok(engine)
             });
         let mut engine = world.agree_on(engine, |_| fingerprint)?;
-        if let Some(largest) =
-            programs.iter().max_by_key(|program| program.plan.bytes(Arena::Exchange))
-        {
+        if let Some(largest) = programs.iter().max_by_key(|it| it.plan.bytes(Arena::Exchange)) {
             engine.prepare_exchanges(&largest.plan, &world)?;
         }
         Ok(Self { engine, programs, targets, dtype, world })
@@ -92,19 +88,15 @@ impl Reducer {
         let Some(target) = self.targets.get(name) else {
             return refuse("the reducer was not given it".into());
         };
-        let (device, dtype, shape) = (self.engine.device(), self.dtype, &target.shape);
-        if (gradient.dtype(), gradient.shape()) != (dtype, shape)
-            || !device.reaches(gradient.memory())
-        {
-            return refuse(format!(
-                "its gradient is {gradient:?}, not {dtype} {shape:?} on {device}"
-            ));
+        let (device, dtype, shape) = (&self.engine.device, self.dtype, &target.shape);
+        let is_alike = (gradient.dtype(), gradient.shape()) == (dtype, shape);
+        if !is_alike || !device.reaches(gradient.memory()) {
+            let wanted = format!("{dtype} {shape:?} on {device}");
+            return refuse(format!("its gradient is {gradient:?}, not {wanted}"));
         }
         if !target.block.is_held_by(block.shape()) || !device.reaches(block.memory()) {
-            return refuse(format!(
-                "its block is {block:?}, not {:?} on {device}",
-                target.block.shape()
-            ));
+            let shape = target.block.shape();
+            return refuse(format!("its block is {block:?}, not {shape:?} on {device}"));
         }
         if block.overlaps(gradient) || block.overlaps_itself() {
             return refuse("its block must have elements of its own".into());

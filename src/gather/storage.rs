@@ -40,9 +40,7 @@ impl Pool {
 
     pub fn fresh(self: &Arc<Self>, bytes: usize) -> Result<Storage> {
         let memory = match self.device.allocate(bytes) {
-            Err(Error::OutOfMemory { .. }) => {
-                self.trim().and_then(|()| self.device.allocate(bytes))
-            }
+            Err(Error::OutOfMemory { .. }) => self.trim().and_then(|_| self.device.allocate(bytes)),
             other => other,
         }?;
         Ok(self.lend(memory, Vec::new()))

@@ -68,9 +68,8 @@ impl Gathered {
             return Err(Error::tensor(&self.pending.name, reason));
         }
         let (memory, start) = (target.memory(), target.byte_range().start);
-        self.device.borrow([memory], || {
-            self.device.copy(memory, start, whole.memory(), whole.byte_range())
-        })
+        let copy = || self.device.copy(memory, start, whole.memory(), whole.byte_range());
+        self.device.borrow([memory], copy)
     }
 
     /// The values, widened exactly, once the work queued on the stream is done.

@@ -75,11 +75,9 @@ impl Sharding {
                 same.map(|&(axis, _)| mesh[axis]).product()
             };
             let position = (0..=splits.len()).find(|count| parts_after(count) == split_factor);
-            let position = position.ok_or_else(|| {
-                refuse(&format!(
-                    "no axes to the right split dimension {dimension} {split_factor} ways"
-                ))
-            })?;
+            let reason =
+                format!("no axes to the right split dimension {dimension} {split_factor} ways");
+            let position = position.ok_or_else(|| refuse(&reason))?;
             splits.insert(position, (axis, dimension));
         }
         Ok(Self { mesh: mesh.into(), placements: placements.into(), splits, positions: None })
@@ -96,9 +94,8 @@ impl Sharding {
         positions.sort_by_key(|&position| ranks[position]);
         if !positions.iter().map(|&position| ranks[position]).eq(0..self.world_size()) {
             let mesh = &self.mesh;
-            return Err(Error::Layout(format!(
-                "mesh {mesh:?} needs each rank once, not {ranks:?}"
-            )));
+            let reason = format!("mesh {mesh:?} needs each rank once, not {ranks:?}");
+            return Err(Error::Layout(reason));
         }
         self.positions = (!ranks.is_sorted()).then(|| positions.into());
         Ok(self)
@@ -142,9 +139,7 @@ impl Sharding {
     /// How many whole copies of the tensor the ranks hold.
     pub(crate) fn replicas(&self) -> usize {
         let axes = self.mesh.iter().zip(&self.placements);
-        axes.filter(|&(_, &placement)| placement == Placement::Replicate)
-            .map(|(size, _)| size)
-            .product()
+        axes.filter(|axis| *axis.1 == Placement::Replicate).map(|(size, _)| size).product()
     }
 
     /// Which whole copy of the tensor a rank helps to hold, and which piece of a copy it holds.

@@ -135,9 +135,8 @@ impl FromStr for Layout {
         if flat && (experts.is_some() || tensor.is_some()) {
             return Err(refuse("cannot split experts or tensors: zero flattens them"));
         }
-        if experts.is_some_and(|experts| {
-            shards.is_none_or(|shards: usize| !shards.is_multiple_of(experts))
-        }) {
+        let divides = |experts| shards.is_some_and(|shards: usize| shards.is_multiple_of(experts));
+        if !experts.is_none_or(divides) {
             return Err(refuse("needs fsdp or hsdp with a number of shards that ep divides"));
         }
         if layout.world_size() > MAX_RANKS {

@@ -11,44 +11,9 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    /// Zeros.
+    /// Zeros, or else the state of `old` under another mode. That store is left as it is, and shares
+    /// the banks that stay.
     pub fn new(
-        device: &Device,
-        specs: &[TensorSpec],
-        weights: &[Tensor],
-        offload: Offload,
-    ) -> Result<Self> {
-        Self::arrange(device, specs, weights, offload, None)
-    }
-
-    /// The same state under another mode. This store is left as it is, and shares the banks that stay.
-    pub fn moved(
-        &self,
-        device: &Device,
-        specs: &[TensorSpec],
-        weights: &[Tensor],
-        offload: Offload,
-    ) -> Result<Self> {
-        let mut moved = Self::arrange(device, specs, weights, offload, Some(self))?;
-        device.borrow(self.banks.iter().chain(&moved.banks), || {
-            let pairs = self.states.iter().zip(&moved.states);
-            let pairs = pairs.flat_map(|(old, new)| old.buffers().zip(new.buffers()));
-            pairs.filter(|(old, new)| !old.1.is_same_view(new.1)).try_for_each(
-                |((_, old), (_, new))| {
-                    device.copy(
-                        new.memory(),
-                        new.byte_range().start,
-                        old.memory(),
-                        old.byte_range(),
-                    )
-                },
-            )
-        })?;
-        moved.states.iter_mut().zip(&self.states).for_each(|(new, old)| new.steps = old.steps);
-        device.synchronize().map(|()| moved)
-    }
-
-    fn arrange(
         device: &Device,
         specs: &[TensorSpec],
         weights: &[Tensor],
@@ -71,18 +36,27 @@ impl Store {
 
         let state = |locations: &Vec<_>| {
             let view = |Location { buffer, dtype, shape, bank, start }: &Location| {
-                let view = Tensor::view(
-                    &banks[*bank as usize],
-                    *dtype,
-                    start / dtype.bytes(),
-                    shape,
-                    None,
-                );
+                let (memory, offset) = (&banks[*bank as usize], start / dtype.bytes());
+                let view = Tensor::view(memory, *dtype, offset, shape, None);
                 view.map(|view| (*buffer, view))
             };
             State::new(locations.iter().map(view).collect::<Result<_>>()?, 0)
         };
-        Ok(Self { states: map.locations.iter().map(state).collect::<Result<_>>()?, banks })
+        let mut store =
+            Self { states: map.locations.iter().map(state).collect::<Result<_>>()?, banks };
+        old.map_or(Ok(()), |old| store.copy_from(old, device)).map(|()| store)
+    }
+
+    fn copy_from(&mut self, old: &Self, device: &Device) -> Result<()> {
+        self.states.iter_mut().zip(&old.states).for_each(|(new, old)| new.steps = old.steps);
+        let pairs = old.states.iter().zip(&self.states);
+        let pairs = pairs.flat_map(|(old, new)| old.buffers().zip(new.buffers()));
+        let mut moved = pairs.filter(|(old, new)| !old.1.is_same_view(new.1));
+        let copy = |((_, old), (_, new)): ((_, &Tensor), (_, &Tensor))| {
+            device.copy(new.memory(), new.byte_range().start, old.memory(), old.byte_range())
+        };
+        device.borrow(old.banks.iter().chain(&self.banks), || moved.try_for_each(copy))?;
+        device.synchronize()
     }
 }
 

@@ -1,11 +1,6 @@
 //! AdamW by PyTorch's formula, with the moments m and v.
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::elementwise::{Extent, SpanRef};
-use super::operation::{Item, StateUse};
-use super::{Host, Role, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct AdamWStep {
@@ -28,23 +23,16 @@ cuda_struct! {
     }
 }
 
-cuda_struct! {
-    pub(crate) struct AdamWItem {
-        extent: Extent,
-        span: SpanRef,
-    }
-}
-
 impl Item for AdamWStep {
     const KERNEL: &'static str = "adamw";
-    type Arguments = AdamWItem;
+    type Arguments = SpanItem;
 
     fn len(&self) -> usize {
         self.span.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> AdamWItem {
-        AdamWItem { extent, span: SpanRef::new(&self.span, &self.moments) }
+    fn arguments(&self, extent: Extent) -> SpanItem {
+        SpanItem { extent, span: SpanRef::new(&self.span, &self.moments) }
     }
 
     fn accesses(&self, all: &mut Accesses) {

@@ -1,11 +1,6 @@
 //! Moves rectangles between matrices and exchange buffers, or to the caller's output.
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::elementwise::{Extent, PlaceRef};
-use super::operation::Item;
-use super::{Host, Place};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Move {

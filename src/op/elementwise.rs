@@ -1,7 +1,6 @@
 //! The structs of `cuda/elementwise.cuh`, by which a kernel finds its elements.
 
-use super::abi::cuda_struct;
-use super::place::{Place, Role, Span};
+use super::{Place, Role, Span, cuda_struct};
 use crate::model::MAX_AXES;
 
 /// Elements in one block of an elementwise kernel, and so in one block of a sum of squares.
@@ -85,6 +84,14 @@ cuda_struct! {
         tensor: u64,
         master: StateRef,
         state: [StateRef; 2],
+    }
+}
+
+cuda_struct! {
+    /// The item of a kernel that needs nothing but a span.
+    pub(crate) struct SpanItem {
+        extent: Extent,
+        span: SpanRef,
     }
 }
 

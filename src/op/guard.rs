@@ -1,32 +1,20 @@
 //! Finds the first tensor whose gradient has a NaN or a value above its limit.
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ};
-use super::elementwise::{Extent, SpanRef};
-use super::operation::Item;
-use super::{Addresses, Host, Role, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Guard(pub Span);
 
-cuda_struct! {
-    pub(crate) struct GuardItem {
-        extent: Extent,
-        span: SpanRef,
-    }
-}
-
 impl Item for Guard {
     const KERNEL: &'static str = "guard";
-    type Arguments = GuardItem;
+    type Arguments = SpanItem;
 
     fn len(&self) -> usize {
         self.0.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> GuardItem {
-        GuardItem { extent, span: SpanRef::new(&self.0, &[]) }
+    fn arguments(&self, extent: Extent) -> SpanItem {
+        SpanItem { extent, span: SpanRef::new(&self.0, &[]) }
     }
 
     fn second_parameter(at: &Addresses) -> Option<u64> {

@@ -5,8 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::elementwise::{BindingPointers, LANES};
-use super::place::{Matrices, Slot};
+use super::{BindingPointers, LANES, Matrices, Slot};
 use crate::{DType, Result};
 
 /// One compiled form of a kernel.
@@ -37,12 +36,10 @@ impl Variant {
 
     /// `shape` says in words what `numbers` define.
     pub fn product(
-        name: &'static str,
-        shape: String,
+        (name, shape): (&'static str, String),
         operand: DType,
         numbers: &[(&'static str, usize)],
-        threads: usize,
-        shared_bytes: usize,
+        [threads, shared_bytes]: [usize; 2],
     ) -> Self {
         let numbers = [numbers, &[("THREADS", threads), ("SHARED_BYTES", shared_bytes)]].concat();
         let numbers = numbers.into_iter().map(|(name, value)| (name, value.to_string()));

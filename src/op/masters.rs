@@ -1,33 +1,21 @@
 //! Takes into a master copy each weight that is no longer that copy rounded. A step does the same as
 //! it reads the master copy, if `Settings::follow_weights` is on.
 
-use super::abi::cuda_struct;
-use super::access::Accesses;
-use super::elementwise::{Extent, SpanRef};
-use super::operation::Item;
-use super::{Host, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct FollowWeights(pub Span);
 
-cuda_struct! {
-    pub(crate) struct MastersItem {
-        extent: Extent,
-        span: SpanRef,
-    }
-}
-
 impl Item for FollowWeights {
     const KERNEL: &'static str = "masters";
-    type Arguments = MastersItem;
+    type Arguments = SpanItem;
 
     fn len(&self) -> usize {
         self.0.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> MastersItem {
-        MastersItem { extent, span: SpanRef::new(&self.0, &[]) }
+    fn arguments(&self, extent: Extent) -> SpanItem {
+        SpanItem { extent, span: SpanRef::new(&self.0, &[]) }
     }
 
     fn accesses(&self, all: &mut Accesses) {

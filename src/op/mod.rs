@@ -26,26 +26,12 @@ mod sum_squares;
 mod transfer;
 mod update;
 
-pub(crate) use abi::{CudaType, StructLayout, cuda_struct};
-pub(crate) use access::{Access, Buffer};
-pub(crate) use adamw::{AdamWScalars, AdamWStep};
-pub(crate) use copy::Move;
-pub(crate) use elementwise::{BLOCK, BindingPointers, Strides, View};
-pub(crate) use guard::Guard;
-pub(crate) use host::Host;
-pub(crate) use launch::{Addresses, Launch, Tables, Variant};
-pub(crate) use masters::FollowWeights;
-pub(crate) use momentum::{Momentum, MomentumScalars};
-pub(crate) use normalise::Normalise;
-pub(crate) use norms::Norms;
-pub(crate) use operation::{Operation, StateUse};
-pub(crate) use place::{Arena, Matrices, Place, Role, Slot, Span, spans};
-pub(crate) use product::{BatchShape, Form, Product, ProductArguments, ProductShape};
-pub(crate) use qk_clip::ClipRows;
-pub(crate) use reduce::Reduce;
-pub(crate) use scalars::StepScalars;
-pub(crate) use sum_squares::{SUM_BYTES, SumSquares};
+use std::ops::Range;
+
 pub use transfer::Message;
-pub(crate) use transfer::{Fetch, Messages, Transfer, WriteBack};
-pub(crate) use update::Update;
-pub(crate) use work::{Work, kernels, shared_layouts};
+pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
+pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
+pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};
+pub(crate) use {scalars::*, work::*};
+
+use crate::Result;

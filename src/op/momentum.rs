@@ -1,12 +1,6 @@
 //! m = mu·m + gain·g, and the direction d in bf16. For a whole matrix, also the block sums of d².
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::elementwise::{BLOCK, Extent, NOWHERE, PlaceRef, SpanRef};
-use super::operation::{Item, StateUse};
-use super::sum_squares::{SUM_BYTES, write_block_sums};
-use super::{Arena, Host, Place, Role, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Momentum {
@@ -46,12 +40,9 @@ impl Item for Momentum {
 
     fn arguments(&self, extent: Extent) -> MomentumItem {
         let nowhere = PlaceRef { start: NOWHERE, slot: 0, columns: 0, stride: 0 };
-        MomentumItem {
-            extent,
-            span: SpanRef::new(&self.span, &[self.state]),
-            direction: self.direction.map_or(nowhere, PlaceRef::from),
-            sums: self.sums.map_or(NOWHERE, |sums| sums as u64),
-        }
+        let direction = self.direction.map_or(nowhere, PlaceRef::from);
+        let sums = self.sums.map_or(NOWHERE, |sums| sums as u64);
+        MomentumItem { extent, span: SpanRef::new(&self.span, &[self.state]), direction, sums }
     }
 
     fn accesses(&self, all: &mut Accesses) {

@@ -1,13 +1,8 @@
 //! X = d / max(‖d‖, eps), rounded to the operand type.
 
-use std::ops::Range;
-
 use half::bf16;
 
-use super::access::{Accesses, READ};
-use super::operation::launch_items;
-use super::{Arena, Host, Launch, Matrices, Move, Operation, SUM_BYTES, StructLayout, Tables};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Normalise {
@@ -43,8 +38,7 @@ impl Operation for Normalise {
 
     fn launch(&self, tables: &mut Tables, ops: Range<usize>) -> Option<Launch> {
         let factors = self.factors as u64;
-        Some(launch_items(&self.moves, tables, ops, Self::NAME, move |at| {
-            Some(at.scratch + factors)
-        }))
+        let factors = move |at: &Addresses| Some(at.scratch + factors);
+        Some(launch_items(&self.moves, tables, ops, Self::NAME, factors))
     }
 }

@@ -1,12 +1,6 @@
 //! Adds each matrix's block sums, and gives 1 / max(‖d‖, eps) as two f32 factors.
 
-use std::ops::Range;
-
-use super::abi::{CudaType, StructLayout, cuda_struct};
-use super::access::{Accesses, READ, WRITE};
-use super::sum_squares::{SUM_BYTES, tree_sum};
-use super::{Addresses, Arena, Host, Launch, Operation, Tables, Variant};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Norms {
@@ -66,11 +60,7 @@ impl Operation for Norms {
             let bytes = bytemuck::bytes_of(&arguments);
             Ok((0..bytes.len()).step_by(8).map(|start| bytes[start..].to_vec()).collect())
         });
-        Some(Launch {
-            variant: Variant::elementwise(Self::NAME),
-            blocks: matrices,
-            parameters,
-            ops,
-        })
+        let variant = Variant::elementwise(Self::NAME);
+        Some(Launch { variant, blocks: matrices, parameters, ops })
     }
 }

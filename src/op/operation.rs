@@ -1,16 +1,9 @@
 //! What every operation can do, and how a list of items does it.
 
-use std::ops::Range;
-
 use bytemuck::bytes_of;
 
-use super::abi::{CudaType, StructLayout};
-use super::access::Accesses;
-use super::elementwise::{BLOCK, Extent, ItemList};
-use super::host::Host;
-use super::launch::{Addresses, Launch, Tables, Variant};
-use super::place::{Role, Span};
-use crate::{Error, Result};
+use super::*;
+use crate::Error;
 
 pub(crate) trait Operation: Clone {
     /// For a kernel, also the stem of its files.

@@ -59,9 +59,7 @@ impl Slot {
     pub fn index(self) -> usize {
         match self {
             Self::Workspace(arena, dtype) => arena as usize * DType::ALL.len() + dtype as usize,
-            Self::Tensor(tensor, role) => {
-                Self::WORKSPACE_COUNT + tensor * Role::COUNT + role.index()
-            }
+            Self::Tensor(index, role) => Self::WORKSPACE_COUNT + index * Role::COUNT + role.index(),
         }
     }
 }

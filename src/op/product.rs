@@ -8,10 +8,8 @@ use orthostep_oracle::Format;
 use orthostep_oracle::tensor_core::{self, Part};
 use rayon::prelude::*;
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::{Host, Matrices, Operation};
-use crate::{DType, Error, Result};
+use super::*;
+use crate::{DType, Error};
 
 /// The products that an iteration needs, in the order of `cuda/product.cuh`. S is symmetric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,14 +60,16 @@ pub(crate) struct ProductShape {
     pub symmetric: bool,
 }
 
+/// The Newton-Schulz step, from 0, and the formula.
+pub(crate) type Label = (usize, &'static str);
+
 /// D = round(alpha·(A·B) + beta·C) for each matrix of a batch.
 ///
 /// Consecutive products are one batch's iteration. A backend may run them as one kernel, and then
 /// need not put in memory what only they read. No two matrices of a batch share any bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Product {
-    /// The Newton-Schulz step, from 0, and the formula.
-    pub label: (usize, &'static str),
+    pub label: Label,
     pub form: Form,
     pub operand: DType,
     pub batch: usize,
@@ -111,6 +111,12 @@ impl ProductArguments {
 }
 
 impl Product {
+    /// D = A·B, of D, A and B.
+    pub fn new(label: Label, form: Form, operand: DType, batch: usize, of: [Matrices; 3]) -> Self {
+        let [d, a, b] = of;
+        Self { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
+    }
+
     /// Of an iteration's first product, the matrices that are iterated.
     pub fn batch_shape(&self) -> BatchShape {
         BatchShape { batch: self.batch, rows: self.a.rows, columns: self.a.columns }
@@ -131,9 +137,8 @@ impl Product {
     /// With no tiles. `index` numbers an operand's buffer, given its place in [`Self::operands`].
     pub fn arguments(&self, mut index: impl FnMut(usize, Matrices) -> u8) -> ProductArguments {
         let (operands, ProductShape { rows, columns, depth, .. }) = (self.operands(), self.shape());
-        let [a, b, c, d, shifted] = std::array::from_fn(|place| {
-            operands[place].map_or(ProductArguments::NONE, |matrices| index(place, matrices))
-        });
+        let number = |at: usize| operands[at].map_or(ProductArguments::NONE, |it| index(at, it));
+        let [a, b, c, d, shifted] = std::array::from_fn(number);
         let [rows, columns, depth] = [rows, columns, depth].map(|size| size as u32);
         let [beta, shift] = [self.c, self.shifted].map(|given| given.map_or(0.0, |given| given.0));
         let (alpha, form) = (self.alpha, self.form as u8);

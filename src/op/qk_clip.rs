@@ -1,11 +1,6 @@
 //! Multiplies a head's rows by its clip factor.
 
-use super::abi::cuda_struct;
-use super::access::Accesses;
-use super::elementwise::{Extent, SpanRef};
-use super::operation::{Item, StateUse};
-use super::{Host, Role, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct ClipRows {

@@ -1,11 +1,6 @@
 //! Adds the ranks' gradients in f32, in rank order, and divides the sum.
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::elementwise::{Extent, PlaceRef};
-use super::operation::Item;
-use super::{Host, Place};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduce {

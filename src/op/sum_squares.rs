@@ -2,12 +2,7 @@
 
 use half::bf16;
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ, WRITE};
-use super::elementwise::{BLOCK, Extent, LANES, PlaceRef};
-use super::operation::Item;
-use super::{Arena, Host, Place};
-use crate::Result;
+use super::*;
 
 /// Of one block's sum, and of the pair of factors that a matrix's sums give.
 pub(crate) const SUM_BYTES: usize = 8;

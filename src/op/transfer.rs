@@ -1,9 +1,6 @@
 //! The operations that only move bytes. They have no kernel, and both backends run them alike.
 
-use std::ops::Range;
-
-use super::access::{Access, Accesses, Buffer, READ, WRITE};
-use super::{Arena, Operation};
+use super::*;
 
 /// The bytes that go to, or come from, one other rank.
 #[derive(Clone, Debug, PartialEq, Eq)]

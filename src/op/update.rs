@@ -1,11 +1,6 @@
 //! W = W·(1 - lr·wd) - lr·scale·U
 
-use super::abi::cuda_struct;
-use super::access::{Accesses, READ};
-use super::elementwise::{Extent, PlaceRef, SpanRef};
-use super::operation::{Item, StateUse};
-use super::{Host, Place, Role, Span};
-use crate::Result;
+use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Update {
@@ -49,11 +44,8 @@ impl Item for Update {
     }
 
     fn state(&self) -> Option<StateUse<'_>> {
-        Some(StateUse {
-            span: &self.span,
-            roles: vec![Role::Master],
-            row_len: self.source.row_len(),
-        })
+        let row_len = self.source.row_len();
+        Some(StateUse { span: &self.span, roles: vec![Role::Master], row_len })
     }
 
     fn narrow(&self, span: Span) -> Self {

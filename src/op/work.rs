@@ -1,11 +1,6 @@
 //! The list of all operations.
 
-use std::ops::Range;
-
-use super::access::Accesses;
-use super::elementwise::ItemList;
 use super::*;
-use crate::Result;
 
 /// Defines [`Work`], whose methods are those of [`Operation`].
 macro_rules! operations {

@@ -21,14 +21,8 @@ pub struct Builder {
 impl Optimizer {
     /// Starts an optimizer whose weights are on this device, and whose work goes on its stream.
     pub fn builder(device: &Device) -> Builder {
-        Builder {
-            device: device.clone(),
-            groups: Vec::new(),
-            settings: Settings::default(),
-            clip: None,
-            transport: None,
-            guard_group: None,
-        }
+        let (device, groups, settings) = (device.clone(), Vec::new(), Settings::default());
+        Builder { device, groups, settings, clip: None, transport: None, guard_group: None }
     }
 }
 

@@ -18,7 +18,7 @@ pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
     });
     let mut lines: Vec<String> = tensors.collect();
     lines.push("no more tensors".into());
-    lines.push(format!("kernels whose digest is {}", programs.kernels().sources.digest));
+    lines.push(format!("kernels whose digest is {}", programs.engine.kernels.sources.digest));
     lines.extend(options(table));
     // Paths may differ between hosts, and no tuning changes a bit.
     macro_rules! settings {
@@ -27,22 +27,12 @@ pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
             [$(format!("'{}: {:?}' in settings", stringify!($field), $field)),+]
         }};
     }
-    lines.extend(settings!(
-        workspace_bytes,
-        guard,
-        product,
-        mode,
-        chunk_size,
-        warmup_step,
-        offload,
-        staging_bytes,
-        inexact,
-        follow_weights
-    ));
+    lines.extend(settings! { workspace_bytes, guard, product, mode, chunk_size, warmup_step, offload, staging_bytes,
+    inexact, follow_weights
+});
     lines.extend(clip.iter().map(|clip| format!("QK-clip at {}", clip.threshold)));
-    lines.extend(
-        clip.iter().flat_map(|clip| &clip.layers).map(|layer| format!("QK-clip of {layer:?}")),
-    );
+    let layers = clip.iter().flat_map(|clip| &clip.layers);
+    lines.extend(layers.map(|layer| format!("QK-clip of {layer:?}")));
     lines.push(format!("tensor cores whose probe gives {}", arithmetic.0));
     lines
 }
@@ -59,9 +49,7 @@ impl Fingerprint for AtStep<'_> {
         bytes.extend(self.present.iter().map(|&present| u8::from(present)));
         // NaNs that differ in their bits alone are the same in words.
         let logits = self.logits.unwrap_or_default().iter().copied().flatten();
-        bytes.extend(
-            logits.flat_map(|&logit| if logit.is_nan() { f32::NAN } else { logit }.to_le_bytes()),
-        );
+        bytes.extend(logits.flat_map(|&it| if it.is_nan() { f32::NAN } else { it }.to_le_bytes()));
         bytes
     }
 
@@ -71,11 +59,8 @@ impl Fingerprint for AtStep<'_> {
         });
         let layers = self.logits.unwrap_or_default().iter().enumerate();
         let logits = layers.map(|(layer, logits)| format!("logits {logits:?} for layer {layer}"));
-        gradients
-            .chain(options(self.table))
-            .chain(logits)
-            .chain(["no more logits".into()])
-            .collect()
+        let logits = logits.chain(["no more logits".into()]);
+        gradients.chain(options(self.table)).chain(logits).collect()
     }
 }
 

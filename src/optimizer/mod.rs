@@ -47,23 +47,17 @@ impl Optimizer {
         options.validate()?;
         let Rank { table, programs, .. } = &mut self.rank;
         let count = table.options.len();
-        let old = table
-            .options
-            .get_mut(group)
-            .ok_or_else(|| Error::option("group", format!("{group} is not one of the {count}")))?;
-        if (old.momentum_type, old.master_weights)
-            != (options.momentum_type, options.master_weights)
-        {
-            return Err(Error::option(
-                "momentum type and master weights",
-                "they are fixed when the optimizer is built",
-            ));
+        let unknown = || Error::option("group", format!("{group} is not one of the {count}"));
+        let old = table.options.get_mut(group).ok_or_else(unknown)?;
+        let types = |options: &Options| (options.momentum_type, options.master_weights);
+        if types(old) != types(&options) {
+            let reason = "they are fixed when the optimizer is built";
+            return Err(Error::option("momentum type and master weights", reason));
         }
         if (old.scale, &old.iteration) != (options.scale, &options.iteration) {
             programs.forget();
-            for (spec, _) in
-                table.specs.iter_mut().zip(&table.groups).filter(|&(_, &other)| other == group)
-            {
+            let specs = table.specs.iter_mut().zip(&table.groups);
+            for (spec, _) in specs.filter(|&(_, &other)| other == group) {
                 (spec.scale, spec.iteration) = (options.scale, options.iteration.clone());
             }
         }
@@ -86,7 +80,7 @@ impl Optimizer {
     /// Says where parameters' weights now are, once the caller has moved them. Each keeps its device,
     /// type, shape and state. This concerns this rank alone.
     pub fn move_weights(&mut self, moved: &[(&str, Tensor)]) -> Result<()> {
-        self.rank.table.move_weights(moved, self.rank.programs.device())
+        self.rank.table.move_weights(moved, &self.rank.programs.engine.device)
     }
 
     /// Where a parameter went.

@@ -1,6 +1,7 @@
 //! Switches offload between steps.
 
 use super::{Optimizer, Rank};
+use crate::memory::Store;
 use crate::{Offload, Result};
 
 impl Optimizer {
@@ -28,8 +29,8 @@ impl Optimizer {
 
 impl Rank {
     fn move_state(&mut self, offload: Offload) -> Result<()> {
-        let (device, table) = (self.programs.device(), &self.table);
-        self.store = self.store.moved(device, &table.specs, &table.weights, offload)?;
+        let (device, table) = (&self.programs.engine.device, &self.table);
+        self.store = Store::new(device, &table.specs, &table.weights, offload, Some(&self.store))?;
         self.settings.offload = offload;
         self.programs.release();
         Ok(())

@@ -33,14 +33,9 @@ impl Orthogonalizer {
     /// Rounds `input` to bf16, normalises and iterates each matrix, and rounds the result to the
     /// type of `output`. The last two axes are the matrix. There is no guard: a NaN gives NaNs.
     pub fn run(&mut self, input: &Tensor, output: &Tensor) -> Result<()> {
-        let device = self.programs.device();
-        if let Some(elsewhere) =
-            [input, output].into_iter().find(|tensor| !device.reaches(tensor.memory()))
-        {
-            return Err(Error::tensor(
-                "to orthogonalize",
-                format!("{elsewhere:?} is not on {device}"),
-            ));
+        let device = &self.programs.engine.device;
+        if let Some(other) = [input, output].into_iter().find(|it| !device.reaches(it.memory())) {
+            return Err(Error::tensor("to orthogonalize", format!("{other:?} is not on {device}")));
         }
         if input.shape() != output.shape() || input.overlaps(output) || output.overlaps_itself() {
             let reason =
@@ -57,9 +52,8 @@ impl Orthogonalizer {
                 aligned && tensor.strides().is_none() && tensor.dtype() == dtype
             });
 
-        self.programs.select(&(size, direct), || {
-            Ok(plan_orthogonalize(size, &self.iteration, &self.settings, direct))
-        })?;
+        let plan = || Ok(plan_orthogonalize(size, &self.iteration, &self.settings, direct));
+        self.programs.select(&(size, direct), plan)?;
         self.programs.bind(Bindings::input_and_output(input, output))?.execute(None)
     }
 

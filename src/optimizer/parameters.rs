@@ -3,10 +3,14 @@
 use std::collections::HashMap;
 
 use super::Group;
+use crate::error::require;
 use crate::model::MAX_TENSORS;
 use crate::plan::TensorSpec;
 use crate::{Device, Error, Options, Parameter, Result, Tensor};
 
+pub(super) type Gradient<'a> = Option<&'a Tensor>;
+
+#[derive(Default)]
 pub(super) struct ParameterTable {
     /// For each group.
     pub options: Vec<Options>,
@@ -20,28 +24,16 @@ pub(super) struct ParameterTable {
 }
 
 impl ParameterTable {
-    pub fn new(
-        groups: Vec<Group>,
-        device: &Device,
-        rank: usize,
-        world_size: usize,
-    ) -> Result<Self> {
+    pub fn new(groups: Vec<Group>, device: &Device, rank: usize, ranks: usize) -> Result<Self> {
         let count: usize = groups.iter().map(|group| group.parameters.len()).sum();
-        crate::error::require("parameters", count, count <= MAX_TENSORS, "at most 2^20 in number")?;
-        let mut table = Self {
-            options: Vec::new(),
-            specs: Vec::new(),
-            weights: Vec::new(),
-            groups: Vec::new(),
-            parameters: Vec::new(),
-            by_name: HashMap::new(),
-        };
+        require("parameters", count, count <= MAX_TENSORS, "at most 2^20 in number")?;
+        let mut table = Self::default();
         let mut by_address: HashMap<u64, Vec<usize>> = HashMap::new();
 
         for (group, Group { options, routing, parameters }) in groups.into_iter().enumerate() {
             options.validate()?;
             for parameter in parameters {
-                let (sharding, _) = parameter.place(device, rank, world_size)?;
+                let (sharding, _) = parameter.place(device, rank, ranks)?;
                 let Parameter { name, weight, shape, route, .. } = parameter;
                 let route = route.unwrap_or_else(|| routing.route(&name, &shape).0);
                 let spec =
@@ -51,10 +43,8 @@ impl ParameterTable {
                 let identifiable =
                     weight.len() > 0 || (weight.address() != 0 && weight.memory().is_empty());
                 let same_place = by_address.entry(weight.address()).or_default();
-                let alias = same_place
-                    .iter()
-                    .copied()
-                    .find(|&other| identifiable && table.weights[other].is_same_view(&weight));
+                let is_alias = |&other: &usize| table.weights[other].is_same_view(&weight);
+                let alias = same_place.iter().copied().find(is_alias).filter(|_| identifiable);
                 let tensor = alias.unwrap_or(table.specs.len());
                 if alias.is_some() {
                     table.check_alias(tensor, &spec, group)?;
@@ -89,10 +79,8 @@ impl ParameterTable {
             let old = &mut weights[self.require(name)?];
             let alike = (old.dtype(), old.shape()) == (new.dtype(), new.shape());
             if !alike || !device.reaches(new.memory()) || new.overlaps_itself() {
-                return Err(Error::tensor(
-                    name,
-                    format!("it was {old:?}, and cannot become {new:?}"),
-                ));
+                let reason = format!("it was {old:?}, and cannot become {new:?}");
+                return Err(Error::tensor(name, reason));
             }
             *old = new.clone();
         }
@@ -107,10 +95,8 @@ impl ParameterTable {
     fn check_alias(&self, tensor: usize, spec: &TensorSpec, group: usize) -> Result<()> {
         let first = &self.specs[tensor];
         let conflict = if first.route != spec.route {
-            format!(
-                "goes to {} while that goes to {}; give both one route",
-                spec.route, first.route
-            )
+            let (own, other) = (&spec.route, &first.route);
+            format!("goes to {own} while that goes to {other}; give both one route")
         } else if self.groups[tensor] != group {
             "is in another group".into()
         } else if (&first.shape, &first.sharding) != (&spec.shape, &spec.sharding) {
@@ -118,10 +104,8 @@ impl ParameterTable {
         } else {
             return Ok(());
         };
-        Err(Error::tensor(
-            &spec.name,
-            format!("is the same buffer as {}, but {conflict}", first.name),
-        ))
+        let reason = format!("is the same buffer as {}, but {conflict}", first.name);
+        Err(Error::tensor(&spec.name, reason))
     }
 
     fn check_overlaps(&self) -> Result<()> {
@@ -138,11 +122,7 @@ impl ParameterTable {
     }
 
     /// From one gradient a parameter to one a tensor.
-    pub fn gradients<'a>(
-        &self,
-        given: &[Option<&'a Tensor>],
-        device: &Device,
-    ) -> Result<Vec<Option<&'a Tensor>>> {
+    pub fn gradients<'a>(&self, given: &[Gradient<'a>], on: &Device) -> Result<Vec<Gradient<'a>>> {
         if given.len() != self.parameters.len() {
             let reason =
                 format!("{} were given for {} parameters", given.len(), self.parameters.len());
@@ -151,19 +131,14 @@ impl ParameterTable {
         let mut gradients: Vec<Option<&Tensor>> = vec![None; self.specs.len()];
         for ((name, tensor), gradient) in self.parameters.iter().zip(given) {
             let (Some(gradient), weight) = (*gradient, &self.weights[*tensor]) else { continue };
-            let fault = if gradient.shape() != weight.shape() || !device.reaches(gradient.memory())
-            {
+            let earlier = gradients[*tensor].replace(gradient);
+            let fault = if gradient.shape() != weight.shape() || !on.reaches(gradient.memory()) {
                 format!("its gradient is {gradient:?}, but it is {weight:?}")
             } else if gradient.overlaps(weight) {
                 "its gradient overlaps it in memory".into()
-            } else if gradients[*tensor]
-                .replace(gradient)
-                .is_some_and(|other| !other.is_same_view(gradient))
-            {
-                format!(
-                    "is the same buffer as {}, but has another gradient",
-                    self.specs[*tensor].name
-                )
+            } else if earlier.is_some_and(|other| !other.is_same_view(gradient)) {
+                let first = &self.specs[*tensor].name;
+                format!("is the same buffer as {first}, but has another gradient")
             } else {
                 continue;
             };

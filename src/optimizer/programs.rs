@@ -1,15 +1,15 @@
 //! An engine with the programs that it ran most recently.
 
-use crate::backend::{Bindings, Engine, KernelConfig, Program, Run};
+use crate::backend::{Bindings, Engine, Program, Run};
 use crate::plan::Plan;
 use crate::transport::ProcessGroup;
-use crate::{Device, Error, Ledger, Result};
+use crate::{Error, Ledger, Result};
 
 /// Enough for a few patterns of absent gradients to alternate, and few enough to bound the tables.
 const KEPT: usize = 8;
 
 pub(super) struct Programs<Key> {
-    engine: Engine,
+    pub engine: Engine,
     /// The selected one is last.
     recent: Vec<(Key, Program)>,
 }
@@ -17,14 +17,6 @@ pub(super) struct Programs<Key> {
 impl<Key: Clone + PartialEq> Programs<Key> {
     pub fn new(engine: Engine) -> Self {
         Self { engine, recent: Vec::new() }
-    }
-
-    pub fn device(&self) -> &Device {
-        self.engine.device()
-    }
-
-    pub fn kernels(&self) -> &KernelConfig {
-        self.engine.kernels()
     }
 
     /// Makes this the program that [`Self::bind`] takes, planning it unless it is kept.

@@ -33,31 +33,20 @@ impl Rank {
     ) -> Result<Self> {
         settings.validate()?;
         let table = ParameterTable::new(groups, device, world.rank(), world.size())?;
-        let find = |name: &str| {
-            table.find(name).map(|tensor| (tensor, table.specs[tensor].shape.as_slice()))
-        };
+        let find = |name: &str| table.find(name).map(|at| (at, table.specs[at].shape.as_slice()));
         let head_rows = clip.as_ref().map_or(Ok(Vec::new()), |clip| clip.head_rows(find))?;
-        let programs = Programs::new(Engine::new(
-            device,
-            KernelConfig::load(&settings)?,
-            table.specs.len(),
-            head_rows.len(),
-        )?);
+        let (kernels, tensors) = (KernelConfig::load(&settings)?, table.specs.len());
+        let programs = Programs::new(Engine::new(device, kernels, tensors, head_rows.len())?);
         // Planning checks the routes, so it comes before the state is allocated.
-        let store = Store::new(device, &[], &[], settings.offload)?;
+        let store = Store::new(device, &[], &[], settings.offload, None)?;
         let mut rank = Self { table, store, settings, clip, head_rows, programs };
         rank.plan_again(world)?;
         let ParameterTable { specs, weights, .. } = &rank.table;
-        rank.store = Store::new(device, specs, weights, rank.settings.offload)?;
+        rank.store = Store::new(device, specs, weights, rank.settings.offload, None)?;
         rank.fill_masters().map(|()| rank)
     }
 
-    pub fn select_program(
-        &mut self,
-        present: &[bool],
-        clipped: bool,
-        world: &ProcessGroup,
-    ) -> Result<()> {
+    pub fn select(&mut self, present: &[bool], clipped: bool, world: &ProcessGroup) -> Result<()> {
         let (tensors, settings, world_size) = (&self.table.specs, &self.settings, world.size());
         let clip = if clipped { self.head_rows.as_slice() } else { &[] };
         let request = Request { tensors, present, clip, settings, world_size };
@@ -67,16 +56,15 @@ impl Rank {
 
     /// For a step with every gradient.
     pub fn plan_again(&mut self, world: &ProcessGroup) -> Result<()> {
-        self.select_program(&vec![true; self.table.specs.len()], self.clip.is_some(), world)
+        self.select(&vec![true; self.table.specs.len()], self.clip.is_some(), world)
     }
 
     /// Widens the weights into their master copies.
     pub fn fill_masters(&self) -> Result<()> {
         self.pass_over_masters(|spans| {
-            let widen = |span: Span| Move {
-                source: span.place(Role::Weight),
-                target: span.place(Role::Master),
-                count: span.elements.len(),
+            let widen = |span: Span| {
+                let [source, target] = [Role::Weight, Role::Master].map(|role| span.place(role));
+                Move { source, target, count: span.elements.len() }
             };
             Work::Copy(spans.into_iter().map(widen).collect())
         })
@@ -84,9 +72,7 @@ impl Rank {
 
     /// The same, but only for the elements that are no longer their master copies rounded.
     pub fn follow_weights(&self) -> Result<()> {
-        self.pass_over_masters(|spans| {
-            Work::Masters(spans.into_iter().map(FollowWeights).collect())
-        })
+        self.pass_over_masters(|all| Work::Masters(all.into_iter().map(FollowWeights).collect()))
     }
 
     /// A kernel can reach pinned memory where it lies, so this needs no staging.
@@ -97,12 +83,13 @@ impl Rank {
         for (tensor, (weight, master)) in pairs.clone().enumerate() {
             all.extend(spans(tensor, 0..weight.len()));
             let scalars = StepScalars { follow_weights: 1, ..Zeroable::zeroed() };
-            bindings.push([(Role::Weight, weight), (Role::Master, master)], scalars);
+            bindings.push([(Role::Weight, weight), (Role::Master, master)].into_iter(), scalars);
         }
         if all.is_empty() {
             return Ok(());
         }
-        let (device, kernels) = (self.programs.device(), self.programs.kernels().clone());
+        let (device, kernels) =
+            (&self.programs.engine.device, self.programs.engine.kernels.clone());
         let mut engine = Engine::new(device, kernels, pairs.count(), 0)?;
         let program = engine.prepare(Plan::of(work(all)))?;
         engine.bind(&program, bindings)?.execute(None)

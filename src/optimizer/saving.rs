@@ -50,11 +50,8 @@ impl Optimizer {
     /// or the next step would undo that. With [`Settings::follow_weights`](crate::Settings) only a
     /// reader of the master copies needs it, and elements that were not written keep their precision.
     pub fn refresh_masters(&mut self) -> Result<()> {
-        if self.rank.settings.follow_weights {
-            self.rank.follow_weights()
-        } else {
-            self.rank.fill_masters()
-        }
+        let rank = &self.rank;
+        if rank.settings.follow_weights { rank.follow_weights() } else { rank.fill_masters() }
     }
 
     /// Waits for the steps so far, and fails if one of them may have stopped part-way.
@@ -85,10 +82,8 @@ impl Optimizer {
 }
 
 fn stopped_part_way(cause: &Error) -> Error {
-    Error::driver(
-        "loading",
-        format!("{cause}; it stopped part-way, so weights and state cannot be trusted"),
-    )
+    let reason = format!("{cause}; it stopped part-way, so weights and state cannot be trusted");
+    Error::driver("loading", reason)
 }
 
 impl Rank {
@@ -109,10 +104,9 @@ impl Rank {
         for (tensor, (&group, (own, _))) in self.table.groups.iter().zip(saved).enumerate() {
             let first = *firsts[group].get_or_insert(tensor);
             if *own != saved[first].0 {
-                let reason = format!(
-                    "it was saved with other options than {}, but is in its group",
-                    specs[first].name
-                );
+                let first = &specs[first].name;
+                let reason =
+                    format!("it was saved with other options than {first}, but is in its group");
                 return Err(Error::tensor(&specs[tensor].name, reason));
             }
             options[group] = own.clone();

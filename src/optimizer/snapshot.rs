@@ -4,6 +4,7 @@ use super::Optimizer;
 use crate::checkpoint::LocalTensor;
 use crate::device::host;
 use crate::error::HOST;
+use crate::plan::TensorSpec;
 use crate::{Device, Error, Options, Result, State, Tensor};
 
 /// What [`Optimizer::snapshot`] copied. Later steps do not change it.
@@ -26,10 +27,8 @@ struct Copied {
 impl Snapshot {
     /// The rank's block of a weight, and its state, on the CPU. A tied weight has its first name.
     pub fn get(&self, name: &str) -> Option<(&Tensor, &State)> {
-        self.tensors
-            .iter()
-            .find(|copied| copied.name == name)
-            .map(|copied| (&copied.weight, &copied.state))
+        let copied = self.tensors.iter().find(|copied| copied.name == name)?;
+        Some((&copied.weight, &copied.state))
     }
 }
 
@@ -40,22 +39,14 @@ impl Optimizer {
         self.check_trusted()?;
         let held = self.rank.held();
         let all = held.iter().flat_map(|held| buffers(held.weight, held.state));
-        host::require_bytes(
-            HOST,
-            all.map(|buffer| buffer.len() * buffer.dtype().bytes()).sum(),
-            "",
-        )?;
-        let copy =
-            |t: &Tensor| Tensor::from_bytes(&Device::cpu(), t.dtype(), t.shape(), &t.to_bytes()?);
+        host::require_bytes(HOST, all.map(|it| it.len() * it.dtype().bytes()).sum(), "")?;
+        let cpu = Device::cpu();
+        let copy = |it: &Tensor| Tensor::from_bytes(&cpu, it.dtype(), it.shape(), &it.to_bytes()?);
         let of_tensor = |(held, description): (&LocalTensor, String)| {
             let all = held.state.all.iter().map(|(buffer, tensor)| Ok((*buffer, copy(tensor)?)));
             let state = State::new(all.collect::<Result<_>>()?, held.state.steps)?;
-            Ok(Copied {
-                name: held.spec.name.clone(),
-                description,
-                weight: copy(held.weight)?,
-                state,
-            })
+            let (name, weight) = (held.spec.name.clone(), copy(held.weight)?);
+            Ok(Copied { name, description, weight, state })
         };
         let tensors = held.iter().zip(self.descriptions()).map(of_tensor).collect::<Result<_>>()?;
         Ok(Snapshot { tensors, options: self.options().into(), inexact: self.inexact })
@@ -70,10 +61,8 @@ impl Optimizer {
         let theirs = theirs.chain([groups(snapshot.options.len())]);
         let mut pairs = theirs.zip(own.into_iter().chain([groups(self.options().len())]));
         if let Some((theirs, own)) = pairs.find(|(theirs, own)| theirs != own) {
-            return Err(Error::option(
-                "snapshot",
-                format!("it has {theirs}, but the optimizer has {own}"),
-            ));
+            let reason = format!("it has {theirs}, but the optimizer has {own}");
+            return Err(Error::option("snapshot", reason));
         }
         let written =
             self.rank.held().iter().zip(&snapshot.tensors).try_for_each(|(held, copied)| {
@@ -88,14 +77,10 @@ impl Optimizer {
 
     fn descriptions(&self) -> Vec<String> {
         let describe = |(LocalTensor { spec, weight, state, .. }, group): (LocalTensor, &usize)| {
-            let types: Vec<&str> =
-                buffers(weight, state).map(|buffer| buffer.dtype().name()).collect();
-            let (name, shape, route, sharding, rank) =
-                (&spec.name, &spec.shape, &spec.route, &spec.sharding, self.world.rank());
-            format!(
-                "tensor {name} ({} {shape:?}, {route}, group {group}, rank {rank} of {sharding})",
-                types.join("/")
-            )
+            let types = Vec::from_iter(buffers(weight, state).map(|it| it.dtype().name()));
+            let TensorSpec { name, shape, route, sharding, .. } = spec;
+            let place = format!("group {group}, rank {} of {sharding}", self.world.rank());
+            format!("tensor {name} ({} {shape:?}, {route}, {place})", types.join("/"))
         };
         self.rank.held().into_iter().zip(&self.rank.table.groups).map(describe).collect()
     }

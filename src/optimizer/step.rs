@@ -5,7 +5,7 @@ use super::{Optimizer, Rank};
 use crate::backend::{Bindings, NO_BAD_TENSOR, Run};
 use crate::op::{Role, StepScalars};
 use crate::plan::Bank;
-use crate::transport::{Fingerprint, Posted, ProcessGroup};
+use crate::transport::{Fingerprint, Posted, Prepared, ProcessGroup};
 use crate::{Error, QkClip, Result, Tensor};
 
 /// Each clipped layer's largest logit for each query head.
@@ -71,7 +71,7 @@ impl Optimizer {
 
     /// Waits for the steps so far, and reports a rank that failed while they ran.
     pub fn synchronize(&self) -> Result<()> {
-        self.rank.programs.device().synchronize()?;
+        self.rank.programs.engine.device.synchronize()?;
         self.world.check().map_err(|error| stopped_part_way(&error))
     }
 }
@@ -82,7 +82,7 @@ fn step(parts: &mut [Part], refusal: Option<&Error>) -> Verdict {
     // A rank whose checks fail goes on as far as the agreement, which is how the others learn of it.
     let steps: Vec<Step> = parts.iter_mut().map(|part| Step::bind(part, refusal)).collect();
     let guarded: Vec<_> = steps.iter().map(Step::guard).collect();
-    let (mut steps, verdict) = agree(steps.into_iter().zip(guarded))?;
+    let (mut steps, verdict) = agree(steps, guarded)?;
     if verdict != Ok(None) {
         return verdict;
     }
@@ -101,11 +101,9 @@ fn step(parts: &mut [Part], refusal: Option<&Error>) -> Verdict {
 
 /// Each optimizer's own ranks agree first, and then the verdict on all goes to everyone who takes
 /// part. It fails at once only if a transport has.
-fn agree<'a>(
-    guarded: impl Iterator<Item = (Step<'a>, Guarded)>,
-) -> Result<(Vec<Step<'a>>, Verdict)> {
+fn agree(unagreed: Vec<Step>, guarded: Vec<Guarded>) -> Result<(Vec<Step>, Verdict)> {
     let (mut steps, mut verdict) = (Vec::new(), Ok(None));
-    for (step, guarded) in guarded {
+    for (step, guarded) in unagreed.into_iter().zip(guarded) {
         let (step, own) = step.agree(guarded)?;
         verdict = verdict.and_then(|earlier: Option<String>| Ok(earlier.or(own?)));
         steps.push(step);
@@ -156,11 +154,10 @@ impl<'a> Step<'a> {
             let scalars = StepScalars { follow_weights: settings.follow_weights.into(), ..scalars };
             bindings.push(buffers.chain(gradient.map(|it| (Role::Gradient, it))), scalars);
         }
-        if let (Ok(_), Some(QkClip { threshold, layers, .. }), Some(logits)) =
-            (&checked, &*clip, logits)
-        {
-            bindings.clip_factors =
-                head_rows.iter().map(|it| it.factor(logits, *threshold)).collect();
+        if let (Ok(_), Some(clip), Some(logits)) = (&checked, &*clip, logits) {
+            let QkClip { threshold, layers, .. } = clip;
+            let factors = head_rows.iter().map(|rows| rows.factor(logits, *threshold));
+            bindings.clip_factors = factors.collect();
             // Such a logit would wipe its head out. It comes with an overflow, so it counts as one.
             let layer = logits.iter().position(|layer| !layer.iter().all(|&it| it < f32::INFINITY));
             let query = layer.and_then(|layer| table.find(&layers[layer].query.tensor));
@@ -177,7 +174,7 @@ impl<'a> Step<'a> {
         }
     }
 
-    fn fingerprint(&self) -> Result<&dyn Fingerprint, &Error> {
+    fn fingerprint(&self) -> Prepared<'_> {
         self.run.as_ref().map(|_| &self.fingerprint as &dyn Fingerprint)
     }
 
@@ -192,9 +189,7 @@ impl<'a> Step<'a> {
     /// Waits for the verdict of this optimizer's own ranks.
     fn agree(mut self, guarded: Guarded) -> Result<(Self, Verdict)> {
         let mut agreed = match guarded {
-            Some(posted) => {
-                posted.and_then(|posted| self.world.collect(posted, self.fingerprint()))
-            }
+            Some(posted) => posted.and_then(|it| self.world.collect(it, self.fingerprint())),
             None => Ok(self.bad_logit),
         };
         // Other gradients than usual can need larger exchanges. Ranks now know that all do alike.
@@ -213,7 +208,7 @@ impl<'a> Step<'a> {
     fn launch(&self) -> Result<()> {
         let run = self.run.as_ref().map_err(Clone::clone)?;
         let mut weights = self.fingerprint.table.weights.iter();
-        weights.try_for_each(|weight| weight.memory().begin_change(run.device()))?;
+        weights.try_for_each(|weight| weight.memory().begin_change(&run.engine.device))?;
         run.execute(self.world.transport())
     }
 
@@ -224,9 +219,8 @@ impl<'a> Step<'a> {
 }
 
 fn stopped_part_way(cause: &Error) -> Error {
-    Error::Transport(format!(
-        "{cause}; a step may have stopped part-way, so weights and state cannot be trusted"
-    ))
+    let effect = "a step may have stopped part-way, so weights and state cannot be trusted";
+    Error::Transport(format!("{cause}; {effect}"))
 }
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
@@ -249,7 +243,7 @@ impl Rank {
         logits: Logits,
         world: &ProcessGroup,
     ) -> Result<Vec<Option<&'a Tensor>>> {
-        let gradients = self.table.gradients(gradients, self.programs.device())?;
+        let gradients = self.table.gradients(gradients, &self.programs.engine.device)?;
         if let Some(logits) = logits {
             let refuse = |reason: &str| Error::option("logits", reason);
             let clip =
@@ -264,10 +258,10 @@ impl Rank {
             }
         }
         // Kernels that release 0.1 exported do not follow the weights themselves.
-        if self.settings.follow_weights && !self.programs.kernels().sources.has("masters") {
+        if self.settings.follow_weights && !self.programs.engine.kernels.sources.has("masters") {
             self.follow_weights()?;
         }
         let present: Vec<bool> = gradients.iter().map(Option::is_some).collect();
-        self.select_program(&present, logits.is_some(), world).map(|()| gradients)
+        self.select(&present, logits.is_some(), world).map(|()| gradients)
     }
 }

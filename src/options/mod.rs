@@ -146,18 +146,11 @@ impl Options {
     /// Says whether an optimizer would take them.
     pub fn validate(&self) -> Result<()> {
         let (adamw_lr, adamw_decay) = self.adamw_lr_and_decay();
-        for (name, value) in [
-            ("lr", self.lr),
-            ("weight decay", self.weight_decay),
-            ("AdamW lr", adamw_lr),
-            ("AdamW weight decay", adamw_decay),
-        ] {
-            require(
-                name,
-                value,
-                value >= 0.0 && (value as f32).is_finite(),
-                "finite and at least 0",
-            )?;
+        let own = [("lr", self.lr), ("weight decay", self.weight_decay)];
+        let adamw = [("AdamW lr", adamw_lr), ("AdamW weight decay", adamw_decay)];
+        for (name, value) in [own, adamw].concat() {
+            let holds = value >= 0.0 && (value as f32).is_finite();
+            require(name, value, holds, "finite and at least 0")?;
         }
         let (beta1, beta2) = self.adamw.betas;
         for (name, value) in [("momentum", self.momentum), ("beta1", beta1), ("beta2", beta2)] {
@@ -166,12 +159,8 @@ impl Options {
         // With no eps, an element whose gradient has always been zero would divide zero by zero.
         let eps = self.adamw.eps;
         require("AdamW eps", eps, eps > 0.0 && (eps as f32).is_normal(), "finite and above 0")?;
-        require(
-            "momentum type",
-            self.momentum_type,
-            self.momentum_type != DType::F16,
-            "f32 or bf16",
-        )?;
+        let dtype = self.momentum_type;
+        require("momentum type", dtype, dtype != DType::F16, "f32 or bf16")?;
         self.iteration.validate()
     }
 }

@@ -3,7 +3,8 @@
 use super::builder::PlanBuilder;
 use super::graph::{ALIGNMENT_BYTES, HALF_BYTES, reserve};
 use crate::op::{
-    Arena, BLOCK, Form, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES, Slot, Work,
+    Arena, BLOCK, Form, Label, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES, Slot,
+    Work,
 };
 use crate::{DType, Iteration};
 
@@ -68,16 +69,11 @@ impl MatrixClass<'_> {
 
     /// Cuts `count` matrices into the fewest batches that fit and are within `limit`, as
     /// equal as they can be.
-    pub fn batch_sizes(
-        &self,
-        count: usize,
-        budget_bytes: usize,
-        limit: usize,
-    ) -> impl Iterator<Item = usize> + use<> {
+    pub fn batch_sizes(&self, count: usize, budget_bytes: usize, limit: usize) -> Vec<usize> {
         let alignment_bytes = (self.squares() + 5) * ALIGNMENT_BYTES;
         let affordable = budget_bytes.saturating_sub(alignment_bytes) / self.bytes();
         let batches = count.div_ceil(affordable.clamp(1, limit));
-        (0..batches).map(move |batch| (count + batches - 1 - batch) / batches)
+        (0..batches).map(move |batch| (count + batches - 1 - batch) / batches).collect()
     }
 }
 
@@ -118,12 +114,8 @@ impl<'a> Batch<'a> {
     /// Where a matrix's d may be put: bf16, with no gaps between rows.
     pub fn direction(&self, index: usize) -> Place {
         let Place { start, columns, .. } = self.x[1].matrix(index);
-        Place {
-            slot: Slot::Workspace(Arena::Scratch, DType::Bf16),
-            start,
-            columns,
-            stride: columns,
-        }
+        let slot = Slot::Workspace(Arena::Scratch, DType::Bf16);
+        Place { slot, start, columns, stride: columns }
     }
 
     /// Every [`Self::direction`] as a batch, if that is laid out like X.
@@ -184,10 +176,8 @@ impl<'a> Batch<'a> {
             let polynomial = self.product((step, "Z = c·(R·R) + b·R"), Form::Square, z, r, r);
             products.push(self.gram_matrix(step, r, x));
             products.push(Product { alpha: c, c: Some((b, r)), ..polynomial });
-            products.push(Product {
-                c: Some((a, x)),
-                ..self.apply((step, "X = Z·X + a·X"), next_x, z, x)
-            });
+            let next = self.apply((step, "X = Z·X + a·X"), next_x, z, x);
+            products.push(Product { c: Some((a, x)), ..next });
             (x, next_x) = (next_x, x);
         }
         (products, x)
@@ -210,11 +200,8 @@ impl<'a> Batch<'a> {
                     ..self.product((step, formula), Form::Square, d, left, right)
                 };
                 let shifted = (step == segment.start).then_some((a, q));
-                products.push(Product {
-                    alpha: c,
-                    shifted,
-                    ..square("Z = c·(R·R) + b·R", z, [r, r], (b, r))
-                });
+                let polynomial = square("Z = c·(R·R) + b·R", z, [r, r], (b, r));
+                products.push(Product { alpha: c, shifted, ..polynomial });
                 if step > segment.start {
                     products.push(square("Q = Q·Z + a·Q", t, [q, z], (a, q)));
                     (q, t) = (t, q);
@@ -238,17 +225,12 @@ impl<'a> Batch<'a> {
 
     /// D = S·X, which for a tall X is X·S.
     fn apply(&self, label: Label, d: Matrices, s: Matrices, x: Matrices) -> Product {
-        if x.rows > x.columns {
-            self.product(label, Form::ApplyTall, d, x, s)
-        } else {
-            self.product(label, Form::Apply, d, s, x)
-        }
+        let (form, a, b) =
+            if x.rows > x.columns { (Form::ApplyTall, x, s) } else { (Form::Apply, s, x) };
+        self.product(label, form, d, a, b)
     }
 
     fn product(&self, label: Label, form: Form, d: Matrices, a: Matrices, b: Matrices) -> Product {
-        let (operand, batch) = (self.class.iteration.operand, self.count);
-        Product { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
+        Product::new(label, form, self.class.iteration.operand, self.count, [d, a, b])
     }
 }
-
-type Label = (usize, &'static str);

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::{Plan, Queue};
-use crate::op::{Access, Buffer, Messages, Role, Work};
+use super::{Op, Plan, Queue};
+use crate::op::{Access, Buffer, Messages, Role};
 use crate::{Error, Result};
 
 /// Checks the plans of all of one optimizer's ranks, in rank order.
@@ -63,8 +63,7 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
             }
             for (_, used) in uses.range_mut(range.clone()) {
                 let readers = used.readers.into_iter().flatten().filter(|_| writes);
-                if let Some(other) =
-                    used.writer.into_iter().chain(readers).find(|other| !finished(other))
+                if let Some(other) = used.writer.into_iter().chain(readers).find(|op| !finished(op))
                 {
                     return Err(fault(&format!("without waiting for {}", name(other))));
                 }
@@ -86,21 +85,12 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
 
 /// All ranks have the same sequence of exchanges, and in each, every message has both its ends.
 fn check_exchanges(plans: &[Plan]) -> Result<(), String> {
-    fn exchanges(plan: &Plan) -> Vec<&Messages> {
-        plan.ops
-            .iter()
-            .filter_map(
-                |op| if let Work::Exchange(exchange) = &op.work { Some(exchange) } else { None },
-            )
-            .collect()
-    }
-    let ranks: Vec<Vec<&Messages>> = plans.iter().map(exchanges).collect();
+    let ranks = plans.iter().map(|plan| plan.ops.iter().filter_map(Op::exchange).collect());
+    let ranks: Vec<Vec<&Messages>> = ranks.collect();
     let count = ranks.first().map_or(0, Vec::len);
     if let Some(rank) = ranks.iter().position(|own| own.len() != count) {
-        return Err(format!(
-            "rank 0 has {count} exchanges, but rank {rank} has {}",
-            ranks[rank].len()
-        ));
+        let own = ranks[rank].len();
+        return Err(format!("rank 0 has {count} exchanges, but rank {rank} has {own}"));
     }
     for index in 0..count {
         let mut sizes: BTreeMap<(usize, usize), [usize; 2]> = BTreeMap::new();
@@ -112,12 +102,9 @@ fn check_exchanges(plans: &[Plan]) -> Result<(), String> {
                 sizes.entry((receive.peer, rank)).or_default()[1] += receive.bytes.len();
             }
         }
-        if let Some(((from, to), [sent, expected])) =
-            sizes.iter().find(|(_, [sent, expected])| sent != expected)
-        {
-            return Err(format!(
-                "in exchange {index}, rank {from} sends {sent} bytes to rank {to}, which expects {expected}"
-            ));
+        if let Some(((from, to), [sent, expected])) = sizes.iter().find(|(_, [a, b])| a != b) {
+            let send = format!("in exchange {index}, rank {from} sends {sent} bytes to rank {to}");
+            return Err(format!("{send}, which expects {expected}"));
         }
     }
     Ok(())

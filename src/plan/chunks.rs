@@ -40,10 +40,8 @@ impl Pipeline {
         let affordable = free_bytes / (2 * largest * HALF_BYTES);
         let warmup = request.settings.warmup_step.unwrap_or(usize::from(affordable >= 3));
         let pipeline = Self { warmup, lag: usize::from(affordable >= 2), share: 0 };
-        Self {
-            share: free_bytes.min(scratch_bytes / 2) / pipeline.len() / 2 / HALF_BYTES,
-            ..pipeline
-        }
+        let share = free_bytes.min(scratch_bytes / 2) / pipeline.len() / 2 / HALF_BYTES;
+        Self { share, ..pipeline }
     }
 
     /// Chunks that hold buffers at once.

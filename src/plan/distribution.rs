@@ -41,9 +41,9 @@ impl Distribution {
             if let Some(last) = block.len().checked_sub(1) {
                 let [first, last] = [0, last].map(|local| block.whole_index(shape, local));
                 let from = matrices.partition_point(|(matrix, _)| matrix.elements().end <= first);
-                for (matrix, shards) in
-                    matrices[from..].iter_mut().take_while(|(m, _)| m.start <= last)
-                {
+                let met =
+                    matrices[from..].iter_mut().take_while(|(matrix, _)| matrix.start <= last);
+                for (matrix, shards) in met {
                     let elements = block.local(shape, matrix.elements());
                     shards.extend((!elements.is_empty()).then_some(Shard { rank, elements }));
                 }

@@ -1,6 +1,6 @@
 //! A plan: operations, their streams and their waits.
 
-use crate::op::{Arena, BatchShape, Guard, Product, Work};
+use crate::op::{Arena, BatchShape, Guard, Messages, Product, Work};
 use crate::options::named;
 
 /// What one rank does in one step.
@@ -63,6 +63,10 @@ impl Queue {
 impl Op {
     pub fn product(&self) -> Option<&Product> {
         if let Work::Product(product) = &self.work { Some(product) } else { None }
+    }
+
+    pub fn exchange(&self) -> Option<&Messages> {
+        if let Work::Exchange(messages) = &self.work { Some(messages) } else { None }
     }
 
     pub fn queue(&self) -> Queue {

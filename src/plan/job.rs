@@ -26,10 +26,8 @@ impl Job {
     }
 
     pub fn shard_of(&self, rank: usize) -> Option<&Shard> {
-        self.shards()
-            .binary_search_by_key(&rank, |shard| shard.rank)
-            .ok()
-            .map(|at| &self.shards()[at])
+        let at = self.shards().binary_search_by_key(&rank, |shard| shard.rank).ok()?;
+        Some(&self.shards()[at])
     }
 
     pub fn is_owner(&self, rank: usize) -> bool {
@@ -42,17 +40,14 @@ impl Job {
 
     /// The other ranks that a holder sends its d to.
     pub fn gatherers(&self, holder: usize) -> impl Iterator<Item = usize> {
-        self.owners
-            .iter()
-            .copied()
-            .filter(move |&owner| owner != holder && self.same_replica(owner, holder))
+        let owners = self.owners.iter().copied();
+        owners.filter(move |&owner| owner != holder && self.same_replica(owner, holder))
     }
 
     /// The other ranks' shards that an owner gathers.
     pub fn gathered_by(&self, owner: usize) -> impl Iterator<Item = &Shard> {
-        self.shards()
-            .iter()
-            .filter(move |shard| shard.rank != owner && self.same_replica(owner, shard.rank))
+        let others = self.shards().iter().filter(move |shard| shard.rank != owner);
+        others.filter(move |shard| self.same_replica(owner, shard.rank))
     }
 
     /// The owner that sends a holder its shard of U, unless it is an owner itself.

@@ -21,11 +21,7 @@ pub(crate) fn plan_orthogonalize(
         let batch = Batch::new(&mut builder, class, size);
         let place = |role, index| Place::consecutive(Slot::Tensor(0, role), (done + index) * count);
         let input = |index| place(Role::Gradient, index);
-        let sums = (0..size).map(|index| SumSquares {
-            source: input(index),
-            count,
-            sums: batch.sums(index),
-        });
+        let sums = (0..size).map(|i| SumSquares { source: input(i), count, sums: batch.sums(i) });
         builder.kernel(Work::SumSquares(sums.collect()));
 
         let [sources, output] =
@@ -35,11 +31,8 @@ pub(crate) fn plan_orthogonalize(
             });
         let u = batch.iterate(&mut builder, input, sources, output);
         if output.is_none() {
-            let moves = (0..size).map(|i| Move {
-                source: u.matrix(i),
-                target: place(Role::Weight, i),
-                count,
-            });
+            let target = |index| place(Role::Weight, index);
+            let moves = (0..size).map(|i| Move { source: u.matrix(i), target: target(i), count });
             builder.kernel(Work::Copy(moves.collect()));
         }
         done += size;

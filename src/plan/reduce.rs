@@ -52,15 +52,13 @@ pub(crate) fn plan_reduce(
             let mut moves = Vec::new();
             let mut pack = |piece: usize, slice: usize| {
                 let run = elements(round, piece);
-                moves.extend(blocks[&piece].stripes(shape, run.clone()).into_iter().map(
-                    |stripe| {
-                        let Stripe { local, whole, rows, columns, stride } = stripe;
-                        let slot = Slot::Tensor(0, Role::Gradient);
-                        let source = Place { slot, start: whole, columns, stride };
-                        let target = place(start(round, slice) + local - run.start);
-                        Move { source, target, count: rows * columns }
-                    },
-                ));
+                for stripe in blocks[&piece].stripes(shape, run.clone()) {
+                    let Stripe { local, whole, rows, columns, stride } = stripe;
+                    let slot = Slot::Tensor(0, Role::Gradient);
+                    let source = Place { slot, start: whole, columns, stride };
+                    let target = place(start(round, slice) + local - run.start);
+                    moves.push(Move { source, target, count: rows * columns });
+                }
             };
             pack(own, rank);
             let wanted = blocks.keys().filter(|&&piece| piece != own || blocks.len() < ranks);

@@ -46,9 +46,7 @@ impl<'a> Schedule<'a> {
             distributions.push(Arc::clone(distribution));
         }
 
-        let shards = |distribution: &Arc<Distribution>| {
-            distribution.matrices.iter().map(|(_, shards)| shards.len()).sum::<usize>()
-        };
+        let shards = |it: &Arc<Distribution>| it.matrices.iter().map(|m| m.1.len()).sum::<usize>();
         if distributions.iter().map(shards).sum::<usize>() > MAX_SHARDS {
             let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
             return Err(Error::Layout(reason.into()));
@@ -56,15 +54,10 @@ impl<'a> Schedule<'a> {
 
         let everyone: Arc<[usize]> = (0..request.world_size).collect();
         let mut jobs = Vec::new();
-        for (tensor, distribution) in
-            distributions.iter().enumerate().filter(|&(tensor, _)| request.present[tensor])
-        {
-            let job = |index| Job {
-                tensor,
-                distribution: distribution.clone(),
-                index,
-                owners: everyone.clone(),
-            };
+        for tensor in (0..distributions.len()).filter(|&tensor| request.present[tensor]) {
+            let (distribution, owners) = (&distributions[tensor], || everyone.clone());
+            let job =
+                |index| Job { tensor, distribution: distribution.clone(), index, owners: owners() };
             jobs.extend((0..distribution.matrices.len()).map(job));
         }
         if request.settings.mode != Mode::AllGather {

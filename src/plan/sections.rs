@@ -96,16 +96,14 @@ impl<'a> Sections<'a> {
 
     /// Slices of the sections, which lie from this element of the arena on.
     pub fn sends(&self, buffer: usize, round: Round) -> Vec<Message> {
-        self.slices(round)
-            .filter_map(|(peer, slice, _)| message(peer, buffer + slice.start, slice.len()))
-            .collect()
+        let slices = self.slices(round);
+        slices.filter_map(|(peer, own, _)| message(peer, buffer + own.start, own.len())).collect()
     }
 
     /// The same slices, packed from this element of the arena on.
     pub fn receives(&self, buffer: usize, round: Round) -> Vec<Message> {
-        self.slices(round)
-            .filter_map(|(peer, slice, packed)| message(peer, buffer + packed, slice.len()))
-            .collect()
+        let slices = self.slices(round);
+        slices.filter_map(|(peer, own, packed)| message(peer, buffer + packed, own.len())).collect()
     }
 
     /// What a round brings: a job, a run of this rank's block, and its offset in the buffer.

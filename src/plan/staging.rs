@@ -30,6 +30,8 @@ pub(super) struct Load {
 /// Some elements of one of a kernel's items, with that item's index.
 type Part = (usize, Span);
 
+type Filled = (Vec<Part>, Vec<Transfer>);
+
 impl StagingRing {
     /// `None` if nothing is offloaded.
     pub fn new(map: StateMap, budget_bytes: Option<usize>) -> Option<Self> {
@@ -37,11 +39,8 @@ impl StagingRing {
         let usual = (state_bytes / DEFAULT_SHARE).min(DEFAULT_MAX_BYTES);
         let bytes = budget_bytes.unwrap_or(usual).min(state_bytes).max(MIN_STAGING_BYTES);
         let buffers = (bytes / GOOD_BUFFER_BYTES).max(GOOD_BUFFERS).min(bytes / MIN_BUFFER_BYTES);
-        Some(Self {
-            map,
-            buffers,
-            buffer_bytes: bytes / buffers / ALIGNMENT_BYTES * ALIGNMENT_BYTES,
-        })
+        let buffer_bytes = bytes / buffers / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
+        Some(Self { map, buffers, buffer_bytes })
     }
 
     pub fn bytes(&self) -> usize {
@@ -73,12 +72,7 @@ impl StagingRing {
     }
 
     /// Takes parts from the end of `waiting` until the buffer is full, and cuts the last to fit.
-    fn fill(
-        &self,
-        buffer: usize,
-        uses: &[StateUse],
-        waiting: &mut Vec<Part>,
-    ) -> (Vec<Part>, Vec<Transfer>) {
+    fn fill(&self, buffer: usize, uses: &[StateUse], waiting: &mut Vec<Part>) -> Filled {
         let (mut parts, mut transfers) = (Vec::new(), Vec::<Transfer>::new());
         let (mut cursor, end) = (buffer * self.buffer_bytes, (buffer + 1) * self.buffer_bytes);
         while let Some((item, mut span)) = waiting.pop() {

@@ -44,15 +44,11 @@ pub(crate) struct StateMap {
 
 impl StateMap {
     /// `block` gives the shape of the rank's block of a tensor, padding included.
-    pub fn new(
-        tensors: &[TensorSpec],
-        block: impl Fn(usize) -> Vec<usize>,
-        offload: Offload,
-    ) -> Self {
+    pub fn new(specs: &[TensorSpec], block: impl Fn(usize) -> Vec<usize>, mode: Offload) -> Self {
         let (mut bytes, mut locations) = ([0; Bank::ALL.len()], Vec::new());
-        for (tensor, spec) in tensors.iter().enumerate() {
+        for (tensor, spec) in specs.iter().enumerate() {
             let locate = |&(buffer, dtype): &(&'static StateBuffer, DType)| {
-                let bank = match (buffer.role, offload) {
+                let bank = match (buffer.role, mode) {
                     _ if buffer.extent != Extent::Element => Bank::Vectors,
                     (Role::Master, Offload::None | Offload::State) => Bank::Masters,
                     (_, Offload::None) => Bank::Moments,

@@ -18,7 +18,7 @@ use super::traffic::{RECEIVED, SENT, Traffic};
 use crate::DType;
 use crate::layout::Rectangle;
 use crate::op::{Arena, ClipRows, Guard, Move, Place, Span, SumSquares, Work, spans};
-use crate::rule::{self, Direction, Orthogonalized, Rule};
+use crate::rule::{self, Direction, Orthogonalized, Phase, Rule};
 
 struct Planner<'a> {
     schedule: &'a Schedule<'a>,
@@ -40,7 +40,7 @@ impl Schedule<'_> {
 
 impl Planner<'_> {
     fn pipeline(&mut self) {
-        let Schedule { jobs, chunks, pipeline, local, shared, .. } = self.schedule;
+        let Schedule { distributions, jobs, chunks, pipeline, local, shared, .. } = self.schedule;
         let (traffic, _) =
             Traffic::of_chunks(jobs, chunks, *pipeline, self.rank, &shared[self.rank]);
         let ahead = pipeline.warmup.min(chunks.len());
@@ -50,11 +50,9 @@ impl Planner<'_> {
         // Work that needs no traffic hides the first gathers.
         let local: Vec<usize> = local[self.rank].iter().map(|&job| job as usize).collect();
         self.iterate(&Traffic::new(jobs, self.rank, local));
-        let others =
-            self.whole_blocks(|tensor| self.schedule.distributions[tensor].matrices.is_empty());
-        self.before_iteration(
-            others.map(|span| Direction { span, target: None, sums: None }).collect(),
-        );
+        let others = self.whole_blocks(|tensor| distributions[tensor].matrices.is_empty());
+        let others = others.map(|span| Direction { span, target: None, sums: None });
+        self.before_iteration(others.collect());
 
         let mut scatters = Vec::new();
         for (chunk, current) in traffic.iter().enumerate() {
@@ -87,18 +85,14 @@ impl Planner<'_> {
                 directions.push(Direction { span, target: direction, sums: None });
             }
             if let Some(source) = direction {
-                copies.extend(sent.map(|target| Move {
-                    source,
-                    target,
-                    count: shard.elements.len(),
-                }));
+                let count = shard.elements.len();
+                copies.extend(sent.map(|target| Move { source, target, count }));
             }
         }
         self.before_iteration(directions);
         self.builder.kernel(Work::Copy(copies));
-        self.schedule.chunks[chunk]
-            .gathers
-            .then(|| self.builder.exchange(traffic.exchange(&traffic.gather, Round::ONLY)))
+        let gathers = self.schedule.chunks[chunk].gathers;
+        gathers.then(|| self.builder.exchange(traffic.exchange(&traffic.gather, Round::ONLY)))
     }
 
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
@@ -124,12 +118,8 @@ impl Planner<'_> {
                 let members = &alike[done..done + size];
                 let batch = Batch::new(&mut self.builder, class, size);
                 self.assemble(&batch, members, traffic);
-                let u = batch.iterate(
-                    &mut self.builder,
-                    |index| batch.direction(index),
-                    batch.directions(),
-                    None,
-                );
+                let d = |index| batch.direction(index);
+                let u = batch.iterate(&mut self.builder, d, batch.directions(), None);
                 self.distribute(|index| u.matrix(index), members, traffic);
                 done += size;
             }
@@ -156,11 +146,8 @@ impl Planner<'_> {
             let received = traffic.gather[RECEIVED].of(index).map(|parcel| (RECEIVED, parcel));
             for (side, (shard, offset)) in received.chain(sent.map(|parcel| (SENT, parcel))) {
                 for (elements, target) in self.places(job, shard, d) {
-                    let source = traffic.place(
-                        side,
-                        DType::Bf16,
-                        offset + elements.start - shard.elements.start,
-                    );
+                    let offset = offset + elements.start - shard.elements.start;
+                    let source = traffic.place(side, DType::Bf16, offset);
                     copies.push(Move { source, target, count: elements.len() });
                 }
             }
@@ -177,16 +164,13 @@ impl Planner<'_> {
         for (position, &index) in members.iter().enumerate() {
             let job = &self.schedule.jobs[index];
             if let Some(shard) = job.shard_of(self.rank) {
-                let own = self.places(job, shard, u(position));
+                let own = self.places(job, shard, u(position)).into_iter();
                 updates.extend(own.map(|(elements, source)| self.update(job, elements, source)));
             }
             for (shard, offset) in traffic.scatter[SENT].of(index) {
                 for (elements, source) in self.places(job, shard, u(position)) {
-                    let target = traffic.place(
-                        SENT,
-                        self.operand(job),
-                        offset + elements.start - shard.elements.start,
-                    );
+                    let offset = offset + elements.start - shard.elements.start;
+                    let target = traffic.place(SENT, self.operand(job), offset);
                     copies.push(Move { source, target, count: elements.len() });
                 }
             }
@@ -232,16 +216,10 @@ impl Planner<'_> {
     }
 
     /// Gives each rule the shards of its own tensors, and adds the kernels that it asks for.
-    fn by_rule<T>(
-        &mut self,
-        mut shards: Vec<T>,
-        tensor: fn(&T) -> usize,
-        phase: fn(&Rule) -> fn(Vec<T>) -> Vec<Work>,
-    ) {
+    fn by_rule<T>(&mut self, mut all: Vec<T>, of: fn(&T) -> usize, phase: fn(&Rule) -> Phase<T>) {
         let tensors = self.schedule.request.tensors;
         for rule in rule::ALL {
-            let own =
-                shards.extract_if(.., |shard| std::ptr::eq(tensors[tensor(shard)].rule, rule));
+            let own = all.extract_if(.., |shard| std::ptr::eq(tensors[of(shard)].rule, rule));
             phase(rule)(own.collect()).into_iter().for_each(|work| self.builder.kernel(work));
         }
     }
@@ -251,22 +229,16 @@ impl Planner<'_> {
     }
 
     /// Cuts a shard into runs of its holder's block, each with its place in a whole matrix.
-    fn places(
-        &self,
-        job: &Job,
-        shard: &Shard,
-        matrix: Place,
-    ) -> impl Iterator<Item = (Range<usize>, Place)> + use<> {
+    fn places(&self, job: &Job, shard: &Shard, matrix: Place) -> Vec<(Range<usize>, Place)> {
         let shape = &self.schedule.request.tensors[job.tensor].shape;
         let rectangles = job.distribution.ranks[shard.rank].block.rectangles(shape, job.matrix());
-        rectangles.into_iter().map(move |rectangle| {
+        let place = |rectangle: Rectangle| {
             let Rectangle { start, rows, columns } = &rectangle;
             let corner = matrix.start + rows.start * matrix.stride + columns.start;
-            (
-                *start..start + rectangle.len(),
-                Place { start: corner, columns: columns.len(), ..matrix },
-            )
-        })
+            let place = Place { start: corner, columns: columns.len(), ..matrix };
+            (*start..start + rectangle.len(), place)
+        };
+        rectangles.into_iter().map(place).collect()
     }
 
     /// This rank's elements of every wanted tensor that has a gradient.
@@ -280,9 +252,8 @@ impl Planner<'_> {
     fn clip(&mut self) {
         let Schedule { request, distributions, .. } = self.schedule;
         let mut items = Vec::new();
-        for (factor, head) in
-            request.clip.iter().enumerate().filter(|(_, head)| request.present[head.tensor])
-        {
+        let heads = request.clip.iter().enumerate();
+        for (factor, head) in heads.filter(|(_, head)| request.present[head.tensor]) {
             let shape = &request.tensors[head.tensor].shape;
             let row_len: usize = shape[1..].iter().product();
             let block = &distributions[head.tensor].ranks[self.rank].block;

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use rstest::rstest;
 
 use super::*;
@@ -8,19 +10,13 @@ fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> 
     plans_with(shape, &Options { iteration, ..Options::default() }, Offload::None, world_size)
 }
 
-fn plans_with(
-    shape: &[usize],
-    options: &Options,
-    offload: Offload,
-    world_size: usize,
-) -> Vec<Plan> {
-    let sharding = Sharding::new(&[world_size], &[Placement::Shard(1)]).unwrap();
+fn plans_with(shape: &[usize], options: &Options, offload: Offload, ranks: usize) -> Vec<Plan> {
+    let sharding = Sharding::new(&[ranks], &[Placement::Shard(1)]).unwrap();
     let tensors = &[TensorSpec::new("w", shape, DType::Bf16, Route::Stack, sharding, options)];
     let settings = &Settings { chunk_size: Some(2), offload, ..Settings::default() };
-    let schedule =
-        Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size })
-            .unwrap();
-    (0..world_size).map(|rank| schedule.plan(rank)).collect()
+    let request = Request { tensors, present: &[true], clip: &[], settings, world_size: ranks };
+    let schedule = Schedule::new(request).unwrap();
+    (0..ranks).map(|rank| schedule.plan(rank)).collect()
 }
 
 fn two_ranks() -> Vec<Plan> {
@@ -38,18 +34,13 @@ fn offsets_reach_past_two_to_the_31() {
     let plans = plans(&[32_769, 256, 256], Iteration::default(), 1);
     check(&plans).unwrap();
     assert!(plans[0].bytes(Arena::Scratch) <= 1 << 30);
-    let updates = plans[0]
-        .ops
-        .iter()
-        .flat_map(|op| if let Work::Update(items) = &op.work { &items[..] } else { &[] });
-    for spans in [
-        updates.map(|item| item.span.clone()).collect(),
-        Vec::from_iter(plans[0].guard.iter().map(|item| item.0.clone())),
-    ] {
-        let end = spans.iter().try_fold(0, |end, span| {
-            (span.elements.start == end && span.elements.len() < 1 << 31)
-                .then_some(span.elements.end)
-        });
+    let works = plans[0].ops.iter().map(|op| &op.work);
+    let updates = works.flat_map(|it| if let Work::Update(items) = it { &items[..] } else { &[] });
+    let guarded = Vec::from_iter(plans[0].guard.iter().map(|item| &item.0.elements));
+    for runs in [updates.map(|item| &item.span.elements).collect(), guarded] {
+        let next =
+            |end, run: &&Range<_>| (run.start == end && run.len() < 1 << 31).then_some(run.end);
+        let end = runs.iter().try_fold(0, next);
         assert_eq!(end, Some(32_769 << 16));
     }
 }
@@ -59,22 +50,12 @@ fn offsets_reach_past_two_to_the_31() {
 #[case(Method::Gram, 6 * 3 + 14)]
 fn five_steps_cost_what_the_formula_says(#[case] method: Method, #[case] cubes: usize) {
     let iteration = Iteration { method, ..Iteration::default() };
-    assert_eq!(
-        batch::MatrixClass { rows: 30, columns: 10, iteration: &iteration }.cost(),
-        cubes as u128 * 1000
-    );
-    let products = plans(&[1, 30, 10], iteration, 1).remove(0).ops.into_iter().filter_map(|op| {
-        match op.work {
-            Work::Product(product) => Some(product.shape()),
-            _ => None,
-        }
-    });
-    assert_eq!(
-        products
-            .map(|p| p.rows * p.columns * p.depth * if p.symmetric { 1 } else { 2 })
-            .sum::<usize>(),
-        cubes * 1000
-    );
+    let class = batch::MatrixClass { rows: 30, columns: 10, iteration: &iteration };
+    assert_eq!(class.cost(), cubes as u128 * 1000);
+    let plan = plans(&[1, 30, 10], iteration, 1).remove(0);
+    let products = plan.ops.iter().filter_map(|op| op.product().map(|product| product.shape()));
+    let costs = products.map(|p| p.rows * p.columns * p.depth * if p.symmetric { 1 } else { 2 });
+    assert_eq!(costs.sum::<usize>(), cubes * 1000);
 }
 
 #[test]
@@ -88,9 +69,8 @@ fn exchanges_overlap_the_iteration() {
     let exchanges: Vec<usize> =
         (0..plan.ops.len()).filter(|&op| plan.ops[op].queue() == Queue::Exchange).collect();
     let hidden = |&&exchange: &&usize| {
-        plan.ops[exchange..awaited_at(exchange).unwrap()]
-            .iter()
-            .any(|op| op.work.name() == "product")
+        let meanwhile = &plan.ops[exchange..awaited_at(exchange).unwrap()];
+        meanwhile.iter().any(|op| op.work.name() == "product")
     };
     // All but the first gather and the last scatter.
     assert_eq!((exchanges.len(), exchanges.iter().filter(hidden).count()), (12, 10));
@@ -138,15 +118,11 @@ fn the_checker_finds_other_faults() {
         &mut plan.ops.iter_mut().rfind(|op| op.queue() == Queue::Exchange).unwrap().work
     }
     assert_caught(&planted(|plan| plan.workspace_bytes[0] -= 256), "past its end");
-    assert_caught(
-        &planted(|plan| plan.ops[0].work = Work::Copy(Vec::new())),
-        "before anything writes it",
-    );
+    let unwritten = planted(|plan| plan.ops[0].work = Work::Copy(Vec::new()));
+    assert_caught(&unwritten, "before anything writes it");
     assert_caught(&planted(|plan| plan.ops[0].waits.push(5)), "waits for a later one");
-    assert_caught(
-        &planted(|plan| *last_exchange(plan) = Work::Copy(Vec::new())),
-        "rank 0 has 12 exchanges, but rank 1 has 11",
-    );
+    let unmatched = planted(|plan| *last_exchange(plan) = Work::Copy(Vec::new()));
+    assert_caught(&unmatched, "rank 0 has 12 exchanges, but rank 1 has 11");
     assert_caught(
         &planted(|plan| {
             if let Work::Exchange(exchange) = last_exchange(plan) {
@@ -167,13 +143,9 @@ fn the_checker_finds_other_faults() {
     );
     assert_caught(
         &planted(|plan| {
-            let [source, target] =
-                [Slot::Workspace(Arena::Scratch, DType::Bf16), Slot::Tensor(0, Role::Gradient)]
-                    .map(|slot| Place::consecutive(slot, 0));
-            plan.ops.push(Op {
-                work: Work::Copy(vec![Move { source, target, count: 1 }]),
-                waits: Vec::new(),
-            });
+            let source = Place::consecutive(Slot::Workspace(Arena::Scratch, DType::Bf16), 0);
+            let target = Place::consecutive(Slot::Tensor(0, Role::Gradient), 0);
+            plan.ops.extend(Plan::of(Work::Copy(vec![Move { source, target, count: 1 }])).ops);
         }),
         "which is the caller's",
     );
@@ -183,19 +155,12 @@ fn the_checker_finds_other_faults() {
 fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     let settings = &Settings::default();
     let (shape, sharding) = ([32, 14_336, 4096], Sharding::replicated(8).unwrap());
-    let tensors =
-        &[TensorSpec::new("w", &shape, DType::F32, Route::Stack, sharding, &Options::default())];
-    let schedule =
-        Schedule::new(Request { tensors, present: &[true], clip: &[], settings, world_size: 8 })
-            .unwrap();
-    assert_eq!(
-        schedule
-            .chunks
-            .iter()
-            .map(|chunk| (chunk.jobs.len(), chunk.gathers, chunk.scatters))
-            .collect::<Vec<_>>(),
-        [(8, false, 7); 4]
-    );
+    let options = &Options::default();
+    let tensors = &[TensorSpec::new("w", &shape, DType::F32, Route::Stack, sharding, options)];
+    let request = Request { tensors, present: &[true], clip: &[], settings, world_size: 8 };
+    let schedule = Schedule::new(request).unwrap();
+    let chunks = schedule.chunks.iter().map(|it| (it.jobs.len(), it.gathers, it.scatters));
+    assert_eq!(chunks.collect::<Vec<_>>(), [(8, false, 7); 4]);
     let plans: Vec<Plan> = (0..8).map(|rank| schedule.plan(rank)).collect();
     check(&plans).unwrap();
     assert!(plans.iter().all(|plan| plan.workspace_bytes.iter().sum::<usize>() <= 1 << 30));

@@ -61,9 +61,7 @@ impl<'a> Traffic<'a> {
         for first in 0..pipeline.len().min(chunks.len()) {
             let sharing = (first..chunks.len()).step_by(pipeline.len());
             for side in [SENT, RECEIVED] {
-                let lens = sharing
-                    .clone()
-                    .map(|chunk| all[chunk].buffer_len(side, chunks[chunk].scatters));
+                let lens = sharing.clone().map(|i| all[i].buffer_len(side, chunks[i].scatters));
                 let start = reserve(&mut cursor, lens.max().unwrap_or(0) * HALF_BYTES);
                 sharing.clone().for_each(|chunk| all[chunk].buffers[side] = start / HALF_BYTES);
             }
@@ -79,10 +77,8 @@ impl<'a> Traffic<'a> {
 
     /// One round of the gather or of the scatter.
     pub fn exchange(&self, sections: &[Sections; 2], round: Round) -> Messages {
-        Messages {
-            sends: sections[SENT].sends(self.buffers[SENT], round),
-            receives: sections[RECEIVED].receives(self.buffers[RECEIVED], round),
-        }
+        let sends = sections[SENT].sends(self.buffers[SENT], round);
+        Messages { sends, receives: sections[RECEIVED].receives(self.buffers[RECEIVED], round) }
     }
 
     pub fn place(&self, side: usize, dtype: DType, offset: usize) -> Place {

@@ -26,10 +26,7 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub fn of(kernel: ProductKernel) -> Self {
-        Self {
-            kernel: Some(kernel).filter(|&kernel| kernel != ProductKernel::Auto),
-            ..Self::default()
-        }
+        Self { kernel: (kernel != ProductKernel::Auto).then_some(kernel), ..Self::default() }
     }
 
     /// Takes what is not given from another choice, unless that is one for another kernel.
@@ -56,12 +53,8 @@ impl Choice {
             ("blocks", self.blocks, 1, 1 << 16),
         ] {
             let value = value.unwrap_or(least);
-            require(
-                name,
-                value,
-                (least..=most).contains(&value),
-                &format!("from {least} to {most}"),
-            )?;
+            let wanted = format!("from {least} to {most}");
+            require(name, value, (least..=most).contains(&value), &wanted)?;
         }
         Ok(())
     }
@@ -70,16 +63,11 @@ impl Choice {
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { kernel, stages, cluster, band_rows, window, blocks } = self;
-        let numbers = [
-            ("stages", stages),
-            ("cluster", cluster),
-            ("band_rows", band_rows),
-            ("window", window),
-            ("blocks", blocks),
-        ];
+        let names = ["stages", "cluster", "band_rows", "window", "blocks"];
+        let numbers =
+            Vec::from_iter(names.iter().zip([stages, cluster, band_rows, window, blocks]));
         write!(f, "{}", kernel.unwrap_or(ProductKernel::Auto))?;
-        numbers.iter().try_for_each(|(name, value)| {
-            value.map_or(Ok(()), |value| write!(f, ", {name} {value}"))
-        })
+        let mut given = numbers.iter().filter_map(|&(name, value)| Some((name, (*value)?)));
+        given.try_for_each(|(name, value)| write!(f, ", {name} {value}"))
     }
 }

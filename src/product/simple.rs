@@ -4,10 +4,7 @@
 use bytemuck::{Zeroable, bytes_of};
 
 use super::{Architecture, Products};
-use crate::op::{
-    Addresses, CudaType, Form, Launch, Matrices, Product, ProductShape, StructLayout, Tables,
-    Variant, cuda_struct,
-};
+use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
 /// Of the tile that a block computes.
@@ -66,7 +63,7 @@ fn variant(form: Form, operand: DType) -> Variant {
     let numbers = [("FORM", form as usize)];
     Variant {
         product_kernel: Some("mma.sync (simple)".into()),
-        ..Variant::product("product_simple", format!("{form:?}"), operand, &numbers, 128, 0)
+        ..Variant::product(("product_simple", format!("{form:?}")), operand, &numbers, [128, 0])
     }
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::Choice;
+use crate::error::require;
 use crate::op::BatchShape;
 use crate::{Error, Result, text};
 
@@ -40,23 +41,18 @@ impl Tuning {
     pub fn read(path: &Path) -> Result<Self> {
         let table: Self = text::read_versioned(path, FORMAT)?;
         for Tuned { shape, choice, .. } in &table.entries {
-            let sized =
-                crate::error::require("shape", 0, !shape.contains(&0), "at least 1 in each place");
-            sized.and(choice.validate()).map_err(|error| {
-                Error::file(path, format!("in the entry for {shape:?}, {error}"))
-            })?;
+            let sized = require("shape", 0, !shape.contains(&0), "at least 1 in each place");
+            let in_entry = |error| format!("in the entry for {shape:?}, {error}");
+            sized.and(choice.validate()).map_err(|error| Error::file(path, in_entry(error)))?;
         }
         Ok(table)
     }
 
     /// The entry for these rows and columns whose batch is nearest, if it is within a factor of two.
     pub fn find(&self, BatchShape { batch, rows, columns }: BatchShape) -> Option<Choice> {
-        let near = |entry: &&Tuned| {
-            entry.shape[1..] == [rows, columns]
-                && (batch.div_ceil(2)..=2 * batch).contains(&entry.shape[0])
-        };
-        let nearest =
-            self.entries.iter().filter(near).min_by_key(|entry| entry.shape[0].abs_diff(batch));
+        let alike = self.entries.iter().filter(|entry| entry.shape[1..] == [rows, columns]);
+        let near = alike.filter(|entry| (batch.div_ceil(2)..=2 * batch).contains(&entry.shape[0]));
+        let nearest = near.min_by_key(|entry| entry.shape[0].abs_diff(batch));
         nearest.map(|entry| entry.choice)
     }
 }

@@ -1,6 +1,6 @@
 //! AdamW, for the tensors that are not matrices. One kernel takes the whole step.
 
-use super::declaration::{Direction, Extent, Rule, StateBuffer};
+use super::declaration::{Direction, Rule, StateBuffer};
 use crate::op::{AdamWScalars, AdamWStep, Role, StepScalars, Work};
 use crate::{DType, Options};
 
@@ -10,15 +10,14 @@ const VARIANCE: Role = Role::State(1);
 const GUARD_LIMIT: f32 = 1e18;
 
 pub(super) static RULE: Rule = Rule {
-    state: &[moment("momentum", MOMENTUM), moment("variance", VARIANCE)],
+    state: &[
+        StateBuffer::per_element("momentum", MOMENTUM, |_| DType::F32),
+        StateBuffer::per_element("variance", VARIANCE, |_| DType::F32),
+    ],
     scalars,
     before_iteration,
     after_iteration: |_| Vec::new(),
 };
-
-const fn moment(name: &'static str, role: Role) -> StateBuffer {
-    StateBuffer { name, role, dtype: |_| DType::F32, extent: Extent::Element }
-}
 
 fn scalars(options: &Options, step: u64) -> StepScalars {
     let ((lr, weight_decay), (beta1, beta2)) = (options.adamw_lr_and_decay(), options.adamw.betas);

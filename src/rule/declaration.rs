@@ -3,6 +3,9 @@
 use crate::op::{Place, Role, Span, StepScalars, Work};
 use crate::{DType, Options};
 
+/// The kernels that work on these shards.
+pub(crate) type Phase<T> = fn(Vec<T>) -> Vec<Work>;
+
 #[derive(Debug)]
 pub(crate) struct Rule {
     /// The buffers that each of its tensors has, beside any [`MASTER`]. They start as zeros.
@@ -10,9 +13,9 @@ pub(crate) struct Rule {
     /// From a group's options and the step's number, which is 1 on a tensor's first step.
     pub scalars: fn(&Options, u64) -> StepScalars,
     /// From gradients to directions. For a tensor with no matrices, this is the whole step.
-    pub before_iteration: fn(Vec<Direction>) -> Vec<Work>,
+    pub before_iteration: Phase<Direction>,
     /// From orthogonalised directions to new weights.
-    pub after_iteration: fn(Vec<Orthogonalized>) -> Vec<Work>,
+    pub after_iteration: Phase<Orthogonalized>,
 }
 
 #[derive(Debug)]
@@ -23,6 +26,12 @@ pub(crate) struct StateBuffer {
     pub role: Role,
     pub dtype: fn(&Options) -> DType,
     pub extent: Extent,
+}
+
+impl StateBuffer {
+    pub const fn per_element(name: &'static str, role: Role, dtype: fn(&Options) -> DType) -> Self {
+        Self { name, role, dtype, extent: Extent::Element }
+    }
 }
 
 /// What a state buffer has one value for.
@@ -38,12 +47,8 @@ pub(crate) enum Extent {
 }
 
 /// The f32 copy of a bf16 weight, which a tensor of any rule may have.
-pub(crate) static MASTER: StateBuffer = StateBuffer {
-    name: "master",
-    role: Role::Master,
-    dtype: |_| DType::F32,
-    extent: Extent::Element,
-};
+pub(crate) static MASTER: StateBuffer =
+    StateBuffer::per_element("master", Role::Master, |_| DType::F32);
 
 /// Elements that a rank holds, and where their direction d must go.
 pub(crate) struct Direction {

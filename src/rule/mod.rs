@@ -5,7 +5,7 @@ mod adamw;
 mod declaration;
 mod muon;
 
-pub(crate) use declaration::{Direction, Extent, MASTER, Orthogonalized, Rule, StateBuffer};
+pub(crate) use declaration::{Direction, Extent, MASTER, Orthogonalized, Phase, Rule, StateBuffer};
 
 use crate::Route;
 

@@ -1,6 +1,6 @@
 //! Muon: momentum, the iteration, and a scaled update.
 
-use super::declaration::{Direction, Extent, Orthogonalized, Rule, StateBuffer};
+use super::declaration::{Direction, Orthogonalized, Rule, StateBuffer};
 use crate::op::{Momentum, MomentumScalars, Role, StepScalars, Update, Work};
 use crate::{MomentumForm, Options};
 
@@ -8,12 +8,7 @@ const MOMENTUM: Role = Role::State(0);
 const GUARD_LIMIT: f32 = 1e30;
 
 pub(super) static RULE: Rule = Rule {
-    state: &[StateBuffer {
-        name: "momentum",
-        role: MOMENTUM,
-        dtype: |options| options.momentum_type,
-        extent: Extent::Element,
-    }],
+    state: &[StateBuffer::per_element("momentum", MOMENTUM, |options| options.momentum_type)],
     scalars,
     before_iteration,
     after_iteration,
@@ -21,21 +16,15 @@ pub(super) static RULE: Rule = Rule {
 
 fn scalars(options: &Options, _step: u64) -> StepScalars {
     let average = options.momentum_form == MomentumForm::Average;
-    let own = MomentumScalars {
-        mu: options.momentum as f32,
-        gain: if average { (1.0 - options.momentum) as f32 } else { 1.0 },
-        nesterov: options.nesterov.into(),
-    };
+    let gain = if average { (1.0 - options.momentum) as f32 } else { 1.0 };
+    let own =
+        MomentumScalars { mu: options.momentum as f32, gain, nesterov: options.nesterov.into() };
     StepScalars::new(options.lr, 1.0 - options.lr * options.weight_decay, GUARD_LIMIT, own)
 }
 
 fn before_iteration(directions: Vec<Direction>) -> Vec<Work> {
-    let item = |Direction { span, target: direction, sums }| Momentum {
-        span,
-        state: MOMENTUM,
-        direction,
-        sums,
-    };
+    let state = MOMENTUM;
+    let item = |Direction { span, target, sums }| Momentum { span, state, direction: target, sums };
     vec![Work::Momentum(directions.into_iter().map(item).collect())]
 }
 

@@ -33,9 +33,8 @@ impl Local {
     /// One transport for each rank. A rank that waits longer than `time_limit` fails them all.
     pub fn group(world_size: usize, time_limit: Duration) -> Vec<Self> {
         let mailbox = Arc::new(Mailbox::new());
-        (0..world_size)
-            .map(|rank| Self { mailbox: mailbox.clone(), rank, world_size, time_limit })
-            .collect()
+        let of_rank = |rank| Self { mailbox: mailbox.clone(), rank, world_size, time_limit };
+        (0..world_size).map(of_rank).collect()
     }
 }
 

@@ -24,12 +24,8 @@ struct State<T> {
 
 impl<T> Mailbox<T> {
     pub fn new() -> Self {
-        let state = State {
-            queues: HashMap::new(),
-            waiting_for: HashMap::new(),
-            gone: HashSet::new(),
-            failure: None,
-        };
+        let (queues, waiting_for, gone) = Default::default();
+        let state = State { queues, waiting_for, gone, failure: None };
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 

@@ -9,7 +9,7 @@ mod segments;
 pub use local::Local;
 pub(crate) use mailbox::Mailbox;
 pub use nccl::Nccl;
-pub(crate) use process_group::{Fingerprint, Posted, ProcessGroup};
+pub(crate) use process_group::{Fingerprint, Posted, Prepared, ProcessGroup};
 pub use segments::Registration;
 
 pub use crate::op::Message;
@@ -89,9 +89,8 @@ impl Exchange<'_> {
 fn expect_len(receive: &Message, len: usize) -> Result<()> {
     let (peer, expected) = (receive.peer, receive.bytes.len());
     if len != expected {
-        return Err(Error::Transport(format!(
-            "rank {peer} sent {len} bytes, not the {expected} expected"
-        )));
+        let reason = format!("rank {peer} sent {len} bytes, not the {expected} expected");
+        return Err(Error::Transport(reason));
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use super::{Exchange, Message, Transport};
+use crate::error::require;
 use crate::util::digest;
 use crate::{Device, Error, Memory, Result};
 
@@ -39,6 +40,9 @@ impl Fingerprint for Vec<String> {
     }
 }
 
+/// What a rank is about to do, or why it cannot.
+pub(crate) type Prepared<'a> = Result<&'a dyn Fingerprint, &'a Error>;
+
 /// A rank's record, on the device and ready to be compared.
 pub(crate) struct Posted(Vec<u8>);
 
@@ -50,20 +54,11 @@ impl ProcessGroup {
     pub fn new(device: &Device, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
         let (rank, size) = transport.as_ref().map_or((0, 1), |t| (t.rank(), t.world_size()));
         let limit = crate::layout::MAX_RANKS;
-        crate::error::require(
-            "world size",
-            size,
-            rank < size && size <= limit,
-            &format!("from {} to {limit}", rank + 1),
-        )?;
+        let wanted = format!("from {} to {limit}", rank + 1);
+        require("world size", size, rank < size && size <= limit, &wanted)?;
         let records = device.allocate(Self::bytes_for(size))?;
-        Ok(Self {
-            transport: transport.filter(|_| size > 1),
-            device: device.clone(),
-            rank,
-            size,
-            records,
-        })
+        let transport = transport.filter(|_| size > 1);
+        Ok(Self { transport, device: device.clone(), rank, size, records })
     }
 
     pub fn rank(&self) -> usize {
@@ -94,7 +89,7 @@ impl ProcessGroup {
     /// Writes this rank's record. `guard` may lower its verdict on the device. The host does not wait.
     pub fn post(
         &self,
-        fingerprint: Result<&dyn Fingerprint, &Error>,
+        fingerprint: Prepared,
         verdict: u32,
         guard: impl FnOnce(&Memory) -> Result<()>,
     ) -> Result<Posted> {
@@ -113,46 +108,29 @@ impl ProcessGroup {
 
     /// Returns the least of all ranks' verdicts, or on every rank an error if any has failed or their
     /// fingerprints differ. The host waits once.
-    pub fn collect(
-        &self,
-        Posted(record): Posted,
-        fingerprint: Result<&dyn Fingerprint, &Error>,
-    ) -> Result<u32> {
+    pub fn collect(&self, Posted(record): Posted, fingerprint: Prepared) -> Result<u32> {
         let records = self.all_gather(&self.records, &vec![RECORD_BYTES; self.size()])?;
         if records.iter().all(|other| other[VERDICT_BYTES..] == record[VERDICT_BYTES..]) {
-            let verdicts = records
-                .iter()
-                .filter_map(|record| record.first_chunk().copied().map(u32::from_le_bytes));
-            return fingerprint
-                .map(|_| verdicts.min().unwrap_or(Self::NO_VERDICT))
-                .map_err(Clone::clone);
+            let verdicts = records.iter().filter_map(|record| record.first_chunk().copied());
+            let least = verdicts.map(u32::from_le_bytes).min().unwrap_or(Self::NO_VERDICT);
+            return fingerprint.map(|_| least).map_err(Clone::clone);
         }
 
-        let own = fingerprint.map_or_else(
-            |error| format!("{FAILED}{error}"),
-            |fingerprint| fingerprint.lines().join("\n"),
-        );
+        let own = fingerprint.map(|fingerprint| fingerprint.lines().join("\n"));
+        let own = own.unwrap_or_else(|error| format!("{FAILED}{error}"));
         let texts = self.share(&own)?;
         fingerprint.map_err(Clone::clone)?;
         Err(explain(&texts))
     }
 
     /// [`Self::post`] and [`Self::collect`], with no guard.
-    pub fn agree(
-        &self,
-        fingerprint: Result<&dyn Fingerprint, &Error>,
-        verdict: u32,
-    ) -> Result<u32> {
+    pub fn agree(&self, fingerprint: Prepared, verdict: u32) -> Result<u32> {
         self.collect(self.post(fingerprint, verdict, |_| Ok(()))?, fingerprint)
     }
 
     /// This rank's result, or an error if any rank's is one, or their fingerprints differ.
-    pub fn agree_on<T>(
-        &self,
-        result: Result<T>,
-        fingerprint: impl FnOnce(&T) -> Vec<String>,
-    ) -> Result<T> {
-        let lines = result.as_ref().map(fingerprint);
+    pub fn agree_on<T>(&self, result: Result<T>, of: impl FnOnce(&T) -> Vec<String>) -> Result<T> {
+        let lines = result.as_ref().map(of);
         let fingerprint =
             lines.as_ref().map(|lines| lines as &dyn Fingerprint).map_err(|error| *error);
         self.agree(fingerprint, Self::NO_VERDICT).and(result)
@@ -166,9 +144,8 @@ impl ProcessGroup {
     /// A registered buffer, on every rank or on none.
     pub fn exchange_memory(&self, bytes: usize) -> Result<Memory> {
         let Some(transport) = self.transport() else { return self.device.allocate(bytes) };
-        let memory = transport
-            .allocate(&self.device, bytes)
-            .and_then(|memory| self.device.check_given("transport", memory, bytes));
+        let memory = transport.allocate(&self.device, bytes);
+        let memory = memory.and_then(|given| self.device.check_given("transport", given, bytes));
         let memory = self.agree_on(memory, |_| vec![format!("{bytes} bytes to exchange")])?;
         self.together(transport.register()).map(|()| memory)
     }
@@ -177,10 +154,8 @@ impl ProcessGroup {
     pub fn share(&self, text: &str) -> Result<Vec<String>> {
         self.device.write(&self.records, 0, &(text.len() as u64).to_le_bytes())?;
         let lens = self.all_gather(&self.records, &vec![size_of::<u64>(); self.size()])?;
-        let lens: Vec<usize> = lens
-            .iter()
-            .filter_map(|len| Some(u64::from_le_bytes(*len.first_chunk()?) as usize))
-            .collect();
+        let lens = lens.iter().filter_map(|len| len.first_chunk().copied());
+        let lens: Vec<usize> = lens.map(|len| u64::from_le_bytes(len) as usize).collect();
         // A rank that cannot take part says so, or the others would wait out their time limit.
         let memory = self.device.allocate(text.len() + lens.iter().sum::<usize>());
         let memory = memory.inspect_err(|error| self.abort(error))?;
@@ -215,12 +190,8 @@ impl ProcessGroup {
             all.filter(|message| !message.bytes.is_empty()).collect()
         };
         let (sends, receives) = (messages(&|_| self.rank()), messages(&|peer| peer));
-        transport.all_to_all(&Exchange {
-            device: &self.device,
-            memory,
-            sends: &sends,
-            receives: &receives,
-        })?;
+        let (device, sends, receives) = (&self.device, &sends, &receives);
+        transport.all_to_all(&Exchange { device, memory, sends, receives })?;
         let all = self.device.read(memory, 0..end)?;
         transport.check()?;
         Ok(places.into_iter().map(|place| all[place].to_vec()).collect())
@@ -229,9 +200,8 @@ impl ProcessGroup {
 
 /// The first failure, or else the first line in which a rank differs from rank 0.
 fn explain(texts: &[String]) -> Error {
-    if let Some((rank, error)) =
-        texts.iter().enumerate().find_map(|(rank, text)| Some((rank, text.strip_prefix(FAILED)?)))
-    {
+    let failures = texts.iter().map(|text| text.strip_prefix(FAILED));
+    if let Some((rank, Some(error))) = failures.enumerate().find(|(_, error)| error.is_some()) {
         return Error::Transport(format!("rank {rank} failed: {error}"));
     }
     let rank = texts.iter().position(|text| *text != texts[0]).unwrap_or(0);

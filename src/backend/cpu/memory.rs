@@ -1,17 +1,10 @@
 //! A run's memory, as the operations' CPU bodies see it.
 
-use crate::backend::bindings::{Bindings, Workspace};
+use crate::backend::bindings::Bound;
 use crate::op::{Arena, Host, Place, Slot, StepScalars};
-use crate::{Error, Memory, Result, Tensor};
+use crate::{Error, Result, Tensor};
 
-pub(super) struct HostMemory<'a> {
-    pub bindings: &'a Bindings<'a>,
-    pub workspace: &'a Workspace,
-    /// Only while the guard runs.
-    pub verdict: Option<&'a Memory>,
-}
-
-impl HostMemory<'_> {
+impl Bound<'_> {
     fn tensor(&self, slot: Slot) -> Result<Tensor> {
         match slot {
             Slot::Tensor(tensor, role) => self.bindings.get(tensor, role).cloned(),
@@ -23,7 +16,7 @@ impl HostMemory<'_> {
     }
 }
 
-impl Host for HostMemory<'_> {
+impl Host for Bound<'_> {
     fn scalars(&self, tensor: usize) -> StepScalars {
         self.bindings.scalars[tensor]
     }

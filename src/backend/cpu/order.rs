@@ -10,10 +10,7 @@ use crate::random::mix;
 /// all, with the kernels first or last. A `late` stream always comes last.
 pub(super) fn shuffled(plan: &Plan, seed: u64, late: Option<Queue>) -> Vec<usize> {
     let mut queues: [VecDeque<usize>; Queue::COUNT] = Default::default();
-    plan.ops
-        .iter()
-        .enumerate()
-        .for_each(|(index, op)| queues[op.queue() as usize].push_back(index));
+    plan.ops.iter().zip(0..).for_each(|(op, index)| queues[op.queue() as usize].push_back(index));
     let mut done = vec![false; plan.ops.len()];
     let mut order = Vec::new();
     loop {

@@ -45,10 +45,7 @@ pub(crate) fn load(
 }
 
 /// Side by side. This needs no GPU.
-pub(crate) fn compile(
-    wanted: &[(&Sources, Variant)],
-    capability: (u32, u32),
-) -> Result<Vec<Compiled>> {
+pub fn compile(wanted: &[(&Sources, Variant)], capability: (u32, u32)) -> Result<Vec<Compiled>> {
     if wanted.is_empty() {
         return Ok(Vec::new());
     }
@@ -77,9 +74,8 @@ fn compile_one(sources: &Sources, variant: &Variant, capability: (u32, u32)) -> 
         || {
             let compiled = nvrtc.compile(sources, variant, &nvrtc::LAYOUTS, &options)?;
             // A cache that cannot be written only costs time. `orthostep doctor` reports it.
-            path.map(|path| {
-                write(&path, &[compiled.log.as_bytes(), &[0], &compiled.cubin].concat())
-            });
+            let entry = [compiled.log.as_bytes(), &[0], &compiled.cubin].concat();
+            path.map(|path| write(&path, &entry));
             Ok(compiled)
         },
         Ok,

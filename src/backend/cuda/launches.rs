@@ -23,12 +23,7 @@ pub(crate) struct Launches {
 }
 
 impl Launches {
-    pub(super) fn new(
-        plan: &Plan,
-        kernels: &KernelConfig,
-        device: &Device,
-        gpu: &Gpu,
-    ) -> Result<Self> {
+    pub fn new(plan: &Plan, kernels: &KernelConfig, device: &Device, gpu: &Gpu) -> Result<Self> {
         let mut lowered = Lowering::new(device_info(gpu), kernels).lower(plan)?;
         let mut awaited = vec![false; plan.ops.len()];
         plan.ops.iter().flat_map(|op| &op.waits).for_each(|&wait| awaited[wait] = true);
@@ -41,11 +36,8 @@ impl Launches {
         };
         let dependent = lowered.launches.iter().map(is_dependent).collect();
 
-        let functions = cache::load(
-            gpu,
-            &kernels.sources,
-            lowered.all().map(|launch| launch.variant.clone()).collect(),
-        )?;
+        let variants = lowered.all().map(|launch| launch.variant.clone()).collect();
+        let functions = cache::load(gpu, &kernels.sources, variants)?;
         let words = std::mem::take(&mut lowered.words);
         let tables = device.allocate(size_of_val(words.as_slice()))?;
         device.write(&tables, 0, bytemuck::cast_slice(&words))?;

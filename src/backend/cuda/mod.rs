@@ -9,3 +9,4 @@ mod table;
 
 pub(super) use launches::Launches;
 pub(super) use runner::Runner;
+pub(super) use table::BindingTable;

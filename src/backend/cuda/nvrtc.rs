@@ -46,10 +46,8 @@ pub(crate) struct Compiled {
 impl Compiled {
     /// The sum of the numbers that the assembler's report gives just before these words.
     pub fn count(&self, words: &str) -> usize {
-        let before = self
-            .log
-            .match_indices(words)
-            .map(|(at, _)| self.log[..at].split_whitespace().next_back());
+        let starts = self.log.match_indices(words).map(|(at, _)| &self.log[..at]);
+        let before = starts.map(|start| start.split_whitespace().next_back());
         before.filter_map(|number| number?.parse::<usize>().ok()).sum()
     }
 }
@@ -60,37 +58,24 @@ pub(super) static LAYOUTS: LazyLock<String> =
 
 fn layouts() -> BTreeSet<StructLayout> {
     let products = product::architectures().into_iter().flat_map(|it| it.layouts());
-    op::kernels()
-        .into_iter()
-        .flat_map(|it| it.1)
-        .chain(op::shared_layouts())
-        .chain(products)
-        .collect()
+    let others = op::kernels().into_iter().flat_map(|(_, layouts)| layouts);
+    others.chain(op::shared_layouts()).chain(products).collect()
 }
 
 /// Every variant that a GPU of this compute capability may be asked to run.
 #[cfg(test)]
 fn all_variants(capability: (u32, u32)) -> Vec<Variant> {
     let architectures = product::architectures().into_iter().filter(|it| it.runs_on(capability));
-    op::kernels()
-        .into_iter()
-        .map(|it| it.0)
-        .chain(architectures.flat_map(|it| it.variants()))
-        .collect()
+    let others = op::kernels().into_iter().map(|(variant, _)| variant);
+    others.chain(architectures.flat_map(|it| it.variants())).collect()
 }
 
 /// The compiler's options for a variant on a GPU of this compute capability.
 pub(crate) fn options(variant: &Variant, (major, minor): (u32, u32)) -> Vec<String> {
     // wgmma exists only on the target that is tied to Hopper.
     let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
-    let fixed = [
-        "--std=c++17",
-        "--fmad=false",
-        "--ftz=false",
-        "--prec-div=true",
-        "--prec-sqrt=true",
-        "--ptxas-options=-v",
-    ];
+    let fixed = "--std=c++17 --fmad=false --ftz=false --prec-div=true --prec-sqrt=true";
+    let fixed = fixed.split(' ').chain(["--ptxas-options=-v"]);
     let target = format!("--gpu-architecture=sm_{major}{minor}{suffix}");
     let definitions = variant.definitions.iter().map(|(name, value)| format!("-D{name}={value}"));
     [target].into_iter().chain(fixed.map(String::from)).chain(definitions).collect()
@@ -111,13 +96,9 @@ impl Nvrtc {
             (&["libnvrtc.so.12"], "run `pip install nvidia-cuda-nvrtc-cu12`")
         };
         let companion = Some("libnvrtc-builtins.so.");
-        let library = Library::find(&LibrarySpec {
-            component: "NVRTC",
-            variable: "ORTHOSTEP_NVRTC",
-            files,
-            companion,
-            remedy,
-        })?;
+        let (component, variable) = ("NVRTC", "ORTHOSTEP_NVRTC");
+        let library =
+            Library::find(&LibrarySpec { component, variable, files, companion, remedy })?;
         let functions = Functions::bind(&library)?;
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the pointers are to live integers.
@@ -138,19 +119,15 @@ impl Nvrtc {
     ) -> Result<Compiled> {
         let failed = |log: String| Error::Compile { kernel: variant.to_string(), log };
         let texts = |texts: &mut dyn Iterator<Item = &str>| {
-            texts
-                .map(CString::new)
-                .collect::<Result<Vec<_>, _>>()
-                .map_err(|error| failed(error.to_string()))
+            let texts = texts.map(CString::new).collect::<Result<Vec<_>, _>>();
+            texts.map_err(|error| failed(error.to_string()))
         };
         // Messages then name the file that the user edited.
-        let path = |name: &str| {
-            sources.folder.as_deref().unwrap_or("".as_ref()).join(name).display().to_string()
-        };
+        let folder = sources.folder.clone().unwrap_or_default();
+        let path = |name: &str| folder.join(name).display().to_string();
         let files = sources.of(variant.name).into_iter();
-        let files: Vec<_> = files
-            .map(|(name, text)| (name, format!("#line 1 {:?}\n{text}\n", path(name))))
-            .collect();
+        let numbered = |(name, text)| (name, format!("#line 1 {:?}\n{text}\n", path(name)));
+        let files: Vec<_> = files.map(numbered).collect();
         let (name, source) = files.first().ok_or_else(|| failed("it has no source".into()))?;
         let main = texts(&mut [&*format!("{layouts}{source}"), *name].into_iter())?;
         let header_names = texts(&mut files[1..].iter().map(|header| header.0))?;
@@ -166,14 +143,9 @@ impl Nvrtc {
         // SAFETY: the texts outlive the program, each output is fetched into a buffer of the size
         // that NVRTC gave for it, and the program is not used after it is destroyed.
         let (status, log, cubin) = unsafe {
-            let status = (nvrtc.nvrtcCreateProgram)(
-                &mut program,
-                main[0],
-                main[1],
-                count,
-                headers.as_ptr(),
-                header_names.as_ptr(),
-            );
+            let (texts, names) = (headers.as_ptr(), header_names.as_ptr());
+            let create = nvrtc.nvrtcCreateProgram;
+            let status = create(&mut program, main[0], main[1], count, texts, names);
             if status != 0 {
                 return Err(Error::driver("nvrtcCreateProgram", format!("status {status}")));
             }
@@ -257,12 +229,8 @@ mod tests {
             wrong[3].fields[0].3 ^= true;
             for wrong in wrong {
                 let layouts = LAYOUTS.replace(&right.definition(), &wrong.definition());
-                let compiled = Nvrtc::get().unwrap().compile(
-                    &sources,
-                    variant,
-                    &layouts,
-                    &options(variant, (9, 0)),
-                );
+                let (nvrtc, options) = (Nvrtc::get().unwrap(), options(variant, (9, 0)));
+                let compiled = nvrtc.compile(&sources, variant, &layouts, &options);
                 let error = compiled.err().expect(right.name).to_string();
                 assert!(error.contains(right.name) && error.contains("in Rust"), "{error}");
             }

@@ -4,33 +4,23 @@ use std::collections::HashMap;
 
 use super::launches::Launches;
 use super::table::BindingTable;
-use crate::backend::bindings::{Bindings, Mover, Workspace};
+use crate::backend::bindings::{Bound, Mover};
 use crate::backend::config::KernelConfig;
 use crate::device::driver::{Grid, Stream};
 use crate::op::{Addresses, Arena, Launch, Slot};
 use crate::plan::{Plan, Queue};
-use crate::{Device, Memory, Result};
+use crate::{Device, Result};
 
 pub(crate) struct Runner {
     /// In the order of [`Queue`]. The caller's stream stands in for each until a plan uses it.
     queues: [Device; Queue::COUNT],
     compute: Stream,
-    table: BindingTable,
+    pub table: BindingTable,
 }
 
 impl Runner {
-    pub fn new(
-        device: &Device,
-        stream: &Stream,
-        tensors: usize,
-        clip_factors: usize,
-    ) -> Result<Self> {
-        let table = BindingTable::new(device, tensors, clip_factors)?;
-        Ok(Self { queues: std::array::from_fn(|_| device.clone()), compute: stream.clone(), table })
-    }
-
-    pub fn table_bytes(&self) -> usize {
-        self.table.bytes()
+    pub fn new(device: &Device, stream: &Stream, table: BindingTable) -> Self {
+        Self { queues: std::array::from_fn(|_| device.clone()), compute: stream.clone(), table }
     }
 
     pub fn prepare(&mut self, plan: &Plan, kernels: &KernelConfig) -> Result<Launches> {
@@ -43,51 +33,22 @@ impl Runner {
         Launches::new(plan, kernels, compute, gpu)
     }
 
-    pub fn bind(&mut self, bindings: &Bindings, workspace: &Workspace) -> Result<()> {
-        self.table.bind(bindings, workspace)
+    pub fn guard(&self, launches: &Launches, bound: &Bound) -> Result<()> {
+        launches.lowered.guard.iter().try_for_each(|it| self.launch(launches, it, false, bound))
     }
 
-    pub fn guard(
-        &self,
-        launches: &Launches,
-        bindings: &Bindings,
-        workspace: &Workspace,
-        verdict: &Memory,
-    ) -> Result<()> {
-        let Some(launch) = &launches.lowered.guard else { return Ok(()) };
-        let verdict = verdict.address_of(&(0..4))?;
-        self.with_addresses(launches, bindings, workspace, |at| {
-            self.launch(launches, launch, false, &Addresses { verdict, ..at })
-        })
-    }
-
-    pub fn execute(
-        &self,
-        plan: &Plan,
-        launches: &Launches,
-        bindings: &Bindings,
-        workspace: &Workspace,
-        transfer: Mover,
-    ) -> Result<()> {
+    pub fn execute(&self, plan: &Plan, all: &Launches, bound: &Bound, mover: Mover) -> Result<()> {
         let [compute, others @ ..] = &self.queues;
         let others = others.iter().zip(&Queue::ALL[1..]).filter(|(_, queue)| plan.uses(**queue));
         let others: Vec<&Device> = others.map(|(other, _)| other).collect();
         others.iter().try_for_each(|other| other.follow(compute))?;
-        let issued = self.with_addresses(launches, bindings, workspace, |at| {
-            self.issue(plan, launches, &at, transfer)
-        });
+        let issued = self.issue(plan, all, bound, mover);
         // After an error too: an allocator knows only the caller's stream, and would hand out memory
         // that the others still use.
         others.iter().map(|other| compute.follow(other)).fold(issued, Result::and)
     }
 
-    fn issue(
-        &self,
-        plan: &Plan,
-        launches: &Launches,
-        at: &Addresses,
-        transfer: Mover,
-    ) -> Result<()> {
+    fn issue(&self, plan: &Plan, launches: &Launches, bound: &Bound, mover: Mover) -> Result<()> {
         let (compute, mut events) = (&self.queues[Queue::Compute as usize], HashMap::new());
         let mut kernels = launches.lowered.launches.iter().zip(&launches.dependent).peekable();
         for (index, op) in plan.ops.iter().enumerate() {
@@ -98,11 +59,10 @@ impl Runner {
             // A launch that stands for several operations is issued with the last of them.
             if let Some((launch, &dependent)) = kernels.next_if(|it| it.0.ops.end == index + 1) {
                 let label = || (name, Some(launch.variant.to_string()));
-                compute.traced(queue, op.queue(), label, || {
-                    self.launch(launches, launch, dependent, at)
-                })?;
+                let issue = || self.launch(launches, launch, dependent, bound);
+                compute.traced(queue, op.queue(), label, issue)?;
             } else if op.queue() != Queue::Compute {
-                compute.traced(queue, op.queue(), || (name, None), || transfer(queue, &op.work))?;
+                compute.traced(queue, op.queue(), || (name, None), || mover(queue, &op.work))?;
             }
             if launches.awaited[index] {
                 events.extend(queue.record_event()?.map(|event| (index, event)));
@@ -111,38 +71,23 @@ impl Runner {
         Ok(())
     }
 
-    fn with_addresses(
-        &self,
-        launches: &Launches,
-        bindings: &Bindings,
-        workspace: &Workspace,
-        work: impl FnOnce(Addresses) -> Result<()>,
-    ) -> Result<()> {
-        work(Addresses {
+    fn launch(&self, all: &Launches, one: &Launch, dependent: bool, bound: &Bound) -> Result<()> {
+        let Bound { bindings, workspace, verdict } = bound;
+        let parameters = (one.parameters)(&Addresses {
             bindings: self.table.pointers(),
             scratch: workspace[Arena::Scratch as usize].address(),
-            tables: launches.address_of(0),
-            counters: launches.address_of(launches.lowered.counters),
-            spare: launches.address_of(launches.lowered.spare),
-            verdict: 0,
+            tables: all.address_of(0),
+            counters: all.address_of(all.lowered.counters),
+            spare: all.address_of(all.lowered.spare),
+            verdict: verdict.map_or(Ok(0), |verdict| verdict.address_of(&(0..4)))?,
             slot: &|slot| match slot {
                 Slot::Workspace(arena, _) => Ok(workspace[arena as usize].address()),
                 Slot::Tensor(tensor, role) => Ok(bindings.get(tensor, role)?.address()),
             },
             tensor_map: &|at, sizes, strides| self.compute.gpu().tensor_map(at, sizes, strides),
-        })
-    }
-
-    fn launch(
-        &self,
-        launches: &Launches,
-        launch: &Launch,
-        dependent: bool,
-        at: &Addresses,
-    ) -> Result<()> {
-        let grid = Grid { blocks: launch.blocks, threads: launch.variant.threads };
-        let (function, parameters) =
-            (launches.functions[&launch.variant], (launch.parameters)(at)?);
+        })?;
+        let grid = Grid { blocks: one.blocks, threads: one.variant.threads };
+        let function = all.functions[&one.variant];
         // SAFETY: the kernel's source asserts the layouts of its parameters. A plan stays within its
         // workspace and within the shapes that it was made for, and the bound tensors were checked
         // against those. Memory is freed only when the GPU is idle, or in stream order.

@@ -9,7 +9,7 @@ use crate::{DType, Device, Memory, Result};
 /// State is always contiguous, so only a weight and its gradient can have strides.
 const STRIDED_ROLES: usize = 2;
 
-pub(super) struct BindingTable {
+pub(crate) struct BindingTable {
     memory: Memory,
     /// The bytes where the views, the scalars, the clip factors and the strides start.
     starts: [usize; 4],

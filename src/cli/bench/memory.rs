@@ -28,10 +28,9 @@ impl OffloadBench {
         let WorkloadFlags { names, gpu, iteration, kernel } = &self.flags;
         let names = if names.is_empty() { &vec!["llama-1b".into()] } else { names };
         let load = |name: &String| Model::load(name)?.routed(&Routing::default());
-        let (models, options) =
-            (names.iter().map(load).collect::<Result<Vec<_>>>()?, iteration.options()?);
-        let (settings, device) =
-            (Settings { staging_bytes: self.staging.bytes(), ..kernel.settings() }, gpu.open()?);
+        let models = names.iter().map(load).collect::<Result<Vec<_>>>()?;
+        let settings = Settings { staging_bytes: self.staging.bytes(), ..kernel.settings() };
+        let (options, device) = (iteration.options()?, gpu.open()?);
         let output = output.marked(&settings)?;
         require_exact(&device, &options.iteration, &settings)?;
         let mut rows = Vec::new();
@@ -116,9 +115,8 @@ impl Host {
             let with = MemoryProfile::in_new_process(set, Offload::State)?;
             let ratio = with.overhead_ratio(&without);
             let (mut phases, mut rows) = (Vec::new(), Vec::new());
-            for ((phase, resident), (_, offloaded)) in
-                without.resident_bytes.iter().zip(&with.resident_bytes)
-            {
+            let pairs = without.resident_bytes.iter().zip(&with.resident_bytes);
+            for ((phase, resident), (_, offloaded)) in pairs {
                 phases.push(json!({"phase": phase, "resident_bytes": resident, "offloaded_bytes": offloaded}));
                 let row = Row::new().text("after", phase).mib("resident MiB", *resident);
                 rows.push(row.mib("with offload", *offloaded));

@@ -57,10 +57,9 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the address came from the matching call, and this is its only owner.
         let free = || unsafe {
-            if self.pinned {
-                call!(cuMemFreeHost(self.address as *mut _))
-            } else {
-                call!(cuMemFree_v2(self.address))
+            match self.pinned {
+                true => call!(cuMemFreeHost(self.address as *mut _)),
+                false => call!(cuMemFree_v2(self.address)),
             }
         };
         // An error here means that the context is lost, and its memory with it.

@@ -28,13 +28,9 @@ impl CublasBaseline {
         let (files, remedy) =
             (&["libcublas.so.13", "libcublas.so.12"], "run `pip install nvidia-cublas`");
         // Once it is in the process, cudarc finds it by name.
-        Library::find(&LibrarySpec {
-            component: "cuBLAS",
-            variable: "ORTHOSTEP_CUBLAS",
-            files,
-            companion: Some("libcublasLt.so."),
-            remedy,
-        })?;
+        let (component, variable, companion) =
+            ("cuBLAS", "ORTHOSTEP_CUBLAS", Some("libcublasLt.so."));
+        Library::find(&LibrarySpec { component, variable, files, companion, remedy })?;
         // SAFETY: this only tries to open the library. Without it, cudarc's calls would panic.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::missing("cuBLAS", remedy));

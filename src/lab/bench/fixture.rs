@@ -52,9 +52,8 @@ impl BenchFixture {
         // Making a billion random numbers takes longer than the measurement, so blocks that are
         // alike get copies of the same ones.
         let mut made = HashMap::new();
-        for ((seed, entry), placed) in
-            (0..).step_by(2).zip(&model.tensors).zip(model.place(layout)?)
-        {
+        let seeded = (0..).step_by(2).zip(&model.tensors);
+        for ((seed, entry), placed) in seeded.zip(model.place(layout)?) {
             if placed.stage == rank / size {
                 let shape = placed.sharding.block(&entry.shape, rank % size)?.shape();
                 let noise = |seed, deviation| Array::noise(entry.dtype, &shape, seed, deviation);
@@ -76,11 +75,9 @@ impl BenchFixture {
     }
 
     pub fn optimizer(&self, options: &Options, settings: &Settings) -> Result<Optimizer> {
-        let echo = |world_size: usize| {
-            Arc::new(EchoTransport { rank: self.rank % world_size, world_size })
-        };
-        let transports =
-            [self.layout.stage_size(), self.layout.world_size()].map(|size| echo(size) as _);
+        let echo = |world_size| EchoTransport { rank: self.rank % world_size, world_size };
+        let sizes = [self.layout.stage_size(), self.layout.world_size()];
+        let transports = sizes.map(|size| Arc::new(echo(size)) as _);
         self.optimizer_over(transports, options, settings)
     }
 
@@ -102,9 +99,7 @@ impl BenchFixture {
     pub fn step(&self, optimizer: &mut Optimizer) -> Result<()> {
         match optimizer.step(&self.gradients.iter().map(Some).collect::<Vec<_>>())? {
             Outcome::Stepped => Ok(()),
-            Outcome::Skipped { tensor } => {
-                Err(Error::tensor(&tensor, "the guard skipped a measured step"))
-            }
+            Outcome::Skipped { tensor } => Err(Error::tensor(&tensor, "the guard skipped a step")),
         }
     }
 

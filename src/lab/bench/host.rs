@@ -12,7 +12,7 @@ use crate::lab::model::Array;
 use crate::transport::Local;
 use crate::{
     DType, Device, Error, Group, Offload, Optimizer, Options, Parameter, Placement, Result,
-    Settings, Sharding, Tensor,
+    Settings, Sharding,
 };
 
 pub const RANKS: usize = 8;
@@ -75,9 +75,7 @@ pub fn phases(device: &Device, set: TensorSet, offload: Offload) -> Result<Memor
     };
     let blocks = shapes.iter().map(noise).collect::<Result<Vec<_>>>()?;
     let devices = (0..RANKS).map(|_| device.fork(false)).collect::<Result<Vec<_>>>()?;
-    let upload = |device: &Device| {
-        blocks.iter().map(|block| block.upload(device)).collect::<Result<Vec<Tensor>>>()
-    };
+    let upload = |device| blocks.iter().map(|it| it.upload(device)).collect::<Result<Vec<_>>>();
 
     let mut noted = Vec::new();
     let mut note = |phase: &str| {
@@ -128,11 +126,9 @@ pub fn pinning(device: &Device) -> Result<Vec<Pinning>> {
     let mut held = vec![device.allocate_pinned(1)?];
     let mut cost = |device: &Device, bytes| {
         let (before, started) = (resident_bytes()?, Instant::now());
-        let memory = if device.gpu().is_some() {
-            device.allocate_pinned(bytes)
-        } else {
-            device.allocate(bytes)
-        }?;
+        let allocate =
+            if device.gpu().is_some() { Device::allocate_pinned } else { Device::allocate };
+        let memory = allocate(device, bytes)?;
         device.fill(&memory, 1)?;
         held.push(memory);
         let ms = 1e3 * started.elapsed().as_secs_f64();
@@ -140,8 +136,8 @@ pub fn pinning(device: &Device) -> Result<Vec<Pinning>> {
     };
     let of_size = |mib: usize| {
         let bytes = mib << 20;
-        let ((pinned_resident_bytes, pinned_ms), (ordinary_resident_bytes, ordinary_ms)) =
-            (cost(device, bytes)?, cost(&Device::cpu(), bytes)?);
+        let (pinned_resident_bytes, pinned_ms) = cost(device, bytes)?;
+        let (ordinary_resident_bytes, ordinary_ms) = cost(&Device::cpu(), bytes)?;
         Ok(Pinning {
             bytes,
             pinned_resident_bytes,

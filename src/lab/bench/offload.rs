@@ -49,12 +49,12 @@ pub fn measure(
     ] {
         let fixture = BenchFixture::whole(device, &model.with_type(dtype))?;
         let options = Options { master_weights: true, ..options.clone() };
-        let mut resident = fixture
-            .optimizer(&options, &Settings { offload: Offload::None, ..settings.clone() })?;
+        let build =
+            |offload| fixture.optimizer(&options, &Settings { offload, ..settings.clone() });
+        let mut resident = build(Offload::None)?;
         let resident_ms = time(device, || fixture.step(&mut resident))?.ms;
         for &offload in modes {
-            let mut streamed =
-                fixture.optimizer(&options, &Settings { offload, ..settings.clone() })?;
+            let mut streamed = build(offload)?;
             let (timing, ledger) =
                 (time(device, || fixture.step(&mut streamed))?, streamed.ledger());
             drop(streamed);

@@ -32,15 +32,8 @@ pub fn measure(workload: DType, threads: usize) -> Result<Record> {
     let pool = pool.map_err(|error| Error::driver("starting a thread", error))?;
     let multiply_adds_a_second = pool.install(|| rate(workload, SIDE, Duration::from_millis(500)));
     let (ms, simd) = (1e3 * (SIDE as f64).powi(3) / multiply_adds_a_second, Simd::detect().name());
-    Ok(Record {
-        workload,
-        peer: "orthostep",
-        ms,
-        side: SIDE,
-        threads,
-        simd,
-        multiply_adds_a_second,
-    })
+    let (peer, side) = ("orthostep", SIDE);
+    Ok(Record { workload, peer, ms, side, threads, simd, multiply_adds_a_second })
 }
 
 /// Multiply-adds a second on all threads, measured briefly for forecasts.

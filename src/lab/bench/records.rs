@@ -35,10 +35,8 @@ pub fn of_build(path: &Path, build: &str) -> Result<Records> {
     };
     let lines: Vec<&str> = text.lines().filter(is_wanted).collect();
     if lines.is_empty() {
-        return Err(Error::file(
-            path,
-            format!("it has no {build} kernels; give a second set of records"),
-        ));
+        let reason = format!("it has no {build} kernels; give a second set of records");
+        return Err(Error::file(path, reason));
     }
     Records::parse(path, &lines.join("\n")).map_err(report_error)
 }

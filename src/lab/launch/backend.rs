@@ -34,10 +34,10 @@ impl Backend {
     pub fn resolve(self) -> Result<(Self, String)> {
         let usable = || driver::Gpu::check_usable(0).and_then(|()| Nvrtc::get());
         Ok(match self {
-            Self::Auto => usable().map_or_else(
-                |error| (Self::Cpu, format!(" ({error})")),
-                |_| (Self::Cuda, String::new()),
-            ),
+            Self::Auto => match usable() {
+                Ok(_) => (Self::Cuda, String::new()),
+                Err(error) => (Self::Cpu, format!(" ({error})")),
+            },
             Self::Cuda => usable().map(|_| (self, String::new()))?,
             Self::Cpu | Self::Oracle => (self, String::new()),
         })
@@ -45,11 +45,8 @@ impl Backend {
 
     /// Opens the device of a rank. A machine's ranks take its GPUs round-robin.
     pub fn open(self, local_rank: usize) -> Result<Device> {
-        if self == Self::Cuda {
-            Device::cuda(local_rank % driver::gpu_count()?)
-        } else {
-            Ok(Device::cpu())
-        }
+        let Self::Cuda = self else { return Ok(Device::cpu()) };
+        Device::cuda(local_rank % driver::gpu_count()?)
     }
 
     /// Refuses edited kernels on a backend that would ignore them.

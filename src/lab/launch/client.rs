@@ -28,17 +28,12 @@ pub(super) struct RendezvousClient {
 impl RendezvousClient {
     pub fn connect(env: &RankEnv, time_limit: Duration) -> Result<Arc<Self>> {
         let RankEnv { rank, world_size, ref host, port, .. } = *env;
-        let failed = |error| {
-            Error::Transport(format!(
-                "cannot reach rank 0 at {host}:{port} within {time_limit:?}: {error}"
-            ))
-        };
+        let attempt = format!("cannot reach rank 0 at {host}:{port} within {time_limit:?}");
+        let failed = |error| Error::Transport(format!("{attempt}: {error}"));
         let started = Instant::now();
         let stream = loop {
-            let attempts = (host.as_str(), port)
-                .to_socket_addrs()
-                .map_err(failed)?
-                .map(|address| TcpStream::connect_timeout(&address, time_limit));
+            let addresses = (host.as_str(), port).to_socket_addrs().map_err(failed)?;
+            let attempts = addresses.map(|to| TcpStream::connect_timeout(&to, time_limit));
             let mut error = std::io::ErrorKind::AddrNotAvailable.into();
             match attempts.filter_map(|attempt| attempt.map_err(|cause| error = cause).ok()).next()
             {
@@ -48,9 +43,8 @@ impl RendezvousClient {
             }
         };
         frame::set_timeouts(&stream, time_limit).map_err(failed)?;
-        Frame::Hello { version: env!("CARGO_PKG_VERSION").into(), rank, world_size }
-            .write(&stream)
-            .map_err(failed)?;
+        let version = env!("CARGO_PKG_VERSION").into();
+        Frame::Hello { version, rank, world_size }.write(&stream).map_err(failed)?;
 
         let writer = Mutex::new(stream.try_clone().map_err(failed)?);
         let (mailbox, dependants) = (Mailbox::new(), Mutex::default());

@@ -39,9 +39,8 @@ impl RankProcess {
         env: &RankEnv,
     ) -> Result<Self> {
         let interface = if env.is_on_one_machine() { &env.host } else { "0.0.0.0" };
-        let _rendezvous = (env.rank == 0 && !env.own_launcher)
-            .then(|| Rendezvous::start(interface, env.port, env.world_size, time_limit))
-            .transpose()?;
+        let start = || Rendezvous::start(interface, env.port, env.world_size, time_limit);
+        let _rendezvous = (env.rank == 0 && !env.own_launcher).then(start).transpose()?;
         let client = RendezvousClient::connect(env, time_limit)?;
         let (world_size, groups) = (env.world_size, Mutex::default());
         let mut process =

@@ -49,16 +49,15 @@ impl RankEnv {
             || number("SLURM_STEP_NUM_NODES")? == Some(1);
         let host = one_machine.then(|| LOOPBACK.into()).or_else(|| text("MASTER_ADDR"));
         let host = host.or_else(|| text("SLURM_STEP_NODELIST").map(|list| first_host(&list)));
-        let host = host.ok_or_else(|| {
-            Error::option("MASTER_ADDR", "set it to the name of rank 0's machine")
-        })?;
+        let unset = || Error::option("MASTER_ADDR", "set it to the name of rank 0's machine");
+        let host = host.ok_or_else(unset)?;
         // torchrun keeps MASTER_PORT for its own store.
-        let port = number(PORT)?
-            .unwrap_or(number("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT).saturating_add(1));
-        let port = u16::try_from(port)
-            .map_err(|_| Error::option(PORT, format!("{port} is not a port")))?;
-        let (local_rank, own_launcher) =
-            (number(names[2])?.unwrap_or(rank), text(LAUNCHED).is_some());
+        let usual = number("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT).saturating_add(1);
+        let port = number(PORT)?.unwrap_or(usual);
+        let not_a_port = |_| Error::option(PORT, format!("{port} is not a port"));
+        let port = u16::try_from(port).map_err(not_a_port)?;
+        let local_rank = number(names[2])?.unwrap_or(rank);
+        let own_launcher = text(LAUNCHED).is_some();
         Ok(Some(Self { rank, world_size, local_rank, host, port, own_launcher }))
     }
 
@@ -71,9 +70,7 @@ impl RankEnv {
 fn first_host(list: &str) -> String {
     let mut host = String::new();
     let mut rest = list;
-    while let Some((before, after)) =
-        rest.split_once('[').filter(|(before, _)| !before.contains(','))
-    {
+    while let Some((before, after)) = rest.split_once('[').filter(|it| !it.0.contains(',')) {
         let (choices, after) = after.split_once(']').unwrap_or((after, ""));
         host.extend([before, choices.split([',', '-']).next().unwrap_or(choices)]);
         rest = after;
@@ -83,60 +80,31 @@ fn first_host(list: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use rstest::rstest;
-
     use super::*;
 
     fn env(variables: &str) -> Result<Option<RankEnv>> {
-        RankEnv::from_variables(|name| {
-            variables
-                .split(' ')
-                .find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-                .map(String::from)
-        })
+        let pairs: Vec<_> = variables.split(' ').filter_map(|it| it.split_once('=')).collect();
+        RankEnv::from_variables(|name| pairs.iter().find(|it| it.0 == name).map(|it| it.1.into()))
     }
 
-    #[rstest]
-    #[case(
-        "RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=70",
-        9,
-        1,
-        "a",
-        71
-    )]
-    #[case(
-        "RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a ORTHOSTEP_PORT=5",
-        0,
-        0,
-        LOOPBACK,
-        5
-    )]
-    #[case(
-        "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_NODELIST=gpu-[03-05,9]b,c[1]",
-        3,
-        1,
-        "gpu-03b",
-        29_501
-    )]
-    #[case(
-        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST=a,b[1-2]",
-        1,
-        0,
-        "a",
-        29_501
-    )]
-    fn launchers_are_understood(
-        #[case] variables: &str,
-        #[case] rank: usize,
-        #[case] local_rank: usize,
-        #[case] host: &str,
-        #[case] port: u16,
-    ) {
-        let env = env(variables).unwrap().unwrap();
-        assert_eq!(
-            (env.rank, env.local_rank, env.host.as_str(), env.port),
+    #[test]
+    fn launchers_are_understood() {
+        let found = |variables: &str| {
+            let RankEnv { rank, local_rank, host, port, .. } = env(variables).unwrap().unwrap();
             (rank, local_rank, host, port)
+        };
+        let two =
+            "RANK=9 WORLD_SIZE=16 LOCAL_RANK=1 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a MASTER_PORT=70";
+        assert_eq!(found(two), (9, 1, "a".into(), 71));
+        let one = "RANK=0 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8 MASTER_ADDR=a ORTHOSTEP_PORT=5";
+        assert_eq!(found(one), (0, 0, LOOPBACK.into(), 5));
+        let slurm = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1 SLURM_STEP_NODELIST";
+        assert_eq!(
+            found(&format!("{slurm}=gpu-[03-05,9]b,c[1]")),
+            (3, 1, "gpu-03b".into(), 29_501)
         );
+        let slurm = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST";
+        assert_eq!(found(&format!("{slurm}=a,b[1-2]")), (1, 0, "a".into(), 29_501));
     }
 
     #[test]

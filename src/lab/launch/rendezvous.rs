@@ -29,11 +29,8 @@ struct Shared {
 
 impl Rendezvous {
     pub fn start(host: &str, port: u16, world_size: usize, time_limit: Duration) -> Result<Self> {
-        let failed = |error| {
-            Error::Transport(format!(
-                "cannot listen on {host}:{port}: {error}; set ORTHOSTEP_PORT to a free port"
-            ))
-        };
+        let (at, remedy) = (format!("{host}:{port}"), "set ORTHOSTEP_PORT to a free port");
+        let failed = |error| Error::Transport(format!("cannot listen on {at}: {error}; {remedy}"));
         let listener = TcpListener::bind((host, port)).map_err(failed)?;
         listener.set_nonblocking(true).map_err(failed)?;
         let port = listener.local_addr().map_err(failed)?.port();
@@ -143,9 +140,8 @@ impl Shared {
             loop {
                 match Frame::read(stream) {
                     Ok(Frame::Data { peer, channel, bytes }) => {
-                        self.outboxes
-                            .get(peer)
-                            .map(|outbox| outbox.send(Frame::Data { peer: rank, channel, bytes }));
+                        let frame = Frame::Data { peer: rank, channel, bytes };
+                        self.outboxes.get(peer).map(|outbox| outbox.send(frame));
                     }
                     Ok(Frame::Heartbeat | Frame::Hello { .. }) => {
                         _ = self.outboxes[rank].send(Frame::Heartbeat)
@@ -153,10 +149,8 @@ impl Shared {
                     Ok(Frame::Failure(reason)) => self.fail(&reason),
                     Ok(Frame::Goodbye(_)) => break,
                     Err(error) => {
-                        break self.fail(&format!(
-                            "rank {rank} {}",
-                            frame::describe_loss(&error, silence)
-                        ));
+                        let loss = frame::describe_loss(&error, silence);
+                        break self.fail(&format!("rank {rank} {loss}"));
                     }
                 }
             }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::process::RankProcess;
 use super::threads::run_as_threads;
-use crate::inspect::Queue;
+use crate::inspect::*;
 use crate::lab::model::{Problem, RunResult};
 use crate::{Device, Layout, Result, Settings};
 
@@ -90,7 +90,7 @@ impl RankRunner {
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
-        plant: impl Fn(usize, &mut crate::inspect::Plan) + Sync,
+        plant: impl Fn(usize, &mut Plan) + Sync,
     ) -> Result<Vec<RunResult>> {
         let built = |rank, optimizer: &mut crate::Optimizer| plant(rank, optimizer.plan_mut());
         run_as_threads(&self.device, self.time_limit, problem, layout, settings, &built)

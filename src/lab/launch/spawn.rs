@@ -78,9 +78,8 @@ pub(super) fn spawn_ranks(world_size: usize, share_gpus: bool, time_limit: Durat
 
     let mut statuses: Vec<Option<u8>> = vec![None; world_size];
     let mut first_failure: Option<Instant> = None;
-    while statuses.contains(&None)
-        && first_failure.is_none_or(|when| when.elapsed() < GRACE.min(time_limit))
-    {
+    let grace = GRACE.min(time_limit);
+    while statuses.contains(&None) && first_failure.is_none_or(|when| when.elapsed() < grace) {
         std::thread::sleep(POLL_PERIOD);
         for (rank, child) in ranks.0.iter_mut().enumerate() {
             let Some(status) =

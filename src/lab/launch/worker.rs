@@ -53,13 +53,10 @@ impl<'a> RankWorker<'a> {
 
         let mut layers = Vec::new();
         if let Some(clip) = &problem.clip {
-            layers.extend((0..clip.layers.len()).filter(|&layer| {
-                held.iter().any(|(entry, ..)| entry.name == clip.layers[layer].query.tensor)
-            }));
-            builder = builder.qk_clip(QkClip {
-                layers: layers.iter().map(|&layer| clip.layers[layer].clone()).collect(),
-                ..*clip
-            });
+            let holds = |name: &String| held.iter().any(|(entry, ..)| entry.name == *name);
+            layers.extend((0..clip.layers.len()).filter(|&i| holds(&clip.layers[i].query.tensor)));
+            let layers = layers.iter().map(|&layer| clip.layers[layer].clone()).collect();
+            builder = builder.qk_clip(QkClip { layers, ..*clip });
         }
         let transport =
             (size > 1).then(|| connect(stage * size..(stage + 1) * size)).transpose()?;

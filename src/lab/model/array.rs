@@ -22,11 +22,8 @@ impl Array {
     }
 
     pub fn zeros(dtype: DType, shape: &[usize]) -> Self {
-        Self {
-            dtype,
-            shape: shape.into(),
-            bytes: vec![0; shape.iter().product::<usize>() * dtype.bytes()],
-        }
+        let bytes = vec![0; shape.iter().product::<usize>() * dtype.bytes()];
+        Self { dtype, shape: shape.into(), bytes }
     }
 
     /// Nearly Gaussian values with this standard deviation, the same on every platform.

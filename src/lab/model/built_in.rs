@@ -68,14 +68,12 @@ fn llama4(width: usize, experts: usize) -> Model {
             layer.extend(gated(LLAMA4_SHARED, &[], 2 * width, width));
         }
         layer.extend([("attention_norm.weight", vec![width]), ("ffn_norm.weight", vec![width])]);
-        tensors.extend(
-            layer.iter().map(|(name, shape)| Entry::new(format!("layers.{index}.{name}"), shape)),
-        );
+        let entry =
+            |(name, shape): &(_, Vec<_>)| Entry::new(format!("layers.{index}.{name}"), shape);
+        tensors.extend(layer.iter().map(entry));
     }
-    tensors.extend([
-        Entry::new("norm.weight", &[width]),
-        Entry::new("output.weight", &[8 * width, width]),
-    ]);
+    tensors.push(Entry::new("norm.weight", &[width]));
+    tensors.push(Entry::new("output.weight", &[8 * width, width]));
     Model { tensors }
 }
 
@@ -117,21 +115,18 @@ fn gated(names: [&'static str; 3], batch: &[usize], hidden: usize, width: usize)
 }
 
 fn layers(count: usize, layer: impl Fn(usize) -> Layer) -> impl Iterator<Item = Entry> {
-    (0..count).flat_map(move |index| {
-        layer(index).into_iter().map(move |(name, shape)| {
-            Entry::new(format!("model.layers.{index}.{name}.weight"), &shape)
-        })
-    })
+    let entry = |index, (name, shape): (&str, Vec<usize>)| {
+        Entry::new(format!("model.layers.{index}.{name}.weight"), &shape)
+    };
+    (0..count).flat_map(move |index| layer(index).into_iter().map(move |it| entry(index, it)))
 }
 
 fn decoder(vocabulary: usize, width: usize, count: usize, layer: impl Fn(usize) -> Layer) -> Model {
     let norms = ["input_layernorm", "post_attention_layernorm"].map(|name| (name, vec![width]));
     let mut tensors = vec![Entry::new("model.embed_tokens.weight", &[vocabulary, width])];
     tensors.extend(layers(count, |index| [layer(index), norms.to_vec()].concat()));
-    tensors.extend([
-        Entry::new("model.norm.weight", &[width]),
-        Entry::new("lm_head.weight", &[vocabulary, width]),
-    ]);
+    tensors.push(Entry::new("model.norm.weight", &[width]));
+    tensors.push(Entry::new("lm_head.weight", &[vocabulary, width]));
     Model { tensors }
 }
 
@@ -143,9 +138,8 @@ fn step_workload(name: &str) -> Option<Model> {
         2 => [&ATTENTION[..], &MLP].concat(),
         _ => [&ATTENTION[..], &EXPERTS].concat(),
     };
-    Some(Model {
-        tensors: layers(count, |_| names.iter().copied().zip(shapes.clone()).collect()).collect(),
-    })
+    let layer = |_| names.iter().copied().zip(shapes.clone()).collect();
+    Some(Model { tensors: layers(count, layer).collect() })
 }
 
 #[cfg(test)]

@@ -23,15 +23,8 @@ impl Entry {
     pub fn new(name: impl Into<String>, shape: &[usize]) -> Self {
         let name = name.into();
         let (route, reason) = Routing::default().route(&name, shape);
-        Self {
-            name,
-            shape: shape.into(),
-            dtype: DType::F32,
-            route,
-            reason,
-            group: 0,
-            sharding: None,
-        }
+        let shape = shape.into();
+        Self { name, shape, dtype: DType::F32, route, reason, group: 0, sharding: None }
     }
 
     pub fn elements(&self) -> usize {

@@ -27,11 +27,8 @@ impl TensorFile {
     /// `None` if the file has no such tensor.
     pub fn array(&self, name: &str) -> Result<Option<Array>> {
         let read = |info: &TensorInfo| {
-            Ok(Array {
-                dtype: self.float_type(name, info)?,
-                shape: info.shape.clone(),
-                bytes: self.bytes(info)?,
-            })
+            let (dtype, shape) = (self.float_type(name, info)?, info.shape.clone());
+            Ok(Array { dtype, shape, bytes: self.bytes(info)? })
         };
         self.info(name).map(read).transpose()
     }
@@ -70,9 +67,7 @@ fn serialize(
     }
     let mut kept = Vec::new();
     if let Some(base) = base {
-        for (name, info) in
-            base.tensors().into_iter().filter(|(name, _)| !left_out.contains(&**name))
-        {
+        for (name, info) in base.tensors().into_iter().filter(|it| !left_out.contains(&*it.0)) {
             kept.push((name, info, base.bytes(info)?));
         }
     }

@@ -4,10 +4,7 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::description::{Entry, Model};
-use crate::inspect::{
-    BatchShape, DeviceInfo, HOST, KernelConfig, Lowering, Message, Plan, ProcessGroup, Request,
-    Schedule, TensorSpec, Work, check, device_info, host,
-};
+use crate::inspect::*;
 use crate::{Device, Layout, Ledger, Offload, Options, QkClip, Result, Settings};
 
 /// One rank's work, traffic and memory in one step.
@@ -40,17 +37,17 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// A forecast for every rank on the CPU, of a step where every tensor has a gradient.
     pub fn totals(&self) -> Result<Vec<RankForecast>> {
-        self.totals_with(None, None)
+        self.on(None, None)
     }
 
     /// The same on a device, which has launch tables if it is a GPU.
     pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
-        self.totals_with(device.gpu().map(device_info), clip)
+        self.on(device.gpu().map(device_info), clip)
     }
 
     /// The same on a card that need not be here.
     pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<RankForecast>> {
-        self.totals_with(Some(DeviceInfo { capability: (9, 0), multiprocessors }), None)
+        self.on(Some(DeviceInfo { capability: (9, 0), multiprocessors }), None)
     }
 
     /// [`Self::totals_on_hopper`] for each mode of `Offload::ALL`.
@@ -70,11 +67,7 @@ impl Setup<'_> {
         require_host_bytes(host_bytes(self.model, &self.totals()?, on_cpu), "")
     }
 
-    fn totals_with(
-        &self,
-        card: Option<DeviceInfo>,
-        clip: Option<&QkClip>,
-    ) -> Result<Vec<RankForecast>> {
+    fn on(&self, card: Option<DeviceInfo>, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
         let (size, kernels) = (self.layout.stage_size(), KernelConfig::load(self.settings)?);
         let lowering = card.map(|card| Lowering::new(card, &kernels));
         let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());
@@ -84,17 +77,13 @@ impl Setup<'_> {
             let of_rank = |rank: usize| {
                 let (plan, state) = (schedule.plan(rank), schedule.state_map(rank));
                 let factors = schedule.request.clip.len();
-                let tables = lowering.as_ref().map_or(Ok(0), |lowering| {
-                    lowering.table_bytes(&plan, tensors.len(), factors)
-                })?;
-                let ledger = Ledger::of_workspace(plan.workspace_bytes, tables + record_bytes)
-                    .with_state(state.bytes);
-                let mut totals = RankForecast {
-                    rank: stage * size + rank,
-                    stage,
-                    ledger,
-                    ..RankForecast::of(&plan)
-                };
+                let tables =
+                    lowering.iter().map(|it| it.table_bytes(&plan, tensors.len(), factors));
+                let tables = tables.sum::<Result<usize>>()? + record_bytes;
+                let ledger =
+                    Ledger::of_workspace(plan.workspace_bytes, tables).with_state(state.bytes);
+                let own = RankForecast::of(&plan);
+                let mut totals = RankForecast { rank: stage * size + rank, stage, ledger, ..own };
                 for (entry, spec) in tensors {
                     let elements: usize =
                         spec.sharding.block(&entry.shape, rank)?.shape().iter().product();
@@ -118,9 +107,8 @@ impl Setup<'_> {
 
     /// Runs the checker on every rank's plan.
     pub fn check(&self, clip: Option<&QkClip>) -> Result<()> {
-        let plans = |schedule: &Schedule| {
-            (0..self.layout.stage_size()).map(|rank| schedule.plan(rank)).collect::<Vec<_>>()
-        };
+        let ranks = || 0..self.layout.stage_size();
+        let plans = |schedule: &Schedule| Vec::from_iter(ranks().map(|rank| schedule.plan(rank)));
         self.for_each_stage(clip, |_, schedule, _| check(&plans(schedule))).map(drop)
     }
 
@@ -137,36 +125,19 @@ impl Setup<'_> {
                 self.model.tensors.iter().zip(&placed).filter(|(_, placed)| placed.stage == stage);
             let specs = own.clone().map(|(entry, placed)| {
                 let Entry { name, shape, dtype, route, group, .. } = entry;
-                TensorSpec::new(
-                    name,
-                    shape,
-                    *dtype,
-                    route.clone(),
-                    placed.sharding.clone(),
-                    &self.options[*group],
-                )
+                let (sharding, options) = (placed.sharding.clone(), &self.options[*group]);
+                TensorSpec::new(name, shape, *dtype, route.clone(), sharding, options)
             });
             let tensors: Vec<TensorSpec> = specs.collect();
-            let find = |name: &str| {
-                tensors
-                    .iter()
-                    .position(|spec| spec.name == name)
-                    .map(|at| (at, tensors[at].shape.as_slice()))
-            };
-            let layers = clip
-                .iter()
-                .flat_map(|clip| &clip.layers)
-                .filter(|layer| find(&layer.query.tensor).is_some());
+            let shapes = || tensors.iter().map(|spec| spec.shape.as_slice()).enumerate();
+            let find = |name: &str| shapes().find(|&(at, _)| tensors[at].name == name);
+            let layers = clip.iter().flat_map(|clip| &clip.layers);
+            let layers = layers.filter(|layer| find(&layer.query.tensor).is_some());
             let clip = &QkClip::new(layers.cloned().collect()).head_rows(find)?;
             let (present, world_size) = (&vec![true; tensors.len()], self.layout.stage_size());
-            let schedule = Schedule::new(Request {
-                tensors: &tensors,
-                present,
-                clip,
-                settings: self.settings,
-                world_size,
-            })?;
-            work(stage, &schedule, &own.map(|(entry, _)| entry).zip(&tensors).collect::<Vec<_>>())
+            let (tensors, settings) = (&tensors, self.settings);
+            let schedule = Schedule::new(Request { tensors, present, clip, settings, world_size })?;
+            work(stage, &schedule, &own.map(|(entry, _)| entry).zip(tensors).collect::<Vec<_>>())
         };
         (0..self.layout.stages()).map(of_stage).collect()
     }
@@ -175,18 +146,14 @@ impl Setup<'_> {
 impl RankForecast {
     fn of(plan: &Plan) -> Self {
         let mut totals = Self::default();
-        let bytes = |messages: &[Message]| {
-            messages.iter().map(|message| message.bytes.len()).sum::<usize>()
-        };
+        let bytes = |all: &[Message]| all.iter().map(|message| message.bytes.len()).sum::<usize>();
         for op in &plan.ops {
             match &op.work {
                 Work::Norms(norms) => totals.matrices += norms.matrices,
                 Work::Product(product) => {
                     let shape = product.shape();
-                    let terms: f64 = [shape.batch, shape.rows, shape.columns, shape.depth]
-                        .map(|n| n as f64)
-                        .iter()
-                        .product();
+                    let sizes = [shape.batch, shape.rows, shape.columns, shape.depth];
+                    let terms: f64 = sizes.iter().map(|&size| size as f64).product();
                     totals.flops += if shape.symmetric { terms } else { 2.0 * terms };
                 }
                 Work::Exchange(exchange) => {
@@ -211,9 +178,8 @@ pub fn host_bytes(model: &Model, ranks: &[RankForecast], on_cpu: bool) -> usize 
         held + if on_cpu { on_cpu_bytes } else { rank.ledger.pinned_bytes }
     };
     let largest = model.tensors.iter().map(Entry::elements).max().unwrap_or(0);
-    ranks.iter().map(of_rank).sum::<usize>()
-        + 20 * model.parameters()
-        + (24 + 4 * ranks.len()) * largest
+    let whole_tensors = 20 * model.parameters() + (24 + 4 * ranks.len()) * largest;
+    ranks.iter().map(of_rank).sum::<usize>() + whole_tensors
 }
 
 /// Refuses a run before the system would kill it.

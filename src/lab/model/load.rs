@@ -26,10 +26,8 @@ impl Model {
         let tensors = if path.is_dir() {
             shards(path)?.iter().map(|shard| headers(shard)).collect::<Result<Vec<_>>>()?.concat()
         } else if !path.exists() {
-            let reason = format!(
-                "'{given}' is neither a file, a folder nor one of {}",
-                Self::BUILT_IN.join(", ")
-            );
+            let names = Self::BUILT_IN.join(", ");
+            let reason = format!("'{given}' is neither a file, a folder nor one of {names}");
             return Err(Error::option("model", reason));
         } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
             read_json::<Manifest>(path)?.0
@@ -96,11 +94,9 @@ impl<'de> Visitor<'de> for Manifest {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
-            let shape: Vec<usize> = Vec::deserialize(&value).map_err(|_| {
-                de::Error::custom(format!(
-                    "tensor {name} needs a shape such as [3072, 768], not {value}"
-                ))
-            })?;
+            let wanted = || format!("tensor {name} needs a shape such as [3072, 768], not {value}");
+            let shape =
+                Vec::<usize>::deserialize(&value).map_err(|_| de::Error::custom(wanted()))?;
             self.0.push(Entry::new(name, &shape));
         }
         Ok(self)

@@ -78,9 +78,9 @@ impl Problem {
                     tensors.push(Entry { dtype, ..Entry::new(name, &info.shape) })
                 }
                 None if stepped => {
+                    let found = info.dtype;
                     let reason = format!(
-                        "tensor {name} has a gradient, so it must be F32 or BF16, not {}",
-                        info.dtype
+                        "tensor {name} has a gradient, so it must be F32 or BF16, not {found}"
                     );
                     return Err(Error::file(&weights.path, reason));
                 }
@@ -123,35 +123,18 @@ impl Problem {
         let idle_options = vec![options.clone()];
         let steps =
             vec![Step { options: idle_options.clone(), logits: None, offload: None }; steps];
-        Self {
-            model,
-            steps,
-            clip: None,
-            resume: None,
-            resumes_inexact: false,
-            save: None,
-            idle_options,
-            first_step: 0,
-            values,
-        }
+        let (clip, resume, resumes_inexact, save, first_step) = (None, None, false, None, 0);
+        Self { model, steps, clip, resume, resumes_inexact, save, idle_options, first_step, values }
     }
 
     /// The steps before this one, which end with a save, and the rest, which resume from it.
     pub fn split(&self, step: usize, folder: &Path) -> [Self; 2] {
-        let with_steps = |steps: &[Step]| Self {
-            steps: steps.into(),
-            idle_options: self.options().into(),
-            ..self.clone()
-        };
+        let whole = Self { idle_options: self.options().into(), ..self.clone() };
+        let with_steps = |steps: &[Step]| Self { steps: steps.into(), ..whole.clone() };
         let (before, after) = self.steps.split_at(step);
-        [
-            Self { save: Some((folder.into(), None)), ..with_steps(before) },
-            Self {
-                resume: Some(folder.into()),
-                first_step: self.first_step + step,
-                ..with_steps(after)
-            },
-        ]
+        let (save, resume) = (Some((folder.into(), None)), Some(folder.into()));
+        let first_step = self.first_step + step;
+        [Self { save, ..with_steps(before) }, Self { resume, first_step, ..with_steps(after) }]
     }
 
     /// Passes every gradient through `change`, with its step and its tensor.

@@ -38,6 +38,9 @@ pub struct TensorState {
     pub steps: u64,
 }
 
+/// A buffer of each of two states, either of which may lack it.
+type Pair<'a> = [Option<&'a Array>; 2];
+
 impl TensorState {
     /// The f32 copy of a bf16 weight.
     pub fn master(&self) -> Option<&Array> {
@@ -52,10 +55,7 @@ impl TensorState {
 
     /// The first array that differs, with both versions of it. The rule's buffers come first,
     /// because a fault in one of them explains a fault in the weight.
-    fn first_difference<'a>(
-        &'a self,
-        other: &'a Self,
-    ) -> Option<(&'a str, [Option<&'a Array>; 2])> {
+    fn first_difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, Pair<'a>)> {
         let names = self.rule_buffers().chain(other.rule_buffers()).map(|(name, _)| name);
         let pair = |name| (name, [self.buffers.get(name), other.buffers.get(name)]);
         let weights = ("weight", [Some(&self.weight), Some(&other.weight)]);

@@ -30,24 +30,19 @@ impl Workloads {
 
     /// A workload's name, or a shape such as `16x1024x4096` or `1024x4096`.
     pub fn batch(&self, name: &str) -> Result<Shape> {
-        let listed = self
-            .orthogonalize
-            .get(name)
-            .or(self.others.get(name))
-            .and_then(|value| Vec::deserialize(value).ok());
-        let sizes: Option<Vec<usize>> = listed.or_else(|| {
-            name.split('x').map(|size| size.parse().ok().filter(|&size| size > 0)).collect()
-        });
+        let listed = self.orthogonalize.get(name).or(self.others.get(name));
+        let listed = listed.and_then(|value| Vec::deserialize(value).ok());
+        let spelled = name.split('x').map(|size| size.parse().ok().filter(|&size| size > 0));
+        let sizes: Option<Vec<usize>> = listed.or_else(|| spelled.collect());
         let shape = match sizes.as_deref() {
             Some(&[rows, columns]) => [1, rows, columns],
             Some(&[count, rows, columns]) => [count, rows, columns],
             _ => {
                 let names = self.orthogonalize.keys().chain(self.others.keys());
                 let names: Vec<&str> = names.map(String::as_str).collect();
-                let reason = format!(
-                    "'{name}' is neither a shape such as 16x1024x4096 nor one of {}",
-                    names.join(", ")
-                );
+                let names = names.join(", ");
+                let reason =
+                    format!("'{name}' is neither a shape such as 16x1024x4096 nor one of {names}");
                 return Err(Error::option("workload", reason));
             }
         };

@@ -159,14 +159,9 @@ impl Sweep {
 
     /// The model as it is, under one layout.
     pub fn case(&self, layout: &Layout) -> Case {
-        Case {
-            name: layout.to_string(),
-            variation: Variation::Plain,
-            layout: layout.clone(),
-            settings: self.settings.clone(),
-            switched: false,
-            resumed_from: None,
-        }
+        let (name, layout, settings) = (layout.to_string(), layout.clone(), self.settings.clone());
+        let variation = Variation::Plain;
+        Case { name, variation, layout, settings, switched: false, resumed_from: None }
     }
 
     pub fn problem(&self, variation: Variation) -> Result<Problem> {
@@ -211,18 +206,11 @@ impl Sweep {
             let (query_rows, key_rows) = (query.shape[0], key.shape[0]);
             let quarter = query_rows.min(key_rows) / 4;
             let heads = if latent {
-                Heads::Latent {
-                    heads: 2,
-                    plain_rows: quarter,
-                    rotary_rows: query_rows / 2 - quarter,
-                    value_rows: key_rows / 2 - quarter,
-                }
+                let [rotary_rows, value_rows] = [query_rows, key_rows].map(|it| it / 2 - quarter);
+                Heads::Latent { heads: 2, plain_rows: quarter, rotary_rows, value_rows }
             } else {
-                Heads::Grouped {
-                    query_heads: 4,
-                    key_heads: 2,
-                    rows: (query_rows / 4).min(key_rows / 2),
-                }
+                let rows = (query_rows / 4).min(key_rows / 2);
+                Heads::Grouped { query_heads: 4, key_heads: 2, rows }
             };
             let [query, key] = [query, key].map(|entry| entry.name.as_str().into());
             Some(Attention { query, key, heads })
@@ -238,9 +226,8 @@ fn with_two_experts(mut model: Model) -> Model {
         model.tensors.iter().filter(|entry| is_stack(entry)).map(|entry| entry.shape[0]).collect();
     for entry in &mut model.tensors {
         let is_router = parts(&entry.name).contains(&"gate") && entry.route.fused_rows().is_none();
-        if is_stack(entry)
-            || (is_router && entry.shape.first().is_some_and(|rows| counts.contains(rows)))
-        {
+        let has_a_row_each = entry.shape.first().is_some_and(|rows| counts.contains(rows));
+        if is_stack(entry) || (is_router && has_a_row_each) {
             entry.shape[0] = 2;
         }
     }
@@ -251,10 +238,8 @@ fn with_two_experts(mut model: Model) -> Model {
 fn uneven() -> Result<Model> {
     let mut tensors = Vec::new();
     for rows in [33, 19] {
-        tensors.extend(
-            ["wq", "wk"]
-                .map(|name| Entry::new(format!("layers.{rows}.{name}.weight"), &[rows, 64])),
-        );
+        let entry = |name| Entry::new(format!("layers.{rows}.{name}.weight"), &[rows, 64]);
+        tensors.extend(["wq", "wk"].map(entry));
         let stack = Entry::new(format!("layers.{rows}.experts.w1"), &[4, rows, 64]);
         tensors.push(Entry { sharding: Some(Sharding::replicated(8)?), ..stack });
     }

@@ -40,6 +40,9 @@ pub struct CaseResult {
     pub registration: Option<Registration>,
 }
 
+/// A result, and where it is itself too far from f64.
+type Expected = (RunResult, Option<Mismatch>);
+
 /// Runs cases, and caches each variation's expected result.
 pub struct ParityCheck<'a> {
     sweep: &'a Sweep,
@@ -47,7 +50,7 @@ pub struct ParityCheck<'a> {
     target: ParityTarget,
     /// A folder for temporary checkpoints. Every rank must see it.
     pub scratch: PathBuf,
-    expected: HashMap<Variation, (RunResult, Option<Mismatch>)>,
+    expected: HashMap<Variation, Expected>,
 }
 
 impl<'a> ParityCheck<'a> {
@@ -89,12 +92,8 @@ impl<'a> ParityCheck<'a> {
         let mismatch =
             expected.first_mismatch(&ranks, model, layout)?.or_else(|| inaccuracy.clone());
         let whole = RunResult::assemble(&ranks, model, layout)?;
-        Ok(Some(CaseResult {
-            mismatch,
-            digest: whole.digest(),
-            product_kernels: whole.product_kernels,
-            registration: whole.registration,
-        }))
+        let (digest, RunResult { product_kernels, registration, .. }) = (whole.digest(), whole);
+        Ok(Some(CaseResult { mismatch, digest, product_kernels, registration }))
     }
 
     fn take_steps(&self, problem: &Problem, case: &Case) -> Result<Vec<RunResult>> {
@@ -123,11 +122,7 @@ impl<'a> ParityCheck<'a> {
 }
 
 /// One rank's result, and the first f32 weight in it that is too far from f64.
-fn single_rank(
-    device: &Device,
-    problem: &Problem,
-    case: &Case,
-) -> Result<(RunResult, Option<Mismatch>)> {
+fn single_rank(device: &Device, problem: &Problem, case: &Case) -> Result<Expected> {
     let single: Layout = "single".parse()?;
     let mut whole = problem.clone();
     whole.model = problem.model.unsharded();

@@ -39,9 +39,8 @@ pub(super) fn load(folder: &Path, entries: &[Entry], states: &mut [oracle::State
         let mut fill = |buffer: &str, whole: &mut ArrayD<f32>| {
             let own = blocks.remove(&format!("{buffer}/{name}")).unwrap_or_default();
             let filled = own.iter().map(|(ranges, values)| set_block(whole, ranges, values));
-            (filled.sum::<Option<usize>>() == Some(whole.len()))
-                .then_some(())
-                .ok_or_else(|| missing(buffer))
+            let is_whole = filled.sum::<Option<usize>>() == Some(whole.len());
+            if is_whole { Ok(()) } else { Err(missing(buffer)) }
         };
         fill("weight", &mut state.weight.values)?;
         state.buffers().into_iter().try_for_each(|(buffer, _, whole)| fill(buffer, whole))?;
@@ -79,7 +78,8 @@ pub(super) fn save(problem: &Problem, result: &RunResult) -> Result<()> {
         specs.push(TensorSpec::new(name, shape, *dtype, route.clone(), whole, &options[*group]));
         weights.push(result.get(name)?.weight.upload(&device)?);
     }
-    let (mut store, mut held) = (Store::new(&device, &specs, &weights, Offload::None)?, Vec::new());
+    let (mut store, mut held) =
+        (Store::new(&device, &specs, &weights, Offload::None, None)?, Vec::new());
     for (index, (entry, state)) in entries.iter().zip(&mut store.states).enumerate() {
         let arrays = result.get(&entry.name)?;
         state.steps = arrays.steps;

@@ -17,9 +17,8 @@ const SMALLEST_AXIS: usize = 16;
 pub fn shrink(sweep: &mut Sweep, cases: &[Case]) -> Result<Vec<String>> {
     let fits = |sweep: &Sweep| {
         let Cost { flops, elements, host_bytes } = sweep.cost(cases, true)?;
-        Result::<bool>::Ok(
-            flops <= TARGET.flops && elements <= TARGET.elements && host_bytes <= TARGET.host_bytes,
-        )
+        let is_quick = flops <= TARGET.flops && elements <= TARGET.elements;
+        Result::<bool>::Ok(is_quick && host_bytes <= TARGET.host_bytes)
     };
     let mut notes = Vec::new();
     // Even planning the largest models for every case takes a while, and they never fit.
@@ -29,10 +28,8 @@ pub fn shrink(sweep: &mut Sweep, cases: &[Case]) -> Result<Vec<String>> {
 
     let before = sweep.model.tensors.len();
     let distinct = without_repeats(&sweep.model, cases)?;
-    notes.push(format!(
-        "left out {} of {before} tensors, which repeat others in all but their numbers",
-        before - distinct.tensors.len()
-    ));
+    let gone = format!("{} of {before} tensors", before - distinct.tensors.len());
+    notes.push(format!("left out {gone}, which repeat others in all but their numbers"));
 
     let ranks = cases.iter().map(|case| case.layout.stage_size()).max().unwrap_or(1);
     let longest =
@@ -89,13 +86,8 @@ mod tests {
     #[case("qwen3-30b-a3b", "fsdp256_ep8")]
     fn every_distinct_placement_survives(#[case] name: &str, #[case] layout: &str) {
         let (whole, layout) = (Model::built_in(name).unwrap(), layout.parse().unwrap());
-        let mut sweep = Sweep {
-            model: whole.clone(),
-            options: Options::default(),
-            settings: Settings::default(),
-            steps: 2,
-            seed: 0,
-        };
+        let (options, settings) = (Options::default(), Settings::default());
+        let mut sweep = Sweep { model: whole.clone(), options, settings, steps: 2, seed: 0 };
         let cases = [sweep.case(&layout)];
         let notes = shrink(&mut sweep, &cases).unwrap();
         assert!(notes[0].starts_with("left out") && notes[1].starts_with("divided"), "{notes:?}");

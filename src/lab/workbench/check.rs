@@ -14,10 +14,7 @@ use super::harness::KernelHarness;
 use super::readback::Readback;
 use super::test_plan::TestPlan;
 use super::watchdog::with_watchdog;
-use crate::inspect::{
-    BatchShape, DeviceInfo, KernelConfig, Lowered, Lowering, Normalise, Operation, Trace, Traced,
-    Variant, cache, device_info, lock, named,
-};
+use crate::inspect::*;
 use crate::lab::bench::Timing;
 use crate::lab::model::{Shape, h100};
 use crate::{Device, Error, Iteration, ProductKernel, Result, Settings};
@@ -69,6 +66,8 @@ impl KernelReport {
     }
 }
 
+type SetUp<'a> = (Comparator<'a>, Vec<Candidate<'a>>);
+
 pub struct KernelCheck<'a> {
     /// `None` compiles for an H100 and runs nothing.
     device: Option<&'a Device>,
@@ -91,13 +90,8 @@ impl<'a> KernelCheck<'a> {
         let card = device.and_then(Device::gpu).map_or(h100, device_info);
         let lower = |kernels| Lowering::new(card, kernels).lower(&test.plan);
         let lowered = builds.iter().map(lower).collect::<Result<_>>()?;
-        Ok(Self {
-            device,
-            test,
-            builds,
-            lowered,
-            reference: KernelConfig::shipped(ProductKernel::Simple),
-        })
+        let reference = KernelConfig::shipped(ProductKernel::Simple);
+        Ok(Self { device, test, builds, lowered, reference })
     }
 
     fn capability(&self) -> (u32, u32) {
@@ -124,9 +118,7 @@ impl<'a> KernelCheck<'a> {
             let check = Self::new(device, BatchShape { batch, rows, columns }, iteration, builds)?;
             for (build, kernels) in builds.iter().enumerate() {
                 let mut new = check.variants(build);
-                new.retain(|variant| {
-                    seen.insert((variant.clone(), kernels.sources.of(variant.name)))
-                });
+                new.retain(|it| seen.insert((it.clone(), kernels.sources.of(it.name))));
                 wanted.extend(new.into_iter().map(|variant| (&*kernels.sources, variant)));
             }
             checks.push(check);
@@ -138,15 +130,11 @@ impl<'a> KernelCheck<'a> {
     /// For each build, its kernels in the order of a step, with their resources.
     fn compile(&self) -> Result<Vec<Vec<KernelReport>>> {
         let of_build = |(build, kernels): (usize, &KernelConfig)| {
-            let wanted: Vec<_> = self
-                .variants(build)
-                .into_iter()
-                .map(|variant| (&*kernels.sources, variant))
-                .collect();
+            let variants = self.variants(build).into_iter();
+            let wanted: Vec<_> = variants.map(|variant| (&*kernels.sources, variant)).collect();
             let mut reports: Vec<KernelReport> = Vec::new();
-            for ((_, variant), compiled) in
-                wanted.iter().zip(cache::compile(&wanted, self.capability())?)
-            {
+            let compiled = cache::compile(&wanted, self.capability())?;
+            for ((_, variant), compiled) in wanted.iter().zip(compiled) {
                 let kernel = variant.name;
                 let known = reports.iter().position(|report| report.kernel == kernel);
                 let at = known.unwrap_or_else(|| {
@@ -212,11 +200,7 @@ impl<'a> KernelCheck<'a> {
         Ok(())
     }
 
-    pub(super) fn set_up(
-        &self,
-        device: &Device,
-        inexact: bool,
-    ) -> Result<(Comparator<'_>, Vec<Candidate<'_>>)> {
+    pub(super) fn set_up(&self, device: &Device, inexact: bool) -> Result<SetUp<'_>> {
         let test = &self.test;
         let after = KernelHarness::new(device, test, &self.reference, None)?;
         let candidate = |(kernels, lowered): (&KernelConfig, &Lowered)| {
@@ -246,10 +230,10 @@ impl<'a> KernelCheck<'a> {
             for build in (0..count * programs.len()).map(|turn| turn % programs.len()) {
                 let harness = &mut candidates[build].harness;
                 harness.issue(&programs[build])?;
-                let trace = harness.engine.device().trace.as_ref();
+                let trace = harness.engine.device.trace.as_ref();
                 traces.extend(trace.map(|trace| (build, std::mem::take(&mut *lock(trace)))));
             }
-            candidates[0].harness.engine.device().synchronize()?;
+            candidates[0].harness.engine.device.synchronize()?;
             Result::<_>::Ok((started.elapsed(), traces))
         };
         let count = ((SECONDS / rounds(1)?.0.as_secs_f64()) as usize).clamp(3, 100);
@@ -280,9 +264,7 @@ impl<'a> KernelCheck<'a> {
 /// The edited kernels that are in none of the reports, because no shape launched them.
 pub fn unchecked_edits<'a>(builds: &'a [KernelConfig], checked: &[&str]) -> Vec<&'a str> {
     let shipped = &builds[0].sources;
-    let is_edited = |kernel| {
-        builds.iter().any(|kernels| kernels.sources.of(kernel)[0] != shipped.of(kernel)[0])
-    };
+    let is_edited = |name| builds.iter().any(|it| it.sources.of(name)[0] != shipped.of(name)[0]);
     let kernels = shipped.files.keys().filter_map(|file| file.strip_suffix(".cu"));
     kernels.filter(|kernel| !checked.contains(kernel) && is_edited(kernel)).collect()
 }

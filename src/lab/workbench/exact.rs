@@ -5,10 +5,7 @@ use half::bf16;
 use super::harness::KernelHarness;
 use super::outputs::{ElementDiff, Quantity};
 use super::test_plan::{CLIP_FACTOR, TestPlan};
-use crate::inspect::{
-    AdamWScalars, AdamWStep, Arena, BLOCK, Matrices, MomentumScalars, Normalise, Place, Role, Slot,
-    Span, Work,
-};
+use crate::inspect::*;
 use crate::{DType, Error, Result};
 
 /// The terms that sum to the element. `before` has the operation's inputs, and `after` the
@@ -23,9 +20,7 @@ pub(super) fn terms(
     let ElementDiff { matrix, coordinate: [row, column], .. } = diff;
     let (width, len) = (test.shape.columns, test.shape.rows * test.shape.columns);
     let at = |place: Place| {
-        let start = place.start
-            + column
-            + row * if place.columns == place.stride { width } else { place.stride };
+        let start = place.start + column + row * place.row_len().map_or(width, |_| place.stride);
         before.values(Place::consecutive(place.slot, start), 1).map(|values| values[0])
     };
     let state = |span: &Span, role| at(span.place(role));
@@ -41,15 +36,12 @@ pub(super) fn terms(
             if let (Quantity::BlockSums, Some(d)) = (quantity, item.direction) {
                 return squares(after, d);
             }
-            let (mu, taken) = (
-                f64::from(scalars.mu),
-                f64::from(scalars.gain) * state(&item.span, Role::Gradient)?,
-            );
+            let [mu, gain] = [scalars.mu, scalars.gain].map(f64::from);
+            let taken = gain * state(&item.span, Role::Gradient)?;
             let kept = mu * state(&item.span, item.state)?;
-            if quantity == Quantity::Direction {
-                vec![mu * kept, mu * taken, taken]
-            } else {
-                vec![kept, taken]
+            match quantity {
+                Quantity::Direction => vec![mu * kept, mu * taken, taken],
+                _ => vec![kept, taken],
             }
         }
         Work::SumSquares(items) => return squares(before, items[matrix].source),
@@ -88,10 +80,8 @@ pub(super) fn terms(
         }
         Work::Update(items) => {
             let (item, scalars) = (&items[matrix], test.scalars(items[matrix].span.tensor));
-            vec![
-                f64::from(scalars.decay) * state(&item.span, Role::Weight)?,
-                -scalars.lr * item.scale * at(item.source)?,
-            ]
+            let kept = f64::from(scalars.decay) * state(&item.span, Role::Weight)?;
+            vec![kept, -scalars.lr * item.scale * at(item.source)?]
         }
         Work::AdamW(items) => {
             let AdamWStep { span, moments } = &items[matrix];

@@ -101,10 +101,9 @@ impl fmt::Display for Finding {
         }
         for (which, element) in ["first", "largest"].iter().zip(&self.elements) {
             let Element { matrix, coordinate, expected, found, exact, .. } = element;
-            let hint = if element.is_rounding() {
-                "rounding could do that"
-            } else {
-                "too far for rounding"
+            let hint = match element.is_rounding() {
+                true => "rounding could do that",
+                false => "too far for rounding",
             };
             write!(f, "\n  {which}: matrix {matrix} at {coordinate:?}: ")?;
             write!(f, "expected {expected:.8e}, found {found:.8e}")?;

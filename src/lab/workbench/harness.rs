@@ -6,7 +6,7 @@ use super::test_plan::{CLIP_FACTOR, TestPlan};
 use crate::inspect::{
     Arena, Bindings, Engine, KernelConfig, NO_BAD_TENSOR, Place, Plan, Program, Role, Run, Slot,
 };
-use crate::{DType, Device, Error, Memory, Result, Tensor};
+use crate::{DType, Device, Memory, Result, Tensor};
 
 pub(super) struct KernelHarness<'a> {
     test: &'a TestPlan,
@@ -28,7 +28,7 @@ impl<'a> KernelHarness<'a> {
             Some(like) => Tensor::zeros(device, like.dtype(), like.shape()),
         };
         let buffers = |tensor| {
-            test.roles(tensor).map(|(role, _)| Ok((role, buffer(tensor, role)?))).collect()
+            test.roles(tensor).into_keys().map(|role| Ok((role, buffer(tensor, role)?))).collect()
         };
         let tensors = (0..test.tensors.len()).map(buffers).collect::<Result<Vec<_>>>()?;
         let mut engine = Engine::new(device, kernels.clone(), tensors.len(), 1)?;
@@ -45,38 +45,34 @@ impl<'a> KernelHarness<'a> {
 
     pub fn copy_from(&self, other: &Self) -> Result<()> {
         let mut pairs = self.memories().zip(other.memories());
-        pairs.try_for_each(|(own, other)| self.engine.device().copy(own, 0, other, 0..other.len()))
+        pairs.try_for_each(|(own, other)| self.engine.device.copy(own, 0, other, 0..other.len()))
     }
 
-    fn with_run(
-        &mut self,
-        program: &Program,
-        work: impl FnOnce(Run, &Memory) -> Result<()>,
-    ) -> Result<()> {
+    fn bound(&mut self, ready: &Program, f: impl FnOnce(Run, &Memory) -> Result<()>) -> Result<()> {
         let mut bindings = Bindings::default();
         bindings.clip_factors.push(CLIP_FACTOR);
         for (tensor, buffers) in self.tensors.iter().enumerate() {
             bindings.push(buffers.iter().map(|(&role, it)| (role, it)), self.test.scalars(tensor));
         }
-        work(self.engine.bind(program, bindings)?, &self.verdict)
+        f(self.engine.bind(ready, bindings)?, &self.verdict)
     }
 
     pub fn run(&mut self, plan: Plan) -> Result<()> {
         let program = self.engine.prepare(plan)?;
-        self.with_run(&program, |run, _| run.execute(None))?;
-        self.engine.device().synchronize()
+        self.bound(&program, |run, _| run.execute(None))?;
+        self.engine.device.synchronize()
     }
 
     /// Launches the guard and then the operations, without waiting for them.
     pub fn issue(&mut self, program: &Program) -> Result<()> {
-        self.with_run(program, |run, verdict| run.guard(verdict).and_then(|()| run.execute(None)))
+        self.bound(program, |run, verdict| run.guard(verdict).and_then(|()| run.execute(None)))
     }
 
     /// The tensor that the guard names, while one gradient has this value at this element.
     pub fn guard_with(&mut self, tensor: usize, element: usize, value: f32) -> Result<Option<u32>> {
         let gradient = self.tensor(Slot::Tensor(tensor, Role::Gradient))?;
         let (device, usual) =
-            (self.engine.device().clone(), gradient.read_run(element..element + 1)?);
+            (self.engine.device.clone(), gradient.read_run(element..element + 1)?);
         gradient.write_run(element, &value.to_le_bytes())?;
         device.write(&self.verdict, 0, &NO_BAD_TENSOR.to_le_bytes())?;
         let program = self.engine.prepare(self.test.subplan(0..0))?;
@@ -93,10 +89,7 @@ impl<'a> KernelHarness<'a> {
         };
         match slot {
             Slot::Workspace(arena, dtype) => whole(self.engine.arena(arena), dtype),
-            Slot::Tensor(tensor, role) => self.tensors[tensor]
-                .get(&role)
-                .cloned()
-                .ok_or_else(|| Error::Plan(format!("there is no {slot:?}"))),
+            Slot::Tensor(tensor, role) => Ok(self.tensors[tensor][&role].clone()),
         }
     }
 
@@ -113,7 +106,7 @@ impl<'a> KernelHarness<'a> {
     /// Sums of squares, from this byte of the scratch on.
     pub fn sums(&self, start: usize, count: usize) -> Result<Vec<f64>> {
         let scratch = self.engine.arena(Arena::Scratch);
-        let bytes = self.engine.device().read(scratch, start..start + 8 * count)?;
+        let bytes = self.engine.device.read(scratch, start..start + 8 * count)?;
         Ok(bytemuck::pod_collect_to_vec(&bytes))
     }
 }

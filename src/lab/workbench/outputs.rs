@@ -66,30 +66,21 @@ impl DiffSummary {
 /// An operation's outputs, in the order in which it computes them.
 pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
     let (matrix, vector) = ([test.shape.rows, test.shape.columns], [1, test.vector_len]);
-    let scalars = |start: usize, bytes: usize| {
-        Place::consecutive(Slot::Workspace(Arena::Scratch, DType::F32), start / bytes)
-    };
-    let output =
-        |quantity, size, places: Vec<Place>| OpOutput { quantity, places, size, lower: false };
+    let scratch = Slot::Workspace(Arena::Scratch, DType::F32);
+    let scalars = |start: usize, bytes: usize| Place::consecutive(scratch, start / bytes);
+    let output = |quantity, size, places| OpOutput { quantity, places, size, lower: false };
     let sums = |starts: Vec<usize>| {
         let places = starts.into_iter().map(|start| scalars(start, 8)).collect();
         output(Quantity::BlockSums, [1, (matrix[0] * matrix[1]).div_ceil(BLOCK)], places)
     };
     let state = |role, size, spans: Vec<&Span>| {
-        output(
-            Quantity::State(spans[0].tensor, role),
-            size,
-            spans.iter().map(|span| span.place(role)).collect(),
-        )
+        let places = spans.iter().map(|span| span.place(role)).collect();
+        output(Quantity::State(spans[0].tensor, role), size, places)
     };
     match work {
         Work::Momentum(items) => vec![
             state(items[0].state, matrix, items.iter().map(|item| &item.span).collect()),
-            output(
-                Quantity::Direction,
-                matrix,
-                items.iter().filter_map(|item| item.direction).collect(),
-            ),
+            output(Quantity::Direction, matrix, items.iter().flat_map(|it| it.direction).collect()),
             sums(items.iter().filter_map(|item| item.sums).collect()),
         ],
         Work::SumSquares(items) => vec![sums(items.iter().map(|item| item.sums).collect())],
@@ -101,17 +92,12 @@ pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
             vec![output(Quantity::Result, matrix, moves.iter().map(|item| item.target).collect())]
         }
         Work::Product(product) => {
-            let results = [(Quantity::Result, product.d)]
-                .into_iter()
-                .chain(product.shifted.map(|(_, q)| (Quantity::Shifted, q)));
+            let shifted = product.shifted.map(|(_, q)| (Quantity::Shifted, q));
+            let results = [(Quantity::Result, product.d)].into_iter().chain(shifted);
             let results = results.map(|(quantity, d)| {
                 let places = (0..product.batch).map(|index| d.matrix(index)).collect();
-                OpOutput {
-                    quantity,
-                    places,
-                    size: [d.rows, d.columns],
-                    lower: product.form.is_symmetric(),
-                }
+                let (size, lower) = ([d.rows, d.columns], product.form.is_symmetric());
+                OpOutput { quantity, places, size, lower }
             });
             results.collect()
         }
@@ -150,11 +136,9 @@ impl OpOutput {
         let size = dtype.map_or(8, DType::bytes);
         let stride = if first.columns == first.stride { columns } else { first.stride };
         let end = self.places[self.places.len() - 1].start + (rows - 1) * stride + columns;
-        let value = |bytes: &[u8]| {
-            dtype.map_or_else(
-                || bytemuck::pod_read_unaligned(bytes),
-                |dtype| dtype.to_values(bytes)[0].into(),
-            )
+        let value = |bytes: &[u8]| match dtype {
+            Some(dtype) => dtype.to_values(bytes)[0].into(),
+            None => bytemuck::pod_read_unaligned(bytes),
         };
 
         let scan = |expected: &[u8], found: &[u8]| {

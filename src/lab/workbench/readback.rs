@@ -31,8 +31,6 @@ impl Readback {
         }
         self.device.synchronize()?;
         let [first, second] = &self.copies;
-        first.with_host(all.clone(), |first| {
-            second.with_host(all, |second| compare(first, second))
-        })?
+        first.with_host(all.clone(), |a| second.with_host(all, |b| compare(a, b)))?
     }
 }

@@ -1,11 +1,9 @@
 //! What a kernel check runs: a real step on one batch of matrices, and the kernels that only several ranks need.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::inspect::{
-    BatchShape, HeadRows, Move, Op, Place, Plan, Reduce, Request, Role, Schedule, Slot,
-    StepScalars, SumSquares, TensorSpec, Work,
-};
+use crate::inspect::*;
 use crate::lab::model::{Array, h100};
 use crate::{DType, Iteration, Options, Result, Route, Settings, Sharding};
 
@@ -31,26 +29,16 @@ impl TestPlan {
         let vector_len = (batch * rows * columns).min(MAX_VECTOR).next_multiple_of(4 * TERMS);
         // At this rate an update is as large as its weight, so a fault in it cannot hide.
         let options = Options { lr: 0.1, iteration: iteration.clone(), ..Options::default() };
+        let whole = Sharding::replicated(1)?;
         let spec = |name, shape: &[usize], route| {
-            Sharding::replicated(1)
-                .map(|whole| TensorSpec::new(name, shape, DType::F32, route, whole, &options))
+            TensorSpec::new(name, shape, DType::F32, route, whole.clone(), &options)
         };
-        let tensors = [
-            spec("matrices", &[batch, rows, columns], Route::Stack)?,
-            spec("vector", &[vector_len], Route::AdamW)?,
-        ];
-        let (clip, settings) = (
-            &[HeadRows::first(VECTOR, 0..vector_len)],
-            &Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() },
-        );
-        let mut plan = Schedule::new(Request {
-            tensors: &tensors,
-            present: &[true; 2],
-            clip,
-            settings,
-            world_size: 1,
-        })?
-        .plan(0);
+        let matrices = spec("matrices", &[batch, rows, columns], Route::Stack);
+        let tensors = [matrices, spec("vector", &[vector_len], Route::AdamW)];
+        let (clip, present) = (&[HeadRows::first(VECTOR, 0..vector_len)], &[true; 2]);
+        let settings = &Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() };
+        let request = Request { tensors: &tensors, present, clip, settings, world_size: 1 };
+        let mut plan = Schedule::new(request)?.plan(0);
 
         let of = |tensor, role, start| Place::consecutive(Slot::Tensor(tensor, role), start);
         let count = rows * columns;
@@ -59,29 +47,20 @@ impl TestPlan {
             match &op.work {
                 Work::Momentum(items) => {
                     let places = items.iter().filter_map(|item| item.direction.zip(item.sums));
-                    let sums =
-                        places.clone().map(|(source, sums)| SumSquares { source, count, sums });
-                    let moves = places.zip(0..).map(|((target, _), index)| Move {
-                        source: of(MATRICES, Role::Gradient, index * count),
-                        target,
-                        count,
-                    });
+                    let (targets, sums): (Vec<_>, Vec<_>) = places.unzip();
+                    let sum = |(&source, sums)| SumSquares { source, count, sums };
+                    let sums = targets.iter().zip(sums).map(sum);
+                    let sources = (0..).map(|index| of(MATRICES, Role::Gradient, index * count));
+                    let copy = |(source, &target)| Move { source, target, count };
+                    let moves = sources.zip(&targets).map(copy);
                     more.extend([Work::Copy(moves.collect()), Work::SumSquares(sums.collect())]);
                 }
                 Work::AdamW(items) => {
-                    let (source, target, count) = (
-                        of(VECTOR, Role::Gradient, 0),
-                        of(VECTOR, items[0].moments[0], 0),
-                        vector_len / TERMS,
-                    );
-                    more.push(Work::Reduce(vec![Reduce {
-                        source,
-                        stride: count,
-                        terms: TERMS,
-                        divisor: 3.0,
-                        target,
-                        count,
-                    }]));
+                    let [source, target] =
+                        [Role::Gradient, items[0].moments[0]].map(|it| of(VECTOR, it, 0));
+                    let (stride, count, terms) = (vector_len / TERMS, vector_len / TERMS, TERMS);
+                    let reduce = Reduce { source, stride, terms, divisor: 3.0, target, count };
+                    more.push(Work::Reduce(vec![reduce]));
                 }
                 _ => {}
             }
@@ -96,23 +75,17 @@ impl TestPlan {
     }
 
     /// A tensor's buffers, each with its name.
-    pub fn roles(&self, tensor: usize) -> impl Iterator<Item = (Role, &'static str)> {
+    pub fn roles(&self, tensor: usize) -> BTreeMap<Role, &'static str> {
         let state = self.tensors[tensor].state.iter().map(|(buffer, _)| (buffer.role, buffer.name));
-        [(Role::Weight, "weight"), (Role::Gradient, "gradient")].into_iter().chain(state)
+        [(Role::Weight, "weight"), (Role::Gradient, "gradient")].into_iter().chain(state).collect()
     }
 
     /// What a buffer holds at the start. It is made on demand.
     pub fn buffer(&self, tensor: usize, role: Role) -> Array {
-        let (len, seed) = (
-            self.tensors[tensor].shape.iter().product(),
-            Slot::Tensor(tensor, role).index() - Slot::WORKSPACE_COUNT,
-        );
-        let mut noise = Array::noise(
-            DType::F32,
-            &[len],
-            seed as u64,
-            if role == Role::Weight { 0.02 } else { 1.0 },
-        );
+        let seed = (tensor * Role::COUNT + role.index()) as u64;
+        let len = self.tensors[tensor].shape.iter().product();
+        let deviation = if role == Role::Weight { 0.02 } else { 1.0 };
+        let mut noise = Array::noise(DType::F32, &[len], seed, deviation);
         // AdamW takes the square root of its second moment.
         let is_rooted =
             |op: &Op| matches!(&op.work, Work::AdamW(items) if items[0].moments[1] == role);
@@ -125,9 +98,8 @@ impl TestPlan {
     /// Each elementwise operation alone, and the products together.
     pub fn groups(&self) -> Vec<Range<usize>> {
         let groups = self.plan.ops.chunk_by(|a, b| a.product().is_some() && b.product().is_some());
-        groups
-            .scan(0, |start, ops| Some(std::mem::replace(start, *start + ops.len())..*start))
-            .collect()
+        let ends = groups.scan(0, |at, ops| Some(std::mem::replace(at, *at + ops.len())..*at));
+        ends.collect()
     }
 
     pub fn subplan(&self, ops: Range<usize>) -> Plan {

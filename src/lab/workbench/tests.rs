@@ -53,10 +53,8 @@ fn a_fault_is_found_at_its_own_stage_and_no_other(
     assert_eq!((finding.stage.as_str(), finding.elements[0].matrix), (stage, matrix), "{finding}");
     assert!(!finding.is_tolerable(), "{finding}");
     // The f64 value is that of the same formula.
-    assert!(
-        finding.elements.iter().all(|e| (e.expected - e.exact).abs() <= e.rounding),
-        "{finding}"
-    );
+    let is_exact = finding.elements.iter().all(|e| (e.expected - e.exact).abs() <= e.rounding);
+    assert!(is_exact, "{finding}");
 }
 
 #[test]

@@ -3,10 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::readback::Readback;
-use crate::inspect::{
-    BatchShape, Choice, KernelConfig, Lowering, ResidentShape, TileShape, Tuned, cache,
-    device_info, plan_orthogonalize,
-};
+use crate::inspect::*;
 use crate::lab::bench::{TIMING_SECONDS, time_for};
 use crate::lab::model::forecast::Setup;
 use crate::lab::model::{Array, Workloads};
@@ -98,9 +95,8 @@ impl<'a> Tuner<'a> {
                 let mut all = vec![best];
                 all.extend(resident.map(|_| Choice::of(ProductKernel::Resident)));
                 for &kernel in ProductKernel::ALL.iter().filter(|&&k| TileShape::of(k).is_some()) {
-                    all.extend(
-                        [1, 2].map(|size| Choice { cluster: Some(size), ..Choice::of(kernel) }),
-                    );
+                    let sized = |size| Choice { cluster: Some(size), ..Choice::of(kernel) };
+                    all.extend([1, 2].map(sized));
                 }
                 all
             }
@@ -140,9 +136,7 @@ impl<'a> Tuner<'a> {
         let mut variants = std::collections::HashSet::new();
         candidates.retain(|&choice| {
             let lowered = Lowering::new(device_info(gpu), &self.kernels_with(choice)).lower(&plan);
-            lowered
-                .map(|lowered| variants.extend(lowered.all().map(|launch| launch.variant.clone())))
-                .is_ok()
+            lowered.map(|it| variants.extend(it.all().map(|launch| launch.variant.clone()))).is_ok()
         });
         cache::load(gpu, &self.kernels.sources, variants).map(|_| candidates)
     }
@@ -177,9 +171,8 @@ pub fn batches_to_tune(
     all.extend(model.map_or(Ok(Vec::new()), |setup| setup.batches())?);
     let mut kept: Vec<BatchShape> = Vec::new();
     for shape @ BatchShape { batch, rows, columns } in all.into_iter().rev() {
-        let serves = |other: &BatchShape| {
-            (other.rows, other.columns) == (rows, columns) && other.batch <= 2 * batch
-        };
+        let serves =
+            |it: &BatchShape| (it.rows, it.columns) == (rows, columns) && it.batch <= 2 * batch;
         if !kept.iter().any(serves) {
             kept.push(shape);
         }

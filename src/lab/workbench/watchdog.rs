@@ -8,10 +8,7 @@ use crate::{Error, Result};
 
 /// `work` names each kernel before it starts it. If one then takes longer than `seconds`, the
 /// process exits with status 1, that of a failed check.
-pub(super) fn with_watchdog(
-    seconds: u32,
-    work: impl FnOnce(&dyn Fn(&str)) -> Result<()>,
-) -> Result<()> {
+pub fn with_watchdog(seconds: u32, work: impl FnOnce(&dyn Fn(&str)) -> Result<()>) -> Result<()> {
     let (sender, receiver) = mpsc::channel::<String>();
     let watch = move || {
         let Ok(mut kernel) = receiver.recv() else { return };

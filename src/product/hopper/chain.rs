@@ -61,17 +61,12 @@ fn chain(products: &[&Product], mut index: impl FnMut(usize, usize, Matrices) ->
 }
 
 impl Unbound {
-    /// `lists` has, for each product, the words of the tables that list its tiles. All the launches
+    /// `at` has, for each product, the words of the tables that list its tiles. All the launches
     /// of an iteration must agree on whether its symmetric matrices are `folded`.
-    pub fn tiled(
-        products: &[&Product],
-        lists: &[Range<usize>],
-        window: usize,
-        folded: bool,
-    ) -> Self {
+    pub fn tiled(products: &[&Product], at: &[Range<usize>], window: usize, folded: bool) -> Self {
         let (mut buffers, mut tiles_before) = (Vec::new(), 0);
         let mut chain = chain(products, |_, _, matrices| index_in(&mut buffers, matrices));
-        for (product, list) in chain.products.iter_mut().zip(lists) {
+        for (product, list) in chain.products.iter_mut().zip(at) {
             let (first_tile, tiles) = (list.start as u32, list.len() as u32);
             *product = ProductArguments { tiles_before, tiles, first_tile, ..*product };
             tiles_before += tiles;
@@ -100,10 +95,8 @@ impl Unbound {
                 return index_in(&mut squares, matrices);
             }
             let is_first_x = !is_result && first_apply.is_none_or(|apply| number <= apply);
-            index_in(
-                &mut buffers,
-                normalised.filter(|_| is_first_x).map_or(matrices, |(sources, _)| sources),
-            )
+            let sources = normalised.filter(|_| is_first_x).map(|(sources, _)| sources);
+            index_in(&mut buffers, sources.unwrap_or(matrices))
         });
         if let Some(last) = products.last().filter(|last| last.form.is_symmetric()) {
             chain.kept = index_in(&mut buffers, last.d).into();

@@ -53,16 +53,10 @@ fn tiled(products: &Products, batch: usize, side: usize) -> Result<Strategy> {
     let Products { choice, device, extra_shared_bytes, .. } = *products;
     let given = choice.kernel.filter(|&kernel| TileShape::of(kernel).is_some());
     let shapes = |kernels: &[ProductKernel]| {
-        let usual = given
-            .as_ref()
-            .map_or(kernels, std::slice::from_ref)
-            .iter()
-            .filter_map(|&kernel| TileShape::of(kernel));
-        let adjusted = usual.map(|usual| TileShape {
-            cluster: choice.cluster.unwrap_or(1),
-            stages: choice.stages.unwrap_or(usual.stages),
-            extra_shared_bytes,
-            ..usual
+        let kernels = given.as_ref().map_or(kernels, std::slice::from_ref).iter();
+        let adjusted = kernels.filter_map(|&kernel| TileShape::of(kernel)).map(|usual| {
+            let stages = choice.stages.unwrap_or(usual.stages);
+            TileShape { cluster: choice.cluster.unwrap_or(1), stages, extra_shared_bytes, ..usual }
         });
         let (fitting, others): (Vec<_>, Vec<_>) = adjusted.partition(|shape| shape.resident() > 0);
         match others.last() {

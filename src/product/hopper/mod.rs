@@ -7,7 +7,6 @@ mod shapes;
 mod tiles;
 
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
 use chain::{Chain, MAX_PRODUCTS, Maps, Unbound};
@@ -24,8 +23,9 @@ const BAND_ROWS: usize = 2048;
 /// What a launch loses when its code is not that of the one before.
 const CHANGE_CYCLES: usize = 2600;
 
-/// Values by a tile's shape, a product's shape and one more number.
-type Cache<T> = Mutex<HashMap<(TileShape, ProductShape, usize), T>>;
+/// The number is a band's rows for tiles, and the multiprocessors for cycles.
+type Key = (TileShape, ProductShape, usize);
+type Cache<T> = Mutex<HashMap<Key, T>>;
 
 /// Remembers its estimates and its lists of tiles, since a model's ranks repeat a few shapes.
 #[derive(Default)]
@@ -74,11 +74,8 @@ impl Architecture for Hopper {
                 let normalised = normalise.and_then(|it| Some((it.sources?, it.factors)));
                 let ops = first - usize::from(normalised.is_some())..first + list.len();
                 let blocks = batch.min(most_blocks(shape.resident()));
-                vec![Unbound::resident(list, normalised).launch(
-                    shape.variant(operand),
-                    blocks,
-                    ops,
-                )]
+                let variant = shape.variant(operand);
+                vec![Unbound::resident(list, normalised).launch(variant, blocks, ops)]
             }
             Strategy::Chained { shape, window } => {
                 let chains = list.chunks(MAX_PRODUCTS).zip((first..).step_by(MAX_PRODUCTS));
@@ -101,9 +98,8 @@ impl Architecture for Hopper {
             let tiles = tiles.flat_map(|shape| [shape, TileShape { cluster: 2, ..shape }]);
             let sides = [(64, 999), (999, 64), (128, 999), (999, 128)].into_iter();
             let resident = sides.filter_map(|(rows, columns)| ResidentShape::of(rows, columns));
-            tiles
-                .map(move |it| it.variant(operand))
-                .chain(resident.map(move |it| it.variant(operand)))
+            let tiles = tiles.map(move |shape| shape.variant(operand));
+            tiles.chain(resident.map(move |shape| shape.variant(operand)))
         };
         [DType::F16, DType::Bf16].into_iter().flat_map(of_operand).collect()
     }
@@ -118,11 +114,8 @@ impl Hopper {
     }
 
     /// For each product: its own best shape, or one for all where changing kernels would cost more.
-    fn best(
-        &self,
-        Products { list, device, .. }: &Products,
-        shapes: &[TileShape],
-    ) -> Vec<TileShape> {
+    fn best(&self, products: &Products, shapes: &[TileShape]) -> Vec<TileShape> {
+        let Products { list, device, .. } = products;
         let cycles = |product: &Product, shape: TileShape| {
             let key = (shape, product.shape(), device.multiprocessors);
             cached(&self.cycles, key, || shape.finish_cycles(key.1, key.2))
@@ -141,11 +134,7 @@ impl Hopper {
 }
 
 /// The lock is not held while a value is made, as ranks are lowered side by side.
-fn cached<K: Hash + Eq, V: Clone>(
-    cache: &Mutex<HashMap<K, V>>,
-    key: K,
-    make: impl FnOnce() -> V,
-) -> V {
+fn cached<T: Clone>(cache: &Cache<T>, key: Key, make: impl FnOnce() -> T) -> T {
     let known = lock(cache).get(&key).cloned();
     known.unwrap_or_else(|| {
         let value = make();

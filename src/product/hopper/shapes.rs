@@ -67,18 +67,14 @@ impl TileShape {
     }
 
     pub fn variant(self, operand: DType) -> Variant {
-        let numbers = [
-            ("CONSUMERS", self.consumers),
-            ("MAX_PIECES", self.pieces),
-            ("CLUSTER", self.cluster),
-            ("STAGES", self.stages),
-            ("RESIDENT", self.resident()),
-        ];
-        let (threads, bytes) = (self.threads(), self.shared_bytes());
+        let Self { consumers, pieces, cluster, stages, .. } = self;
+        let sizes = [("CONSUMERS", consumers), ("MAX_PIECES", pieces), ("CLUSTER", cluster)];
+        let numbers = [&sizes[..], &[("STAGES", stages), ("RESIDENT", self.resident())]].concat();
+        let block = [self.threads(), self.shared_bytes()];
         Variant {
             product_kernel: Some(format!("wgmma {self}")),
             registers: self.moves_registers().then_some(REGISTERS_TO_MOVE),
-            ..Variant::product("product", self.to_string(), operand, &numbers, threads, bytes)
+            ..Variant::product(("product", self.to_string()), operand, &numbers, block)
         }
     }
 }
@@ -103,12 +99,8 @@ impl ResidentShape {
     /// `None` if the symmetric matrices would not fit.
     pub fn of(rows: usize, columns: usize) -> Option<Self> {
         let boxes = rows.min(columns).div_ceil(SIDE);
-        (boxes <= 2).then_some(Self {
-            boxes,
-            tall: rows > columns,
-            stages: 4 + boxes,
-            extra_shared_bytes: 0,
-        })
+        let (tall, stages) = (rows > columns, 4 + boxes);
+        (boxes <= 2).then_some(Self { boxes, tall, stages, extra_shared_bytes: 0 })
     }
 
     pub fn threads(self) -> usize {
@@ -117,9 +109,8 @@ impl ResidentShape {
 
     /// Four squares, and the slices.
     pub fn shared_bytes(self) -> usize {
-        self.boxes * (4 * self.boxes + self.stages) * BOX_BYTES
-            + BARRIER_BYTES
-            + self.extra_shared_bytes
+        let boxes = self.boxes * (4 * self.boxes + self.stages);
+        boxes * BOX_BYTES + BARRIER_BYTES + self.extra_shared_bytes
     }
 
     pub fn resident(self) -> usize {
@@ -127,17 +118,13 @@ impl ResidentShape {
     }
 
     pub fn variant(self, operand: DType) -> Variant {
-        let numbers = [
-            ("BOXES", self.boxes),
-            ("TALL", self.tall.into()),
-            ("STAGES", self.stages),
-            ("RESIDENT", self.resident()),
-        ];
-        let (threads, bytes) = (self.threads(), self.shared_bytes());
+        let sizes = [("BOXES", self.boxes), ("TALL", self.tall.into())];
+        let numbers = [sizes, [("STAGES", self.stages), ("RESIDENT", self.resident())]].concat();
+        let block = [self.threads(), self.shared_bytes()];
         Variant {
             product_kernel: Some("wgmma resident".into()),
             is_resident: true,
-            ..Variant::product("resident", self.to_string(), operand, &numbers, threads, bytes)
+            ..Variant::product(("resident", self.to_string()), operand, &numbers, block)
         }
     }
 }

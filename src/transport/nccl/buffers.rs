@@ -86,18 +86,14 @@ impl Communicator {
             };
             self.gpu.enter(|| self.api.checked("ncclCommRegister", register(&raw mut handle)))?;
         }
-        Ok((
-            if handle.is_null() { Registration::None } else { Registration::Plain },
-            handle as usize,
-        ))
+        let kind = if handle.is_null() { Registration::None } else { Registration::Plain };
+        Ok((kind, handle as usize))
     }
 
     pub fn deregister(&self, (registration, handle): Receipt) -> Result<()> {
         let Api { plain, windows, .. } = self.api;
         let function = match registration {
-            Registration::Window => {
-                windows.as_ref().map(|windows| windows.ncclCommWindowDeregister)
-            }
+            Registration::Window => windows.as_ref().map(|it| it.ncclCommWindowDeregister),
             Registration::Plain => plain.as_ref().map(|plain| plain.ncclCommDeregister),
             Registration::None => None,
         };

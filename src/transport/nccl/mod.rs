@@ -124,10 +124,8 @@ impl Shared {
     }
 
     fn stalled(&self, doing: &str) -> Error {
-        Error::Transport(format!(
-            "a rank has stalled or exited: {doing} took over {:?}",
-            self.time_limit
-        ))
+        let limit = self.time_limit;
+        Error::Transport(format!("a rank has stalled or exited: {doing} took over {limit:?}"))
     }
 
     fn wait_until(&self, doing: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {

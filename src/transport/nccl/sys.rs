@@ -96,13 +96,9 @@ impl Api {
     fn open() -> Result<Self> {
         let remedy = "run `pip install nvidia-nccl-cu13` (PyTorch brings it)";
         let files = &["libnccl.so.2", "libnccl.so"];
-        let library = Library::find(&LibrarySpec {
-            component: "NCCL",
-            variable: "ORTHOSTEP_NCCL",
-            files,
-            companion: None,
-            remedy,
-        })?;
+        let (component, variable, companion) = ("NCCL", "ORTHOSTEP_NCCL", None);
+        let library =
+            Library::find(&LibrarySpec { component, variable, files, companion, remedy })?;
         let functions = Functions::bind(&library)?;
         let mut code = 0;
         // SAFETY: the pointer is to a live integer.
@@ -111,14 +107,9 @@ impl Api {
         if code < OLDEST_VERSION {
             return Err(Error::missing("NCCL 2.18 or later", format!("found {version}; {remedy}")));
         }
-        Ok(Self {
-            functions,
-            allocation: Allocation::bind(&library).ok(),
-            plain: Plain::bind(&library).ok(),
-            windows: Windows::bind(&library).ok(),
-            path: library.path,
-            version,
-        })
+        let (allocation, plain) = (Allocation::bind(&library).ok(), Plain::bind(&library).ok());
+        let windows = Windows::bind(&library).ok();
+        Ok(Self { functions, allocation, plain, windows, path: library.path, version })
     }
 
     pub(super) fn checked(&self, call: &str, status: Status) -> Result<()> {
@@ -173,11 +164,8 @@ impl Communicator {
         // SAFETY: the pointers are to live values, which NCCL is done with when it returns.
         let start = || Ok(unsafe { start(&mut handle, world_size, id, rank, &mut config) });
         let status = gpu.enter(start)?;
-        api.checked("ncclCommInitRankConfig", status).map(|()| Self {
-            api,
-            gpu,
-            handle: handle as usize,
-        })
+        api.checked("ncclCommInitRankConfig", status)?;
+        Ok(Self { api, gpu, handle: handle as usize })
     }
 
     /// Whether the last call has finished. A failure of any earlier one shows here too.
