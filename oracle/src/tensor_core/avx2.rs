@@ -4,8 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::must_cast;
 
-use super::KEPT_BITS;
-use super::fast::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use super::panel::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use super::plain::KEPT_BITS;
 
 #[target_feature(enable = "avx2")]
 pub(super) fn accumulate(a: &Block<ROWS>, b: &Block<LANES>, sums: &mut [Lanes]) {

@@ -1,25 +1,14 @@
 //! The model over whole matrices, sixteen columns at a time.
 //!
-//! For values of ordinary size, f32 and i32 lanes hold every intermediate of the model exactly.
-//! Rows and columns with any other value (NaN, infinity, the far ends of bf16) go to the plain form.
+//! For values of moderate size, f32 and i32 lanes hold every intermediate of the model exactly.
+//! Rows and columns with any other value (NaN, infinity, the far ends of bf16) go to [`dot`].
 
 use ndarray::parallel::prelude::*;
-use ndarray::{Array2, ArrayView1, ArrayView2, Axis};
+use ndarray::{Array2, ArrayView2, Axis};
 
-use super::{DEPTH, dot};
+use super::dot;
+use super::panel::{LANES, Lanes, Panel, ROWS};
 use crate::Format;
-
-/// Columns computed together.
-pub(super) const LANES: usize = 16;
-pub(super) type Lanes = [f32; LANES];
-/// Rows that share one pass over a panel. Their chains are independent, so they overlap in the core.
-pub(super) const ROWS: usize = 16;
-/// Exponents for which products, their sums and their scale factors are all normal f32 values.
-const ORDINARY: std::ops::RangeInclusive<i32> = -50..=40;
-/// No product of ordinary values has a lower exponent, so raising the largest one to this cuts nothing.
-pub(super) const LOWEST_EXPONENT: i32 = 2 * *ORDINARY.start();
-/// The exponent given to zero: low enough that a zero product never has the largest.
-const ZERO_EXPONENT: i16 = -1000;
 
 /// The instructions that a product runs on. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,7 +80,7 @@ pub fn product_with(
         for (panel_index, (mut tile, right)) in tiles.enumerate() {
             let sums = multiply(simd, &left, right, rows.nrows());
             for ((row, lane), sum) in tile.indexed_iter_mut() {
-                *sum = if left.ordinary[row] && right.ordinary[lane] {
+                *sum = if left.in_range[row] && right.in_range[lane] {
                     sums[row][lane]
                 } else {
                     dot(rows.row(row), b.column(panel_index * LANES + lane), operand)
@@ -102,44 +91,7 @@ pub fn product_with(
     result
 }
 
-/// `WIDTH` vectors side by side, cut into blocks and padded with zeros.
-struct Panel<const WIDTH: usize> {
-    blocks: Vec<Block<WIDTH>>,
-    /// Which vectors are here. The others stand as zeros.
-    ordinary: [bool; WIDTH],
-}
-
-#[derive(Clone)]
-#[repr(align(64))]
-pub(super) struct Block<const WIDTH: usize> {
-    pub values: [[f32; WIDTH]; DEPTH],
-    pub exponents: [[i16; WIDTH]; DEPTH],
-}
-
-impl<const WIDTH: usize> Panel<WIDTH> {
-    fn pack(vectors: ArrayView2<f32>, operand: Format) -> Self {
-        let zeros =
-            Block { values: [[0.0; WIDTH]; DEPTH], exponents: [[ZERO_EXPONENT; WIDTH]; DEPTH] };
-        let mut blocks = vec![zeros; vectors.nrows().div_ceil(DEPTH)];
-        let mut ordinary = [false; WIDTH];
-        for (lane, vector) in vectors.columns().into_iter().enumerate() {
-            ordinary[lane] = is_ordinary(vector, operand);
-            if !ordinary[lane] {
-                continue;
-            }
-            for (k, &value) in vector.iter().enumerate().filter(|&(_, &value)| value != 0.0) {
-                blocks[k / DEPTH].values[k % DEPTH][lane] = value;
-                blocks[k / DEPTH].exponents[k % DEPTH][lane] = operand.exponent(value) as i16;
-            }
-        }
-        Self { blocks, ordinary }
-    }
-}
-
-fn is_ordinary(vector: ArrayView1<f32>, operand: Format) -> bool {
-    vector.iter().all(|&value| value == 0.0 || ORDINARY.contains(&operand.exponent(value)))
-}
-
+/// One tile of the result: the first `rows` vectors of `left` against each vector of `right`.
 fn multiply(simd: Simd, left: &Panel<ROWS>, right: &Panel<LANES>, rows: usize) -> [Lanes; ROWS] {
     let mut sums = [[0.0; LANES]; ROWS];
     for (a, b) in left.blocks.iter().zip(&right.blocks) {

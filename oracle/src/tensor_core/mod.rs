@@ -6,14 +6,9 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod fast;
+mod panel;
 mod plain;
 mod portable;
 
 pub use fast::{Part, Simd, product, product_with};
-pub use plain::{block, dot};
-
-/// Products in one tensor-core instruction.
-pub const DEPTH: usize = 16;
-
-/// Bits that a term keeps below the largest exponent.
-const KEPT_BITS: i32 = 25;
+pub use plain::{DEPTH, block, dot};

@@ -2,8 +2,13 @@
 
 use ndarray::{ArrayView1, Axis};
 
-use super::{DEPTH, KEPT_BITS};
 use crate::Format;
+
+/// Products in one tensor-core instruction.
+pub const DEPTH: usize = 16;
+
+/// Bits that a term keeps below the largest exponent.
+pub(super) const KEPT_BITS: i32 = 25;
 
 /// One instruction: `c + a[0]·b[0] + ... + a[15]·b[15]`, for operands of the given format.
 pub fn block(a: &[f32; DEPTH], b: &[f32; DEPTH], c: f32, operand: Format) -> f32 {

@@ -1,7 +1,7 @@
-//! One block of the fast form, in f32 and integer arithmetic.
+//! One tensor-core instruction on packed operands, in f32 and integer arithmetic.
 
-use super::KEPT_BITS;
-use super::fast::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use super::panel::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use super::plain::KEPT_BITS;
 use crate::Format;
 
 /// [`super::block`] for each row of `a` against each lane of `b`.
