@@ -9,7 +9,7 @@ use std::{
 
 use crate::{Error, Result, drawing::raster, pictures::Picture};
 
-const LONGEST_PART_BYTES: usize = 48;
+const MAX_PART_BYTES: usize = 48;
 
 /// A file name that is safe everywhere, and differs whenever `parts` do.
 ///
@@ -20,7 +20,7 @@ pub fn name(kind: &str, parts: &[&str]) -> String {
     for (index, part) in parts.iter().enumerate() {
         let kept = |c: char| c.is_ascii_alphanumeric() || (c == '-' && index == 0);
         let safe = part.chars().map(|c| if kept(c) { c.to_ascii_lowercase() } else { '_' });
-        let safe: String = safe.take(LONGEST_PART_BYTES).collect();
+        let safe: String = safe.take(MAX_PART_BYTES).collect();
         name = format!("{name}-{safe}");
         if safe != *part {
             name = format!("{name}.{:08x}", fnv1a(part));
@@ -42,12 +42,12 @@ pub fn save(pictures: &[Picture], wanted: &[&'static str], folder: &Path) -> Res
     let save = |Picture { name, canvas }: &Picture| {
         let bytes = raster::png(canvas)
             .map_err(|cause| Error::Picture { name: name.clone(), cause: cause.to_string() })?;
-        write_whole(folder.join(name), &bytes)
+        write_atomically(folder.join(name), &bytes)
     };
     pictures.iter().map(save).collect()
 }
 
-fn write_whole(path: PathBuf, bytes: &[u8]) -> Result<PathBuf> {
+fn write_atomically(path: PathBuf, bytes: &[u8]) -> Result<PathBuf> {
     static WRITES: AtomicUsize = AtomicUsize::new(0);
     let write = WRITES.fetch_add(1, Ordering::Relaxed);
     let partial = path.with_extension(format!("{}-{write}.partial", process::id()));

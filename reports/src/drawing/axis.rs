@@ -3,7 +3,7 @@
 use plotters::coord::{ranged1d::Ranged, types::RangedCoordf64};
 
 use super::{
-    canvas::{Align, Area, Canvas, ends, largest},
+    canvas::{Align, Area, Canvas, largest, min_max},
     colour::GRID,
     font::SMALL,
     units::{Unit, significant},
@@ -34,7 +34,8 @@ impl Axis {
 
     /// Around `values`, wherever zero is.
     pub fn spanning(values: impl Iterator<Item = f64>) -> Self {
-        let (low, high) = ends(values.map(|value| value.clamp(-1e30, 1e30))).unwrap_or((0.0, 1.0));
+        let (low, high) =
+            min_max(values.map(|value| value.clamp(-1e30, 1e30))).unwrap_or((0.0, 1.0));
         // Wide enough for neighbouring ticks to differ in their four digits.
         let margin = largest([(high - low) * 0.04, high.abs() * 0.01, 1e-12]);
         Self { low: low - margin, high: high + margin, spacing: Spacing::Linear, unit: Unit::Plain }
@@ -49,7 +50,7 @@ impl Axis {
     /// The decades that hold the positive `values`, but no more than `limits`.
     pub fn logarithmic(values: impl Iterator<Item = f64>, limits: [f64; 2], unit: Unit) -> Self {
         let powers = values.filter(|&v| v > 0.0).map(|v| v.clamp(limits[0], limits[1]).log10());
-        let (low, high) = ends(powers).unwrap_or((0.0, 0.0));
+        let (low, high) = min_max(powers).unwrap_or((0.0, 0.0));
         let (low, high) = (low.floor(), (high + 0.15).max(low.floor() + 1.0));
         Self { low, high, spacing: Spacing::Logarithmic, unit }
     }
@@ -93,11 +94,11 @@ impl Axis {
     }
 
     /// Upright grid lines over `area`, with their labels at the height `y`.
-    pub fn draw_across(self, canvas: &mut Canvas, area: Area, y: f64) {
+    pub fn draw_horizontal(self, canvas: &mut Canvas, area: Area, y: f64) {
         let mut free = f64::MIN;
         for (value, label) in self.ticks(((area.right - area.left) / 55.0).max(4.0) as usize) {
-            let x = self.place(value, area.across());
-            canvas.upright(x, area.down(), GRID);
+            let x = self.place(value, area.x_range());
+            canvas.vertical_line(x, area.y_range(), GRID);
             let width = SMALL.width(&label);
             let left = (x - width / 2.0).min(area.right + 12.0 - width);
             if left > free {
@@ -108,11 +109,11 @@ impl Axis {
     }
 
     /// Level grid lines over `area`, with their labels in the `room` to its left.
-    pub fn draw_up(self, canvas: &mut Canvas, area: Area, room: f64) {
+    pub fn draw_vertical(self, canvas: &mut Canvas, area: Area, room: f64) {
         let mut free = f64::MAX;
         for (value, label) in self.ticks(largest([(area.bottom - area.top) / 24.0, 3.0]) as usize) {
             let y = self.place(value, [area.bottom, area.top]);
-            canvas.level(area.across(), y, GRID);
+            canvas.horizontal_line(area.x_range(), y, GRID);
             if y < free {
                 canvas.text([area.left - room, area.left - 6.0], y, Align::Right, SMALL, &label);
                 free = y - SMALL.line_height();

@@ -3,7 +3,7 @@
 use super::{
     axis::Axis,
     canvas::{Align, Area, Canvas, largest},
-    colour::{ALARM, Colour, INK, PAPER, ink_on},
+    colour::{ALARM, BACKGROUND, Colour, TEXT, text_colour_on},
     font::{SMALL, Style},
 };
 use crate::schema::Spread;
@@ -69,47 +69,51 @@ impl Cell {
     }
 
     /// How far the axis must go to show all of it.
-    pub fn reach(&self) -> f64 {
+    pub fn max_amount(&self) -> f64 {
         largest([self.total(), self.mark.unwrap_or(0.0), self.spread.map_or(0.0, |it| it.0[1])])
     }
 
     /// Draws the bar in a row's `area`, on an axis that ends at `high`.
     pub fn draw_bar(&self, canvas: &mut Canvas, area: Area, axis: Axis, high: f64) {
-        let place = |amount| axis.place(amount, area.across()).round();
-        let down = [area.top + 3.0, area.bottom - 3.0];
+        let place = |amount| axis.place(amount, area.x_range()).round();
+        let y_range = [area.top + 3.0, area.bottom - 3.0];
         let middle = (area.top + area.bottom) / 2.0;
         let mut sum = 0.0;
         for segment in self.segments.iter().filter(|segment| segment.amount > 0.0) {
             // A bar too short to see would read as nothing at all.
-            let across = [place(sum), place(sum + segment.amount).max(area.left + 1.0)];
+            let x_range = [place(sum), place(sum + segment.amount).max(area.left + 1.0)];
             let paint = if segment.hatched { Canvas::hatch } else { Canvas::fill };
-            paint(canvas, Area::new(across, down), segment.colour);
-            let style = Style { size: 12.0, ..SMALL.coloured(ink_on(segment.colour)) };
-            let fits = |label: &&String| style.width(label) + 8.0 <= across[1] - across[0];
+            paint(canvas, Area::new(x_range, y_range), segment.colour);
+            let style = Style { size: 12.0, ..SMALL.coloured(text_colour_on(segment.colour)) };
+            let fits = |label: &&String| style.width(label) + 8.0 <= x_range[1] - x_range[0];
             if let Some(label) = segment.labels.iter().find(fits) {
-                canvas.text(across, middle, Align::Centre, style, label);
+                canvas.text(x_range, middle, Align::Centre, style, label);
             }
             sum += segment.amount;
         }
         if sum > high {
             // The usual slash through a bar that is cut short.
             let x = area.right - 12.0;
-            canvas.line(&[(x + 3.0, area.top + 1.0), (x - 3.0, area.bottom - 1.0)], 4.0, PAPER);
+            canvas.line(
+                &[(x + 3.0, area.top + 1.0), (x - 3.0, area.bottom - 1.0)],
+                4.0,
+                BACKGROUND,
+            );
         } else if let Some(Spread(spread)) = self.spread {
             whisker(canvas, spread.map(place), middle);
         }
         if let Some(x) = self.mark.map(place) {
             if x > area.left + 3.0 {
-                canvas.fill(Area::new([x - 2.0, x + 2.0], down), PAPER);
+                canvas.fill(Area::new([x - 2.0, x + 2.0], y_range), BACKGROUND);
             }
-            canvas.fill(Area::new([x - 1.0, x + 1.0], area.down()), INK);
+            canvas.fill(Area::new([x - 1.0, x + 1.0], area.y_range()), TEXT);
         }
     }
 }
 
-pub fn whisker(canvas: &mut Canvas, across: [f64; 2], y: f64) {
-    canvas.level(across, y - 0.5, INK);
-    for x in across {
-        canvas.upright(x, [y - 4.0, y + 5.0], INK);
+pub fn whisker(canvas: &mut Canvas, x_range: [f64; 2], y: f64) {
+    canvas.horizontal_line(x_range, y - 0.5, TEXT);
+    for x in x_range {
+        canvas.vertical_line(x, [y - 4.0, y + 5.0], TEXT);
     }
 }

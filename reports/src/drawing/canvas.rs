@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use super::{
-    colour::{Colour, PAPER},
+    colour::{BACKGROUND, Colour},
     font::Style,
 };
 
@@ -33,11 +33,11 @@ impl Area {
             && self.top.max(other.top) < self.bottom.min(other.bottom)
     }
 
-    pub fn across(self) -> [f64; 2] {
+    pub fn x_range(self) -> [f64; 2] {
         [self.left, self.right]
     }
 
-    pub fn down(self) -> [f64; 2] {
+    pub fn y_range(self) -> [f64; 2] {
         [self.top, self.bottom]
     }
 }
@@ -79,17 +79,17 @@ impl Canvas {
         self.fill(area, colour);
         let mut x = area.left.round() + 3.0;
         while x + 3.0 < area.right {
-            self.fill(Area::new([x, x + 2.0], [area.top + 1.0, area.bottom - 1.0]), PAPER);
+            self.fill(Area::new([x, x + 2.0], [area.top + 1.0, area.bottom - 1.0]), BACKGROUND);
             x += 5.0;
         }
     }
 
-    pub fn level(&mut self, across: [f64; 2], y: f64, colour: Colour) {
-        self.fill(Area::new(across, [y, y + 1.0]), colour);
+    pub fn horizontal_line(&mut self, x_range: [f64; 2], y: f64, colour: Colour) {
+        self.fill(Area::new(x_range, [y, y + 1.0]), colour);
     }
 
-    pub fn upright(&mut self, x: f64, down: [f64; 2], colour: Colour) {
-        self.fill(Area::new([x, x + 1.0], down), colour);
+    pub fn vertical_line(&mut self, x: f64, y_range: [f64; 2], colour: Colour) {
+        self.fill(Area::new([x, x + 1.0], y_range), colour);
     }
 
     pub fn polygon(&mut self, corners: Vec<Point>, colour: Colour) {
@@ -126,14 +126,14 @@ impl Canvas {
     }
 
     /// One line, shortened to fit `across`, and centred on the height `y`.
-    pub fn text(&mut self, across: [f64; 2], y: f64, align: Align, style: Style, text: &str) {
-        let room = across[1] - across[0];
+    pub fn text(&mut self, x_range: [f64; 2], y: f64, align: Align, style: Style, text: &str) {
+        let room = x_range[1] - x_range[0];
         let words = style.shorten(text, room);
         let width = style.width(&words);
         let left = match align {
-            Align::Left => across[0],
-            Align::Centre => across[0] + (room - width) / 2.0,
-            Align::Right => across[1] - width,
+            Align::Left => x_range[0],
+            Align::Centre => x_range[0] + (room - width) / 2.0,
+            Align::Right => x_range[1] - width,
         };
         if !words.is_empty() {
             let area = Area::around((left + width / 2.0, y), width, style.size * 1.15);
@@ -144,15 +144,15 @@ impl Canvas {
     /// Up to `most_lines` lines from `top` down. Returns where they end.
     pub fn paragraph(
         &mut self,
-        across: [f64; 2],
+        x_range: [f64; 2],
         top: f64,
         most_lines: usize,
         style: Style,
         text: &str,
     ) -> f64 {
         let mut y = top;
-        for line in style.wrap(text, across[1] - across[0], most_lines) {
-            self.text(across, y + style.line_height() / 2.0, Align::Left, style, &line);
+        for line in style.wrap(text, x_range[1] - x_range[0], most_lines) {
+            self.text(x_range, y + style.line_height() / 2.0, Align::Left, style, &line);
             y += style.line_height();
         }
         y
@@ -165,7 +165,7 @@ pub fn largest(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 /// The least and the greatest of some values.
-pub fn ends(values: impl IntoIterator<Item = f64>) -> Option<(f64, f64)> {
+pub fn min_max(values: impl IntoIterator<Item = f64>) -> Option<(f64, f64)> {
     values.into_iter().map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
 }
 

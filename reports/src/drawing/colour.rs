@@ -9,12 +9,12 @@ const fn hex(rgb: u32) -> Colour {
     Colour(red, green, blue)
 }
 
-pub const PAPER: Colour = hex(0xffffff);
-pub const INK: Colour = hex(0x1b1f24);
-pub const FAINT_INK: Colour = hex(0x57606a);
-pub const RULE: Colour = hex(0xd5dae0);
+pub const BACKGROUND: Colour = hex(0xffffff);
+pub const TEXT: Colour = hex(0x1b1f24);
+pub const FAINT_TEXT: Colour = hex(0x57606a);
+pub const DIVIDER: Colour = hex(0xd5dae0);
 pub const GRID: Colour = hex(0xe8ebee);
-pub const WASH: Colour = hex(0xf4f5f7);
+pub const GREY_TINT: Colour = hex(0xf4f5f7);
 pub const PALE_GREY: Colour = hex(0xc9ced4);
 pub const GREY: Colour = hex(0x9099a3);
 
@@ -22,8 +22,8 @@ pub const BLUE: Colour = hex(0x0072b2);
 pub const ORANGE: Colour = hex(0xe69f00);
 /// Vermilion, darkened to be legible as text. It always comes with words that say the same.
 pub const ALARM: Colour = hex(0xb84400);
-pub const ALARM_WASH: Colour = hex(0xfdeadd);
-pub const BLUE_WASH: Colour = hex(0xe2f0f9);
+pub const ALARM_TINT: Colour = hex(0xfdeadd);
+pub const BLUE_TINT: Colour = hex(0xe2f0f9);
 
 pub const INDIGO: Colour = hex(0x332288);
 pub const CYAN: Colour = hex(0x88ccee);
@@ -49,7 +49,7 @@ pub fn ramp(share: f64) -> Colour {
 }
 
 /// The colour for text on `ground`.
-pub fn ink_on(Colour(red, green, blue): Colour) -> Colour {
+pub fn text_colour_on(Colour(red, green, blue): Colour) -> Colour {
     let luma = 0.299 * f64::from(red) + 0.587 * f64::from(green) + 0.114 * f64::from(blue);
-    if luma > 128.0 { INK } else { PAPER }
+    if luma > 128.0 { TEXT } else { BACKGROUND }
 }

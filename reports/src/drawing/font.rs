@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use ab_glyph::{Font, FontRef, PxScale, point};
 
-use super::colour::{Colour, FAINT_INK, INK};
+use super::colour::{Colour, FAINT_TEXT, TEXT};
 
 static FACES: LazyLock<[FontRef<'static>; 2]> = LazyLock::new(|| {
     let regular: &[u8] = include_bytes!("../../fonts/Inter-Regular.otf");
@@ -23,11 +23,11 @@ pub struct Style {
     pub colour: Colour,
 }
 
-pub const TITLE: Style = Style { size: 26.0, bold: true, colour: INK };
-pub const LEAD: Style = Style { size: 17.0, bold: false, colour: INK };
-pub const HEADING: Style = Style { size: 15.0, bold: true, colour: INK };
-pub const BODY: Style = Style { size: 14.0, bold: false, colour: INK };
-pub const SMALL: Style = Style { size: 13.0, bold: false, colour: FAINT_INK };
+pub const TITLE: Style = Style { size: 26.0, bold: true, colour: TEXT };
+pub const LEAD: Style = Style { size: 17.0, bold: false, colour: TEXT };
+pub const HEADING: Style = Style { size: 15.0, bold: true, colour: TEXT };
+pub const BODY: Style = Style { size: 14.0, bold: false, colour: TEXT };
+pub const SMALL: Style = Style { size: 13.0, bold: false, colour: FAINT_TEXT };
 
 impl Style {
     pub const fn coloured(self, colour: Colour) -> Self {
@@ -46,13 +46,13 @@ impl Style {
         &FACES[usize::from(self.bold)]
     }
 
-    fn pixels_a_unit(self) -> f64 {
+    fn pixels_per_unit(self) -> f64 {
         self.size / self.face().units_per_em().map_or(1000.0, f64::from)
     }
 
     fn advance(self, letter: char) -> f64 {
         let face = self.face();
-        f64::from(face.h_advance_unscaled(face.glyph_id(letter))) * self.pixels_a_unit()
+        f64::from(face.h_advance_unscaled(face.glyph_id(letter))) * self.pixels_per_unit()
     }
 
     /// A letter that the font lacks becomes its code, so that different names still look different.
@@ -119,7 +119,7 @@ impl Style {
     /// Calls `ink` with each pixel's coverage, for text whose capitals are centred on `middle`.
     pub fn outline(self, text: &str, left: f64, middle: f64, mut ink: impl FnMut(i32, i32, f32)) {
         let face = self.face();
-        let scale = PxScale::from(face.height_unscaled() * self.pixels_a_unit() as f32);
+        let scale = PxScale::from(face.height_unscaled() * self.pixels_per_unit() as f32);
         let baseline = (middle + 0.36 * self.size).round() as f32;
         let mut pen = left;
         for letter in text.chars() {

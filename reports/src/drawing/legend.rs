@@ -3,9 +3,9 @@
 use super::{
     bars,
     canvas::{Align, Area, Canvas, Point},
-    colour::{Colour, INK},
+    colour::{Colour, TEXT},
     font::BODY,
-    page::{ACROSS, Page},
+    page::{CONTENT_X, Page},
 };
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub enum Key {
     /// A line with the marker of this series.
     Series(usize, Colour),
     Marker(usize, Colour),
-    /// The upright mark of a limit.
+    /// The vertical mark of a limit.
     Mark,
     Spread,
 }
@@ -35,8 +35,8 @@ impl Key {
                 canvas.marker(centre, index, colour);
             }
             Self::Marker(index, colour) => canvas.marker(centre, index, colour),
-            Self::Mark => canvas.fill(Area::around(centre, 2.0, 18.0), INK),
-            Self::Spread => bars::whisker(canvas, swatch.across(), centre.1),
+            Self::Mark => canvas.fill(Area::around(centre, 2.0, 18.0), TEXT),
+            Self::Spread => bars::whisker(canvas, swatch.x_range(), centre.1),
         }
     }
 }
@@ -44,11 +44,11 @@ impl Key {
 impl Page {
     /// Keys from left to right, on as many lines as they need.
     pub fn legend(&mut self, keys: impl IntoIterator<Item = (Key, impl AsRef<str>)>) {
-        let mut x = ACROSS[0];
+        let mut x = CONTENT_X[0];
         for (key, label) in keys {
             let width = 26.0 + BODY.width(label.as_ref()).min(420.0);
-            if x + width > ACROSS[1] {
-                (x, self.y) = (ACROSS[0], self.y + 24.0);
+            if x + width > CONTENT_X[1] {
+                (x, self.y) = (CONTENT_X[0], self.y + 24.0);
             }
             let y = self.y + 12.0;
             key.draw(&mut self.canvas, (x + 10.0, y));

@@ -2,7 +2,7 @@
 
 use super::{
     canvas::{Area, Canvas, WIDTH},
-    colour::{ALARM, ALARM_WASH, INK, RULE},
+    colour::{ALARM, ALARM_TINT, DIVIDER, TEXT},
     font::{HEADING, LEAD, SMALL, TITLE},
     units::counted,
 };
@@ -12,8 +12,8 @@ use crate::{
 };
 
 const MARGIN: f64 = 36.0;
-pub const ACROSS: [f64; 2] = [MARGIN, WIDTH - MARGIN];
-const MOST_ENVIRONMENTS: usize = 4;
+pub const CONTENT_X: [f64; 2] = [MARGIN, WIDTH - MARGIN];
+const MAX_ENVIRONMENTS: usize = 4;
 
 /// The records behind a picture.
 #[derive(Clone)]
@@ -56,8 +56,8 @@ impl<'a> Origin<'a> {
         let adds =
             |it: &&Environment| it.version.is_some() || !ours.contains(&(&it.device, &it.run));
         let mut lines = distinct(self.environments().filter(adds).map(Environment::describe));
-        if lines.len() > MOST_ENVIRONMENTS {
-            let rest = lines.split_off(MOST_ENVIRONMENTS).len();
+        if lines.len() > MAX_ENVIRONMENTS {
+            let rest = lines.split_off(MAX_ENVIRONMENTS).len();
             lines.push(format!("and {}", counted(rest, "other")));
         }
         if self.repeats > 0 {
@@ -83,8 +83,8 @@ impl Page {
     /// Starts a page, and warns at once if any record is inexact.
     pub fn new(title: &str, finding: &str, origin: &Origin) -> Self {
         let mut canvas = Canvas::default();
-        let y = canvas.paragraph(ACROSS, 26.0, 2, TITLE, title) + 2.0;
-        let y = canvas.paragraph(ACROSS, y, 4, LEAD, finding) + 14.0;
+        let y = canvas.paragraph(CONTENT_X, 26.0, 2, TITLE, title) + 2.0;
+        let y = canvas.paragraph(CONTENT_X, y, 4, LEAD, finding) + 14.0;
         let mut page = Self { canvas, y };
         let inexact = origin.records.iter().filter(|record| record.inexact).count();
         if inexact > 0 {
@@ -113,19 +113,20 @@ impl Page {
     }
 
     pub fn warn(&mut self, warning: &str) {
-        let across = [ACROSS[0] + 18.0, ACROSS[1] - 12.0];
+        let x_range = [CONTENT_X[0] + 18.0, CONTENT_X[1] - 12.0];
         let style = HEADING.coloured(ALARM);
-        let down = [self.y, self.canvas.paragraph(across, self.y + 8.0, 3, style, warning) + 8.0];
-        self.canvas.fill(Area::new(ACROSS, down), ALARM_WASH);
-        self.canvas.fill(Area::new([ACROSS[0], ACROSS[0] + 5.0], down), ALARM);
-        self.y = down[1] + 12.0;
+        let y_range =
+            [self.y, self.canvas.paragraph(x_range, self.y + 8.0, 3, style, warning) + 8.0];
+        self.canvas.fill(Area::new(CONTENT_X, y_range), ALARM_TINT);
+        self.canvas.fill(Area::new([CONTENT_X[0], CONTENT_X[0] + 5.0], y_range), ALARM);
+        self.y = y_range[1] + 12.0;
     }
 
     /// A rule, and under it a heading with a remark.
     pub fn section(&mut self, heading: &str, remark: &str) {
-        self.canvas.level(ACROSS, self.y, RULE);
-        let y = self.canvas.paragraph(ACROSS, self.y + 10.0, 2, HEADING, heading);
-        self.y = self.canvas.paragraph(ACROSS, y, 2, SMALL, remark) + 8.0;
+        self.canvas.horizontal_line(CONTENT_X, self.y, DIVIDER);
+        let y = self.canvas.paragraph(CONTENT_X, self.y + 10.0, 2, HEADING, heading);
+        self.y = self.canvas.paragraph(CONTENT_X, y, 2, SMALL, remark) + 8.0;
     }
 
     /// Ends the page with labelled notes, and then with where its records were made.
@@ -134,13 +135,19 @@ impl Page {
     }
 
     pub fn finish_with(mut self, notes: &[(&str, &str)], origins: &[(&str, String)]) -> Canvas {
-        self.canvas.level(ACROSS, self.y + 12.0, RULE);
+        self.canvas.horizontal_line(CONTENT_X, self.y + 12.0, DIVIDER);
         let mut y = self.y + 24.0;
         let origins = origins.iter().map(|(label, line)| (*label, line.as_str()));
         for (label, note) in notes.iter().copied().chain(origins).filter(|(_, n)| !n.is_empty()) {
-            let indent = ACROSS[0] + 100.0;
-            self.canvas.paragraph([ACROSS[0], indent], y, 1, SMALL.strong().coloured(INK), label);
-            y = self.canvas.paragraph([indent, ACROSS[1]], y, 4, SMALL, note) + 3.0;
+            let indent = CONTENT_X[0] + 100.0;
+            self.canvas.paragraph(
+                [CONTENT_X[0], indent],
+                y,
+                1,
+                SMALL.strong().coloured(TEXT),
+                label,
+            );
+            y = self.canvas.paragraph([indent, CONTENT_X[1]], y, 4, SMALL, note) + 3.0;
         }
         self.canvas.height = y + 22.0;
         self.canvas

@@ -7,9 +7,9 @@ use super::{
     font::SMALL,
 };
 
-const LABEL_ROOM: f64 = 72.0;
+const Y_LABEL_WIDTH: f64 = 72.0;
 /// What a plot takes below its area, for ticks and the name of its axis.
-pub const FOOT: f64 = 44.0;
+pub const X_AXIS_HEIGHT: f64 = 44.0;
 
 pub struct Plot {
     pub area: Area,
@@ -18,18 +18,18 @@ pub struct Plot {
 }
 
 impl Plot {
-    /// Draws the axes. Labels go inside `outer` on the left, and take [`FOOT`] below it.
+    /// Draws the axes. Labels go inside `outer` on the left, and take [`X_AXIS_HEIGHT`] below it.
     pub fn new(canvas: &mut Canvas, outer: Area, (x, y): (Axis, Axis), x_name: &str) -> Self {
-        let area = Area { left: outer.left + LABEL_ROOM, ..outer };
-        x.draw_across(canvas, area, area.bottom + 16.0);
-        y.draw_up(canvas, area, LABEL_ROOM);
-        canvas.level(area.across(), area.bottom, GREY);
-        canvas.text(area.across(), area.bottom + 34.0, Align::Centre, SMALL, x_name);
+        let area = Area { left: outer.left + Y_LABEL_WIDTH, ..outer };
+        x.draw_horizontal(canvas, area, area.bottom + 16.0);
+        y.draw_vertical(canvas, area, Y_LABEL_WIDTH);
+        canvas.horizontal_line(area.x_range(), area.bottom, GREY);
+        canvas.text(area.x_range(), area.bottom + 34.0, Align::Centre, SMALL, x_name);
         Self { area, x, y }
     }
 
     pub fn place(&self, (x, y): Point) -> Point {
-        (self.x.place(x, self.area.across()), self.y.place(y, [self.area.bottom, self.area.top]))
+        (self.x.place(x, self.area.x_range()), self.y.place(y, [self.area.bottom, self.area.top]))
     }
 
     pub fn curve(&self, canvas: &mut Canvas, points: &[Point], thickness: f64, colour: Colour) {

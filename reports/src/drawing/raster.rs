@@ -7,22 +7,22 @@ use plotters::prelude::{BitMapBackend, Color, DrawingBackend};
 use super::canvas::{Canvas, Shape, WIDTH};
 
 /// Beyond this a picture is no use to a reader, and takes hundreds of megabytes to draw.
-const MOST_HEIGHT: f64 = 16_000.0;
+const MAX_HEIGHT: f64 = 16_000.0;
 /// plotters does not smooth the edges of polygons, so shapes are drawn at twice the size.
 const OVERSAMPLING: usize = 2;
 /// Fewer shades at the edges of letters look the same, and compress far better.
 const TEXT_SHADES: f32 = 7.0;
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+type DrawResult<T> = Result<T, Box<dyn Error>>;
 
-pub fn png(canvas: &Canvas) -> Outcome<Vec<u8>> {
-    if canvas.height > MOST_HEIGHT {
+pub fn png(canvas: &Canvas) -> DrawResult<Vec<u8>> {
+    if canvas.height > MAX_HEIGHT {
         let height = canvas.height;
         return Err(format!("it would be {height:.0} pixels tall: draw fewer records").into());
     }
     let (width, height) = (WIDTH as u32, canvas.height.ceil() as u32);
-    let mut pixels = shrink(&shapes(canvas, width, height)?, width as usize);
-    letter(canvas, BitMapBackend::with_buffer(&mut pixels, (width, height)))?;
+    let mut pixels = shrink(&draw_shapes(canvas, width, height)?, width as usize);
+    draw_text(canvas, BitMapBackend::with_buffer(&mut pixels, (width, height)))?;
     let (palette, indices) = index(pixels.as_chunks().0);
 
     let mut file = Vec::new();
@@ -38,7 +38,7 @@ pub fn png(canvas: &Canvas) -> Outcome<Vec<u8>> {
     Ok(file)
 }
 
-fn shapes(canvas: &Canvas, width: u32, height: u32) -> Outcome<Vec<u8>> {
+fn draw_shapes(canvas: &Canvas, width: u32, height: u32) -> DrawResult<Vec<u8>> {
     let size = (width * OVERSAMPLING as u32, height * OVERSAMPLING as u32);
     let mut pixels = vec![u8::MAX; size.0 as usize * size.1 as usize * 3];
     let mut backend = BitMapBackend::with_buffer(&mut pixels, size);
@@ -76,7 +76,7 @@ fn shrink(fine: &[u8], width: usize) -> Vec<u8> {
     pixels
 }
 
-fn letter(canvas: &Canvas, mut backend: BitMapBackend) -> Outcome<()> {
+fn draw_text(canvas: &Canvas, mut backend: BitMapBackend) -> DrawResult<()> {
     let mut dots = Vec::new();
     for text in &canvas.texts {
         let middle = (text.area.top + text.area.bottom) / 2.0;

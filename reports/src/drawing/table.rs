@@ -6,9 +6,9 @@ use super::{
     axis::Axis,
     bars::Cell,
     canvas::{Align, Area, largest},
-    colour::RULE,
+    colour::DIVIDER,
     font::{BODY, HEADING, SMALL, Style},
-    page::{ACROSS, Page},
+    page::{CONTENT_X, Page},
     units::Unit,
 };
 
@@ -74,8 +74,8 @@ impl Group {
         self.rows.iter().filter_map(move |row| Some((row, row.cells.get(panel)?)))
     }
 
-    fn reach(&self, panel: usize) -> f64 {
-        largest(self.cells(panel).map(|(_, cell)| cell.reach()))
+    fn max_amount(&self, panel: usize) -> f64 {
+        largest(self.cells(panel).map(|(_, cell)| cell.max_amount()))
     }
 
     fn captions(&self) -> impl Iterator<Item = (Style, &String)> {
@@ -122,17 +122,17 @@ fn lay_out(panels: &[Panel], groups: &[Group], [mut left, right]: [f64; 2]) -> V
 
 impl Page {
     pub fn table(&mut self, panels: &[Panel], groups: &[Group]) {
-        self.table_within(ACROSS, panels, groups);
+        self.table_within(CONTENT_X, panels, groups);
     }
 
-    pub fn table_within(&mut self, across: [f64; 2], panels: &[Panel], groups: &[Group]) {
+    pub fn table_within(&mut self, x_range: [f64; 2], panels: &[Panel], groups: &[Group]) {
         let captions = groups.iter().flat_map(Group::captions);
         let caption_width = largest(captions.map(|(style, text)| style.width(text))).min(230.0);
         let rows = groups.iter().flat_map(|group| &group.rows);
         let label_width = largest(rows.map(|row| row.style().width(&row.label))).min(210.0);
-        let caption = [across[0], across[0] + caption_width];
+        let caption = [x_range[0], x_range[0] + caption_width];
         let label = [caption[1] + 18.0, caption[1] + 18.0 + label_width];
-        let columns = lay_out(panels, groups, [label[1] + 18.0, across[1]]);
+        let columns = lay_out(panels, groups, [label[1] + 18.0, x_range[1]]);
 
         // Captions go first, as they decide each group's height, and the grid must lie under bars.
         let mut edges = vec![self.panel_titles(panels, &columns)];
@@ -144,21 +144,21 @@ impl Page {
             edges.push(bottom.max(top + ROW_HEIGHT * group.rows.len() as f64) + PADDING);
         }
         self.y = edges[groups.len()];
-        let down = [edges[0], self.y];
+        let y_range = [edges[0], self.y];
         let shared: Vec<_> = (panels.iter().zip(&columns).enumerate())
             .map(|(index, (panel, columns))| {
-                let reach = largest(groups.iter().map(|group| group.reach(index)));
-                self.grid(panel.scale, reach, Area::new(columns.bar, down))
+                let reach = largest(groups.iter().map(|group| group.max_amount(index)));
+                self.grid(panel.scale, reach, Area::new(columns.bar, y_range))
             })
             .collect();
 
         for (group, &edge) in groups.iter().zip(&edges) {
-            self.canvas.level(across, edge, RULE);
+            self.canvas.horizontal_line(x_range, edge, DIVIDER);
             for (row, place) in group.rows.iter().zip(0..) {
                 let y = edge + PADDING + ROW_HEIGHT * (f64::from(place) + 0.5);
                 self.canvas.text(label, y, Align::Left, row.style(), &row.label);
                 for (index, (cell, columns)) in row.cells.iter().zip(&columns).enumerate() {
-                    let high = shared[index].unwrap_or_else(|| group.reach(index));
+                    let high = shared[index].unwrap_or_else(|| group.max_amount(index));
                     self.cell(cell, columns, y, row.style(), high);
                 }
             }
@@ -170,9 +170,9 @@ impl Page {
         let bottom = largest(panels.iter().zip(columns).map(|(panel, columns)| {
             // A panel with no bars is only its remarks, so its title stands over them.
             let left = if panel.weight > 0.0 { columns.figure[0] } else { columns.remark[0] };
-            let across = [left, columns.remark[1]];
-            let y = self.canvas.paragraph(across, self.y, 2, HEADING, &panel.title);
-            self.canvas.paragraph(across, y, 3, SMALL, &panel.remark)
+            let x_range = [left, columns.remark[1]];
+            let y = self.canvas.paragraph(x_range, self.y, 2, HEADING, &panel.title);
+            self.canvas.paragraph(x_range, y, 3, SMALL, &panel.remark)
         }));
         let has_axis = panels.iter().any(|panel| !matches!(panel.scale, Scale::EachGroup));
         bottom.max(self.y) + if has_axis { 26.0 } else { 6.0 }
@@ -187,7 +187,7 @@ impl Page {
             Scale::EachGroup => return None,
         };
         if high > 0.0 {
-            Axis::linear(high, unit).draw_across(&mut self.canvas, area, area.top - 11.0);
+            Axis::linear(high, unit).draw_horizontal(&mut self.canvas, area, area.top - 11.0);
         }
         Some(high)
     }

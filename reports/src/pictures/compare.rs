@@ -1,16 +1,16 @@
 //! Two sets of records side by side.
 
 use super::{
-    Picture, brief,
-    figures::{Figure, figures, standing, verdict},
-    range,
+    Picture,
+    figures::{Figure, figures, provenance, verdict},
+    phrases::{range, short_name},
 };
 use crate::{
     Records,
     drawing::{
         bars::Cell,
         canvas::Canvas,
-        colour::{BLUE, Colour, GREY, INK},
+        colour::{BLUE, Colour, GREY, TEXT},
         font::SMALL,
         legend::{Key, SPREAD},
         page::{Origin, Page},
@@ -93,7 +93,7 @@ fn picture(title: &str, pairs: &[Pair]) -> Canvas {
     let mut page = Page::new(title, &finding(pairs), &both);
     let unfair = "so a change in time may be due to the card or its load";
     if both.cards().len() > 1 {
-        page.warn(&format!("DIFFERENT CARDS: {}.", brief(&both.cards().join(" and "))));
+        page.warn(&format!("DIFFERENT CARDS: {}.", short_name(&both.cards().join(" and "))));
     }
     if both.runs().len() > 1 {
         page.warn(&format!("DIFFERENT RUNS: these records are not from one run, {unfair}."));
@@ -121,7 +121,7 @@ fn picture(title: &str, pairs: &[Pair]) -> Canvas {
 
     let hashes = origins.each_ref().map(|origin| match origin.kernels()[..] {
         [] => "not recorded".into(),
-        ref hashes => brief(&hashes.join(", ")),
+        ref hashes => short_name(&hashes.join(", ")),
     });
     let kernels = format!("Source hash before: {}. After: {}.", hashes[0], hashes[1]);
     let method = "Records are matched by job and by what they name, and each pair has its own \
@@ -169,7 +169,8 @@ fn group(pair: Pair, shown: &[usize]) -> Group {
             Cell::default().verdict(words + note, well && !changed)
         }));
         let inexact = entry.record.inexact.then_some("INEXACT");
-        let label: Vec<_> = [Some(name), standing(entry), inexact].into_iter().flatten().collect();
+        let label: Vec<_> =
+            [Some(name), provenance(entry), inexact].into_iter().flatten().collect();
         Row::new(label.join(", "), cells)
     };
     let mut identity = pair.identity().into_iter();
@@ -187,6 +188,6 @@ fn cell(figure: &Figure, before: Option<&Figure>, colour: Colour) -> Cell {
         change if spreads.is_some_and(|(a, b)| a.0[0] <= b.0[1] && b.0[0] <= a.0[1]) => {
             cell.remark(change + ", within spread")
         }
-        change => Cell { remark: Some((change, SMALL.strong().coloured(INK))), ..cell },
+        change => Cell { remark: Some((change, SMALL.strong().coloured(TEXT))), ..cell },
     }
 }

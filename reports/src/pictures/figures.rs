@@ -1,6 +1,6 @@
 //! What a comparison shows of each job.
 
-use super::basis;
+use super::phrases::basis;
 use crate::{
     drawing::units::{
         Unit::{self, Bytes, Ms, Ns, Plain, Times},
@@ -89,7 +89,7 @@ pub fn figures(job: &Job) -> Vec<Figure> {
 }
 
 /// How a record's figures were got, where that is not plain measurement.
-pub fn standing(job: &Job) -> Option<&'static str> {
+pub fn provenance(job: &Job) -> Option<&'static str> {
     let simulated = match job {
         Job::Kernel(it) => return Some(it.build.name()),
         Job::Layout(it) => return it.forecast.then_some("forecast"),

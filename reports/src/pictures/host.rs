@@ -1,6 +1,6 @@
 //! Resident host memory after each phase, with and without offload.
 
-use super::{SIMULATED, range};
+use super::phrases::{SIMULATED, range};
 use crate::{
     drawing::{
         bars::Cell,

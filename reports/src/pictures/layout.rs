@@ -1,6 +1,6 @@
 //! Time and peak memory for each layout, the pipeline against the all-gather baseline.
 
-use super::{brief, range};
+use super::phrases::{range, short_name};
 use crate::{
     drawing::{
         bars::{Cell, Segment},
@@ -31,7 +31,7 @@ pub fn draw(entries: &[Entry<Layout>]) -> Canvas {
     let origin = Origin::of(entries);
     let mut layouts = grouped(entries.iter().map(|it| &**it), |it| it.layout.clone());
     layouts.iter_mut().for_each(|layout| layout.sort_by_key(|it| it.mode));
-    let title = format!("A step of {}, by layout", brief(&entries[0].workload));
+    let title = format!("A step of {}, by layout", short_name(&entries[0].workload));
     let mut page = Page::of_one_run(&title, &finding(&layouts), &origin);
 
     let modes = distinct(layouts.iter().flatten().map(|it| it.mode));

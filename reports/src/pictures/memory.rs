@@ -1,6 +1,6 @@
 //! Memory by purpose for each layout and offload mode, against what the card and the host hold.
 
-use super::{SIMULATED, basis, brief, range};
+use super::phrases::{SIMULATED, basis, range, short_name};
 use crate::{
     drawing::{
         bars::{Cell, Segment},
@@ -26,7 +26,8 @@ pub const LEFT_OUT: (&str, &str) = (
 
 pub fn draw(entries: &[Entry<Memory>]) -> Canvas {
     let origin = Origin::of(entries);
-    let title = format!("Memory of {}, by layout and offload mode", brief(&entries[0].workload));
+    let title =
+        format!("Memory of {}, by layout and offload mode", short_name(&entries[0].workload));
     let mut page = Page::new(&title, &finding(entries), &origin);
 
     let mut keys = vec![(Key::Mark, "capacity")];

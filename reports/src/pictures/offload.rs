@@ -1,6 +1,6 @@
 //! A streamed step against the two things that bound it: the link, and the step without offload.
 
-use super::range;
+use super::phrases::range;
 use crate::{
     drawing::{
         bars::Cell,
@@ -12,21 +12,21 @@ use crate::{
         units::{Unit, bytes, counted, ms, ratio, significant, times},
     },
     records::Entry,
-    schema::Streaming,
+    schema::OffloadTiming,
 };
 
 /// How far a streamed step may exceed its bound.
 const TARGET: f64 = 1.2;
 
-fn bound_ms(step: &Streaming) -> f64 {
+fn bound_ms(step: &OffloadTiming) -> f64 {
     step.link_ms.0.max(step.resident_ms.0)
 }
 
-fn meets_target(step: &Streaming) -> bool {
+fn meets_target(step: &OffloadTiming) -> bool {
     step.ms.0 <= TARGET * bound_ms(step)
 }
 
-pub fn draw(entries: &[Entry<Streaming>]) -> Canvas {
+pub fn draw(entries: &[Entry<OffloadTiming>]) -> Canvas {
     let origin = Origin::of(entries);
     let finding = format!(
         "A streamed step takes {} its bound: the link alone or the step without offload, \
@@ -51,7 +51,7 @@ pub fn draw(entries: &[Entry<Streaming>]) -> Canvas {
     page.finish(&[("Method", method)], &origin)
 }
 
-fn group(step: &Streaming) -> Group {
+fn group(step: &OffloadTiming) -> Group {
     let bar =
         |time: f64, colour| Cell::bar(ms(time), time, colour).mark(Some(TARGET * bound_ms(step)));
     let verdict = if meets_target(step) { "within target" } else { "MISSES the target" };

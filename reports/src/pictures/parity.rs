@@ -1,12 +1,12 @@
 //! Cases against backends and transports.
 
-use super::{SIMULATED, basis};
+use super::phrases::{SIMULATED, basis};
 use crate::{
     drawing::{
         canvas::{Align, Area, Canvas, Point, columns, largest},
-        colour::{ALARM, BLUE, BLUE_WASH, GREY, GRID, PAPER},
+        colour::{ALARM, BACKGROUND, BLUE, BLUE_TINT, GREY, GRID},
         font::{BODY, HEADING, SMALL},
-        page::{ACROSS, Origin, Page},
+        page::{CONTENT_X, Origin, Page},
         units::counted,
     },
     records::{Entry, distinct, grouped},
@@ -15,7 +15,7 @@ use crate::{
 
 const ROW_HEIGHT: f64 = 28.0;
 /// More would leave no room for a verdict in words, so the rest go in a further table.
-const MOST_COLUMNS: usize = 6;
+const MAX_COLUMNS: usize = 6;
 
 fn column(parity: &Parity) -> [&str; 3] {
     [&parity.backend, &parity.transport, &parity.against]
@@ -36,7 +36,7 @@ pub fn draw(entries: &[Entry<Parity>]) -> Canvas {
     if equal < entries.len() {
         page.warn(&format!("BITS DIFFER in {}.", counted(entries.len() - equal, "check")));
     }
-    for headings in headings.chunks(MOST_COLUMNS) {
+    for headings in headings.chunks(MAX_COLUMNS) {
         grid(&mut page, &cases, headings);
     }
     let method = format!(
@@ -56,23 +56,23 @@ fn grid(page: &mut Page, cases: &[Vec<&Parity>], headings: &[[&str; 3]]) {
     };
     let name_width = largest(cases.iter().map(|it| BODY.width(&it[0].case))).min(260.0);
     let detail_width = largest(cases.iter().map(|it| SMALL.width(&detail(it[0])))).min(320.0);
-    let name = [ACROSS[0], ACROSS[0] + name_width];
+    let name = [CONTENT_X[0], CONTENT_X[0] + name_width];
     let details = [name[1] + 18.0, name[1] + 18.0 + detail_width];
-    let places = columns([details[1] + 18.0, ACROSS[1]], headings.len(), 6.0);
+    let places = columns([details[1] + 18.0, CONTENT_X[1]], headings.len(), 6.0);
     let canvas = &mut page.canvas;
     for ([backend, transport, against], &[left, right]) in headings.iter().zip(&places) {
-        let (across, heading) = ([left + 8.0, right], format!("{backend}, {transport}"));
-        canvas.text(across, page.y + 14.0, Align::Left, HEADING, &heading);
-        canvas.text(across, page.y + 34.0, Align::Left, SMALL, &format!("against {against}"));
+        let (x_range, heading) = ([left + 8.0, right], format!("{backend}, {transport}"));
+        canvas.text(x_range, page.y + 14.0, Align::Left, HEADING, &heading);
+        canvas.text(x_range, page.y + 34.0, Align::Left, SMALL, &format!("against {against}"));
     }
     page.y += 48.0;
     for case in cases {
         let y = page.y + ROW_HEIGHT / 2.0;
-        canvas.level(ACROSS, page.y, GRID);
+        canvas.horizontal_line(CONTENT_X, page.y, GRID);
         canvas.text(name, y, Align::Left, BODY, &case[0].case);
         canvas.text(details, y, Align::Left, SMALL, &detail(case[0]));
-        for (heading, &across) in headings.iter().zip(&places) {
-            let area = Area::new(across, [page.y + 2.0, page.y + ROW_HEIGHT - 1.0]);
+        for (heading, &x_range) in headings.iter().zip(&places) {
+            let area = Area::new(x_range, [page.y + 2.0, page.y + ROW_HEIGHT - 1.0]);
             cell(canvas, area, case.iter().copied().find(|it| column(it) == *heading));
         }
         page.y += ROW_HEIGHT;
@@ -86,9 +86,9 @@ fn cell(canvas: &mut Canvas, area: Area, check: Option<&Parity>) {
     const TICK: &[Point] = &[(-5.0, 0.0), (-1.5, 4.0), (5.0, -5.0)];
     const CROSS: &[Point] = &[(-4.5, -4.5), (4.5, 4.5), (0.0, 0.0), (4.5, -4.5), (-4.5, 4.5)];
     let (ground, ink, sign, word, style) = match check.map(|it| it.equal) {
-        None => (PAPER, GREY, DASH, "not run", SMALL),
-        Some(true) => (BLUE_WASH, BLUE, TICK, "equal", BODY),
-        Some(false) => (ALARM, PAPER, CROSS, "DIFFERS", BODY.strong().coloured(PAPER)),
+        None => (BACKGROUND, GREY, DASH, "not run", SMALL),
+        Some(true) => (BLUE_TINT, BLUE, TICK, "equal", BODY),
+        Some(false) => (ALARM, BACKGROUND, CROSS, "DIFFERS", BODY.strong().coloured(BACKGROUND)),
     };
     let y = (area.top + area.bottom) / 2.0;
     canvas.fill(area, ground);
@@ -97,10 +97,10 @@ fn cell(canvas: &mut Canvas, area: Area, check: Option<&Parity>) {
         2.0,
         ink,
     );
-    let across = [area.left + 28.0, area.right - 6.0];
-    canvas.text(across, y, Align::Left, style, word);
+    let x_range = [area.left + 28.0, area.right - 6.0];
+    canvas.text(x_range, y, Align::Left, style, word);
     let Some(check) = check else { return };
-    let room = across[1] - across[0] - style.width(word) - 6.0;
+    let room = x_range[1] - x_range[0] - style.width(word) - 6.0;
     let (basis, terse) = (basis(check.simulated), if check.simulated { "sim." } else { "" });
     // Judged by a wide digest, so that a whole column makes the same choice.
     let note = if SMALL.width(&format!("{basis} · 44444444")) <= room {
@@ -108,6 +108,6 @@ fn cell(canvas: &mut Canvas, area: Area, check: Option<&Parity>) {
     } else {
         if SMALL.width(basis) <= room { basis } else { terse }.into()
     };
-    let style = if check.equal { SMALL } else { SMALL.coloured(PAPER) };
-    canvas.text([across[1] - room, across[1]], y, Align::Right, style, &note);
+    let style = if check.equal { SMALL } else { SMALL.coloured(BACKGROUND) };
+    canvas.text([x_range[1] - room, x_range[1]], y, Align::Right, style, &note);
 }

@@ -1,6 +1,6 @@
 //! Our time beside the peers' and the floor, for each workload.
 
-use super::brief;
+use super::phrases::short_name;
 use crate::{
     drawing::{
         bars::{Cell, Segment},
@@ -111,7 +111,7 @@ fn finding(contests: &[Contest]) -> String {
         compared.iter().filter(|it| it.0 > 1.0).count(),
         counted(compared.len(), "workload"),
         Unit::Times.show(*least),
-        brief(&worst.workload),
+        short_name(&worst.workload),
     )
 }
 

@@ -1,6 +1,6 @@
 //! What a pinned allocation costs beside an ordinary one.
 
-use super::range;
+use super::phrases::range;
 use crate::{
     drawing::{
         bars::Cell,

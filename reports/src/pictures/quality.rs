@@ -1,16 +1,16 @@
 //! Singular values after each iteration, and the error against f64.
 
-use super::{brief, range};
+use super::phrases::{range, short_name};
 use crate::{
     drawing::{
         axis::Axis,
         bars::Cell,
         canvas::{Align, Area, Canvas, columns},
-        colour::{ALARM, Colour, GREY, INK, SERIES, ramp},
+        colour::{ALARM, Colour, GREY, SERIES, TEXT, ramp},
         font::{BODY, SMALL},
         legend::Key,
-        page::{ACROSS, Origin, Page},
-        plot::{FOOT, Plot},
+        page::{CONTENT_X, Origin, Page},
+        plot::{Plot, X_AXIS_HEIGHT},
         table::{Group, Panel, Row, Scale},
         units::{Unit, counted, significant},
     },
@@ -20,7 +20,7 @@ use crate::{
 
 const VALUE_LIMITS: [f64; 2] = [1e-8, 1e2];
 const ERROR_LIMITS: [f64; 2] = [1e-10, 1e2];
-const MOST_KEYS: usize = 10;
+const MAX_KEYS: usize = 10;
 
 fn number(value: f64) -> String {
     significant(value, 3)
@@ -55,7 +55,8 @@ pub fn draw(entries: &[Entry<Quality>]) -> Canvas {
             range(outcomes().map(|[.., error]| error), number),
         ),
     };
-    let title = format!("Quality on {} ({})", brief(&entries[0].input), brief(&sizes.join(", ")));
+    let title =
+        format!("Quality on {} ({})", short_name(&entries[0].input), short_name(&sizes.join(", ")));
     let mut page = Page::new(&title, &finding, &origin);
     let diverged = entries.iter().filter(|it| it.diverged_at().is_some()).count();
     if diverged > 0 {
@@ -74,7 +75,7 @@ pub fn draw(entries: &[Entry<Quality>]) -> Canvas {
 fn spectra(page: &mut Page, named: &[(String, &Quality)], last: usize) {
     let remark = "Logarithmic. An orthogonal matrix has them all at 1, the black line";
     page.section("Singular values after each iteration", remark);
-    let keyed = (0..=last).filter(|&it| it % last.div_ceil(MOST_KEYS).max(1) == 0 || it == last);
+    let keyed = (0..=last).filter(|&it| it % last.div_ceil(MAX_KEYS).max(1) == 0 || it == last);
     page.legend(keyed.map(|iteration| {
         let label = if iteration == 0 { "input".into() } else { format!("after {iteration}") };
         (Key::Line(iteration_colour(iteration, last)), label)
@@ -83,18 +84,18 @@ fn spectra(page: &mut Page, named: &[(String, &Quality)], last: usize) {
     let y = Axis::logarithmic(all.flatten().copied().chain([1.0]), VALUE_LIMITS, Unit::Plain);
     let per_row = if named.len() == 4 { 2 } else { named.len().min(3) };
     for row in named.chunks(per_row) {
-        let down = [page.y + 26.0, page.y + 206.0];
-        for ((name, quality), across) in row.iter().zip(columns(ACROSS, per_row, 30.0)) {
+        let y_range = [page.y + 26.0, page.y + 206.0];
+        for ((name, quality), x_range) in row.iter().zip(columns(CONTENT_X, per_row, 30.0)) {
             let canvas = &mut page.canvas;
             let note =
                 quality.diverged_at().map_or(String::new(), |it| format!("diverged at {it}"));
             let alarm = SMALL.strong().coloured(ALARM);
-            let split = across[1] - alarm.width(&note);
-            canvas.text([across[0], split - 8.0], page.y + 6.0, Align::Left, BODY.strong(), name);
-            canvas.text([split, across[1]], page.y + 6.0, Align::Right, alarm, &note);
+            let split = x_range[1] - alarm.width(&note);
+            canvas.text([x_range[0], split - 8.0], page.y + 6.0, Align::Left, BODY.strong(), name);
+            canvas.text([split, x_range[1]], page.y + 6.0, Align::Right, alarm, &note);
             let axes = (Axis::linear(100.0, Unit::Percent), y);
-            let plot = Plot::new(canvas, Area::new(across, down), axes, "place, largest first");
-            canvas.level(plot.area.across(), plot.place((0.0, 1.0)).1, INK);
+            let plot = Plot::new(canvas, Area::new(x_range, y_range), axes, "place, largest first");
+            canvas.horizontal_line(plot.area.x_range(), plot.place((0.0, 1.0)).1, TEXT);
             for iteration in 0..=last {
                 let values = quality.spectrum(iteration).unwrap_or_default();
                 let pitch = 100.0 / (values.len().max(2) - 1) as f64;
@@ -102,7 +103,7 @@ fn spectra(page: &mut Page, named: &[(String, &Quality)], last: usize) {
                 plot.curve(canvas, &points, 2.0, iteration_colour(iteration, last));
             }
         }
-        page.y = down[1] + FOOT + 12.0;
+        page.y = y_range[1] + X_AXIS_HEIGHT + 12.0;
     }
 }
 
@@ -111,14 +112,14 @@ fn errors(page: &mut Page, named: &[(String, &Quality)], last: usize) {
     page.legend(named.iter().enumerate().map(|(i, it)| (Key::Series(i, series_colour(i)), &it.0)));
     let all = named.iter().flat_map(|(_, it)| it.error.iter().flatten().copied());
     let axes = (Axis::whole(1, last), Axis::logarithmic(all, ERROR_LIMITS, Unit::Plain));
-    let area = Area::new(ACROSS, [page.y + 4.0, page.y + 244.0]);
+    let area = Area::new(CONTENT_X, [page.y + 4.0, page.y + 244.0]);
     let plot = Plot::new(&mut page.canvas, area, axes, "iteration");
     for (index, (_, quality)) in named.iter().enumerate() {
         let finite = quality.error.iter().map_while(|&error| error);
         let points: Vec<_> = (1..).map(f64::from).zip(finite).collect();
         plot.series(&mut page.canvas, &points, index, series_colour(index));
     }
-    page.y = area.bottom + FOOT + 12.0;
+    page.y = area.bottom + X_AXIS_HEIGHT + 12.0;
 }
 
 fn outcome_table(page: &mut Page, named: &[(String, &Quality)]) {

@@ -1,6 +1,6 @@
 //! The cost of registering a pool that has nothing new, as the pool grows.
 
-use super::range;
+use super::phrases::range;
 use crate::{
     drawing::{
         axis::Axis,
@@ -8,8 +8,8 @@ use crate::{
         colour::{BLUE, Colour, ORANGE},
         font::SMALL,
         legend::Key,
-        page::{ACROSS, Origin, Page},
-        plot::{FOOT, Plot},
+        page::{CONTENT_X, Origin, Page},
+        plot::{Plot, X_AXIS_HEIGHT},
         units::Unit,
     },
     records::{Entry, grouped},
@@ -49,9 +49,9 @@ pub fn draw(entries: &[Entry<Segments>]) -> Canvas {
             "Time of one call (logarithmic)",
             &format!("Segments of {}", pools[0].setting()),
         );
-        let area = Area::new(ACROSS, [page.y + 20.0, page.y + 340.0]);
+        let area = Area::new(CONTENT_X, [page.y + 20.0, page.y + 340.0]);
         chart(&mut page.canvas, area, &pools);
-        page.y = area.bottom + FOOT + 8.0;
+        page.y = area.bottom + X_AXIS_HEIGHT + 8.0;
     }
     let iterations = over(|it| it.iterations.0 as f64, Unit::Plain);
     let method = format!("All times are measured, over {iterations} calls at each count.");

@@ -1,15 +1,15 @@
 //! A step's streams on a time axis, and where their time goes.
 
-use super::{SIMULATED, brief};
+use super::phrases::{SIMULATED, short_name};
 use crate::{
     drawing::{
         axis::Axis,
         bars::Cell,
         canvas::{Align, Area, Canvas, largest},
-        colour::{self, Colour, FAINT_INK, GREY, WASH},
+        colour::{self, Colour, FAINT_TEXT, GREY, GREY_TINT},
         font::{BODY, SMALL},
         legend::Key,
-        page::{ACROSS, Origin, Page},
+        page::{CONTENT_X, Origin, Page},
         table::{Group, Panel, Row, Scale},
         units::{Unit, counted, ms, percent},
     },
@@ -17,10 +17,10 @@ use crate::{
     schema::{Span, Stream, Timeline, total_ms},
 };
 
-const MOST_RANKS: usize = 4;
-const MOST_NAMES: usize = 12;
+const MAX_RANKS: usize = 4;
+const MAX_NAMES: usize = 12;
 const LANE_HEIGHT: f64 = 26.0;
-const LANES: [f64; 2] = [ACROSS[0] + 96.0, ACROSS[1] - 150.0];
+const LANES: [f64; 2] = [CONTENT_X[0] + 96.0, CONTENT_X[1] - 150.0];
 
 /// Fixed, so that a kind of work has the same colour in every picture. The last takes the rest.
 const KINDS: [(&str, Colour); 12] = [
@@ -50,16 +50,16 @@ pub fn draw(entries: &[Entry<Timeline>]) -> Canvas {
     let longer = |a: &&Timeline, b: &&Timeline| a.step_ms().total_cmp(&b.step_ms());
     let slowest = ranks.iter().copied().rev().max_by(longer).unwrap_or(ranks[0]);
     // The slowest rank sets the step's time, so it is shown whatever its number.
-    if ranks.len() > MOST_RANKS {
-        ranks.truncate(MOST_RANKS);
+    if ranks.len() > MAX_RANKS {
+        ranks.truncate(MAX_RANKS);
         if ranks.iter().all(|it| it.rank != slowest.rank) {
-            ranks[MOST_RANKS - 1] = slowest;
+            ranks[MAX_RANKS - 1] = slowest;
         }
     }
     let title = format!(
         "One step of {}, stream by stream: {}, {}",
-        brief(&slowest.workload),
-        brief(&slowest.layout),
+        short_name(&slowest.workload),
+        short_name(&slowest.layout),
         slowest.offload.label()
     );
     let simulated = entries.iter().any(|it| it.simulated);
@@ -118,23 +118,23 @@ fn rank(page: &mut Page, timeline: &Timeline, axis: Axis, start_ms: f64) {
     if lanes.len() > 1 {
         let overlap = timeline.overlap();
         let work = overlap.iter().map(|&interval| (interval, 0)).collect();
-        lanes.push(("2+ at once", work, overlap, [FAINT_INK; KINDS.len()]));
+        lanes.push(("2+ at once", work, overlap, [FAINT_TEXT; KINDS.len()]));
     }
     let (canvas, top) = (&mut page.canvas, page.y + 14.0);
     let pitch = LANE_HEIGHT + 6.0;
     let bottom = top + pitch * lanes.len() as f64;
-    axis.draw_across(canvas, Area::new(LANES, [top, bottom]), top - 10.0);
-    let figures = [LANES[1] + 20.0, ACROSS[1] - 48.0];
-    canvas.text([figures[0], ACROSS[1]], top - 10.0, Align::Right, SMALL, "busy");
+    axis.draw_horizontal(canvas, Area::new(LANES, [top, bottom]), top - 10.0);
+    let figures = [LANES[1] + 20.0, CONTENT_X[1] - 48.0];
+    canvas.text([figures[0], CONTENT_X[1]], top - 10.0, Align::Right, SMALL, "busy");
     for ((name, work, busy, colours), place) in lanes.into_iter().zip(0..) {
         let y = top + pitch * (f64::from(place) + 0.5);
         let area = Area::new(LANES, [y - LANE_HEIGHT / 2.0, y + LANE_HEIGHT / 2.0]);
         let pixels = |ms: f64| axis.place(ms - start_ms, [0.0, LANES[1] - LANES[0]]);
         lane(canvas, area, work.into_iter().map(|(ends, kind)| (ends.map(pixels), kind)), colours);
-        canvas.text([ACROSS[0], LANES[0] - 8.0], y, Align::Left, BODY, name);
+        canvas.text([CONTENT_X[0], LANES[0] - 8.0], y, Align::Left, BODY, name);
         canvas.text(figures, y, Align::Right, BODY, &ms(total_ms(&busy)));
         let share = percent(total_ms(&busy), timeline.step_ms());
-        canvas.text([figures[1] + 4.0, ACROSS[1]], y, Align::Right, BODY.strong(), &share);
+        canvas.text([figures[1] + 4.0, CONTENT_X[1]], y, Align::Right, BODY.strong(), &share);
     }
     page.y = bottom + 12.0;
 }
@@ -153,12 +153,12 @@ fn lane(
             share[kind] += to.min(x as f64 + 1.0) - from.max(x as f64);
         }
     }
-    canvas.fill(area, WASH);
+    canvas.fill(area, GREY_TINT);
     for (share, x) in shares.iter().zip(0..) {
         let scale = LANE_HEIGHT / share.iter().sum::<f64>().max(1.0);
         let mut y = area.bottom;
         for (share, colour) in share.iter().zip(colours).filter(|(share, _)| **share > 0.0) {
-            canvas.upright(area.left + f64::from(x), [y - share * scale, y], colour);
+            canvas.vertical_line(area.left + f64::from(x), [y - share * scale, y], colour);
             y -= share * scale;
         }
     }
@@ -175,7 +175,7 @@ fn breakdown(page: &mut Page, timeline: &Timeline) {
         let spans = timeline.spans.iter().filter(|span| span.stream == stream);
         let mut names = grouped(spans, |span| span.name.clone());
         names.sort_by(|a, b| sum_ms(b).total_cmp(&sum_ms(a)));
-        let rest = names.split_off(names.len().min(MOST_NAMES)).concat();
+        let rest = names.split_off(names.len().min(MAX_NAMES)).concat();
         let named = names.iter().map(|it| row(&it[0].name, it, KINDS[kind(it[0])].1));
         let rest = (!rest.is_empty()).then(|| row("all the rest", &rest, GREY));
         Group { name: stream.name().into(), details: Vec::new(), rows: named.chain(rest).collect() }

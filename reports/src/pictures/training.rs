@@ -1,16 +1,16 @@
 //! Loss curves of each optimizer and seed, with what the optimizer cost beside them.
 
-use super::range;
+use super::phrases::range;
 use crate::{
     drawing::{
         axis::Axis,
         bars::Cell,
-        canvas::{Align, Area, Canvas, Point, ends, largest},
+        canvas::{Align, Area, Canvas, Point, largest, min_max},
         colour::{BLUE, Colour, GREY, ORANGE, TEAL, WINE},
         font::BODY,
         legend::Key,
-        page::{ACROSS, Origin, Page},
-        plot::{FOOT, Plot},
+        page::{CONTENT_X, Origin, Page},
+        plot::{Plot, X_AXIS_HEIGHT},
         table::{Group, Panel, Row, Scale},
         units::{Unit, bytes, change, counted, ms, ratio, significant, times},
     },
@@ -19,9 +19,9 @@ use crate::{
 };
 
 const COLOURS: [Colour; 5] = [BLUE, ORANGE, WINE, TEAL, GREY];
-const MOST_POINTS: usize = 200;
-const PLOT: [f64; 2] = [ACROSS[0], 730.0];
-const TABLE: [f64; 2] = [770.0, ACROSS[1]];
+const MAX_POINTS: usize = 200;
+const PLOT: [f64; 2] = [CONTENT_X[0], 730.0];
+const TABLE: [f64; 2] = [770.0, CONTENT_X[1]];
 
 /// One optimizer's runs of one model. There is at least one.
 struct Seeds<'a> {
@@ -83,7 +83,7 @@ pub fn draw(entries: &[Entry<Training>]) -> Canvas {
         panel(&mut page, model);
     }
     let method = format!(
-        "All figures are measured. Each line is one seed. Beyond {MOST_POINTS} steps, a point is \
+        "All figures are measured. Each line is one seed. Beyond {MAX_POINTS} steps, a point is \
          the mean of neighbouring steps. A line stops where its loss was not finite, and runs \
          along the top where it passed twice the first loss. The final loss is the mean over the \
          last tenth of the steps. Loss and time are means over the seeds; memory is the most that \
@@ -114,7 +114,7 @@ fn finding(models: &[Vec<Seeds>]) -> String {
 
 /// How far the optimizers' final losses are apart, beside how far one optimizer's seeds are.
 fn agreement(model: &[Seeds]) -> Option<String> {
-    let width = |values: &[f64]| ends(values.iter().copied()).map_or(0.0, |it| it.1 - it.0);
+    let width = |values: &[f64]| min_max(values.iter().copied()).map_or(0.0, |it| it.1 - it.0);
     let losses: Vec<_> = model.iter().map(Seeds::final_losses).collect::<Option<_>>()?;
     let gap = width(&Vec::from_iter(losses.iter().map(|all| mean(all))));
     let spread = largest(losses.iter().map(|all| width(all)));
@@ -140,7 +140,7 @@ fn panel(page: &mut Page, model: &[Seeds]) {
     curves(&mut page.canvas, whole, "Loss", model, [1, steps]);
     let last_quarter = [steps + 1 - steps.div_ceil(4), steps];
     curves(&mut page.canvas, close_up, "Loss in the last quarter", model, last_quarter);
-    page.y = close_up.bottom + FOOT + 12.0;
+    page.y = close_up.bottom + X_AXIS_HEIGHT + 12.0;
 }
 
 fn curves(canvas: &mut Canvas, area: Area, title: &str, model: &[Seeds], [from, to]: [usize; 2]) {
@@ -151,7 +151,7 @@ fn curves(canvas: &mut Canvas, area: Area, title: &str, model: &[Seeds], [from, 
     let ceiling = if start > 0.0 { 2.0 * start } else { f64::MAX };
     let losses = runs().flat_map(|run| shown(run)).map(|(_, loss)| loss);
     let axes = (Axis::whole(from, to), Axis::spanning(losses.filter(|&loss| loss <= ceiling)));
-    canvas.text(area.across(), area.top - 18.0, Align::Left, BODY, title);
+    canvas.text(area.x_range(), area.top - 18.0, Align::Left, BODY, title);
     let plot = Plot::new(canvas, area, axes, "step");
     // The first goes on top and is thinner, so that curves which agree can both be seen.
     for (place, seeds) in model.iter().enumerate().rev() {
@@ -163,7 +163,7 @@ fn curves(canvas: &mut Canvas, area: Area, title: &str, model: &[Seeds], [from, 
 }
 
 fn points(run: &Training) -> Vec<Point> {
-    let sharing = run.steps.0.div_ceil(MOST_POINTS);
+    let sharing = run.steps.0.div_ceil(MAX_POINTS);
     let point = |(place, losses): (usize, &[f64])| {
         ((place * sharing) as f64 + (losses.len() + 1) as f64 / 2.0, mean(losses))
     };

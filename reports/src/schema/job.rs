@@ -3,7 +3,14 @@
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::*;
+use super::{
+    memory::{Host, Memory, Pinning},
+    parse::fields,
+    timeline::Timeline,
+    timing::{Kernel, Layout, OffloadTiming, Segments, Timing},
+    training::Training,
+    verdicts::{Parity, Quality},
+};
 use crate::drawing::units::{bytes, counted};
 
 macro_rules! jobs {
@@ -40,7 +47,7 @@ jobs! {
     Orthogonalize(Timing) = "orthogonalize",
     Step(Timing) = "step",
     Oracle(IgnoredAny) = "oracle",
-    Offload(Streaming) = "offload",
+    Offload(OffloadTiming) = "offload",
     Segments(Segments) = "segments",
     Memory(Memory) = "memory",
     Host(Host) = "host",

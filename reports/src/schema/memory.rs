@@ -2,9 +2,12 @@
 
 use serde::Deserialize;
 
-use super::{Amount, Bytes, Count, ensure};
+use super::{
+    Amount, Bytes, Count,
+    parse::{ensure, string_enum},
+};
 
-words!(Offload { None = "none", State = "state", All = "all" });
+string_enum!(Offload { None = "none", State = "state", All = "all" });
 
 impl Offload {
     pub fn label(self) -> String {

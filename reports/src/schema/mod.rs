@@ -1,121 +1,20 @@
 //! What a record holds, and the checks that let the pictures trust it.
 
-/// An enum that is written in records as one of a few words.
-macro_rules! words {
-    ($name:ident { $($variant:ident = $word:literal),+ }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Deserialize)]
-        pub enum $name {
-            $(#[serde(rename = $word)] $variant),+
-        }
-
-        impl $name {
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $word),+
-                }
-            }
-        }
-    };
-}
-
 mod job;
 mod memory;
 mod number;
+mod parse;
+mod record;
 mod timeline;
 mod timing;
 mod training;
 mod verdicts;
 
 pub use job::Job;
-pub use memory::*;
-pub use number::*;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-pub use timeline::*;
-pub use timing::*;
-pub use training::*;
-pub use verdicts::*;
-
-const FORMAT: u64 = 1;
-
-#[derive(Debug)]
-pub struct Record {
-    pub line: String,
-    pub environment: Environment,
-    pub inexact: bool,
-    pub job: Job,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(expecting = "an object")]
-pub struct Environment {
-    pub version: Option<String>,
-    pub device: String,
-    pub driver_cuda: Option<String>,
-    pub driver: Option<String>,
-    pub nvrtc: Option<String>,
-    pub kernels: Option<String>,
-    pub run: Option<String>,
-    pub date: Option<String>,
-}
-
-impl Environment {
-    pub fn describe(&self) -> String {
-        let on_cpu = self.device == "cpu";
-        let mut parts = vec![if on_cpu { "CPU, no card or driver" } else { &self.device }.into()];
-        if !on_cpu && self.driver.is_none() && self.driver_cuda.is_none() {
-            parts.push("driver not recorded".to_owned());
-        }
-        let known = [
-            ("driver ", &self.driver),
-            ("CUDA ", &self.driver_cuda),
-            ("NVRTC ", &self.nvrtc),
-            ("orthostep ", &self.version),
-            ("kernels ", &self.kernels),
-            ("run ", &self.run),
-            ("", &self.date),
-        ];
-        let known = known.iter().filter_map(|(label, value)| Some((label, value.as_ref()?)));
-        parts.extend(known.map(|(label, value)| format!("{label}{value}")));
-        parts.join(" · ")
-    }
-}
-
-impl Record {
-    pub fn parse(line: &str) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Version {
-            format: Count,
-        }
-        #[derive(Deserialize)]
-        struct Common {
-            job: String,
-            environment: Environment,
-            inexact: Option<bool>,
-        }
-
-        let value: Value = serde_json::from_str(line).map_err(|error| {
-            // Its own line number is always 1, which would mislead.
-            format!("not valid JSON: {error}").replace("line 1 column", "column")
-        })?;
-        ensure(value.is_object(), "expected one JSON object on each line")?;
-        // First, because a newer format may have changed everything else.
-        let Version { format: Count(format) } = fields(&value)?;
-        if format as u64 > FORMAT {
-            return Err(format!("format {format} is newer than {FORMAT}: update orthostep"));
-        }
-        let Common { job, environment, inexact } = fields(&value)?;
-        let job = Job::parse(&job, &value)?;
-        let versioned = job.is_from_peer() || environment.version.is_some();
-        ensure(versioned, "environment: missing field `version`")?;
-        Ok(Self { line: line.into(), environment, inexact: inexact.unwrap_or(false), job })
-    }
-}
-
-fn fields<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
-    serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
-}
-
-fn ensure(holds: bool, otherwise: impl Into<String>) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(otherwise.into()) }
-}
+pub use memory::{Host, Ledger, Memory, Offload, PURPOSES, Phase, Pinning, Rank, Source};
+pub use number::{Amount, Bytes, Count, Spread};
+pub use record::{Environment, Record};
+pub use timeline::{Span, Stream, Timeline, total_ms};
+pub use timing::{Layout, Mode, OffloadTiming, Segments, Timing};
+pub use training::{Training, mean};
+pub use verdicts::{Parity, Quality};

@@ -3,6 +3,8 @@
 use serde::Deserialize;
 use serde_json::Number;
 
+use super::parse::ensure;
+
 fn whole(number: &Number, least: u64, most: u64) -> Result<u64, String> {
     let value = number.as_u64().filter(|value| (least..=most).contains(value));
     value.ok_or_else(|| format!("expected a whole number from {least} to {most}, found {number}"))
@@ -60,7 +62,7 @@ impl TryFrom<[Amount; 2]> for Spread {
     type Error = String;
 
     fn try_from([Amount(low), Amount(high)]: [Amount; 2]) -> Result<Self, String> {
-        super::ensure(low <= high, format!("expected [low, high], found [{low}, {high}]"))?;
+        ensure(low <= high, format!("expected [low, high], found [{low}, {high}]"))?;
         Ok(Self([low, high]))
     }
 }

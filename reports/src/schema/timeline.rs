@@ -2,9 +2,12 @@
 
 use serde::Deserialize;
 
-use super::{Amount, Count, Offload, ensure};
+use super::{
+    Amount, Count, Offload,
+    parse::{ensure, string_enum},
+};
 
-words!(Stream {
+string_enum!(Stream {
     Compute = "compute", Exchange = "exchange", Fetch = "fetch", WriteBack = "write-back"
 });
 

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Amount, Bytes, Count, Offload, Spread};
+use super::{Amount, Bytes, Count, Offload, Spread, parse::string_enum};
 use crate::drawing::units::bytes;
 
 #[derive(Debug, Deserialize)]
@@ -28,7 +28,7 @@ impl Timing {
     }
 }
 
-words!(Mode { Pipeline = "pipeline", PerReplica = "per-replica", AllGather = "all-gather" });
+string_enum!(Mode { Pipeline = "pipeline", PerReplica = "per-replica", AllGather = "all-gather" });
 
 #[derive(Debug, Deserialize)]
 pub struct Layout {
@@ -56,7 +56,7 @@ impl Layout {
 
 /// The job `offload`.
 #[derive(Debug, Deserialize)]
-pub struct Streaming {
+pub struct OffloadTiming {
     pub workload: String,
     pub weights: String,
     pub offload: Offload,
@@ -69,7 +69,7 @@ pub struct Streaming {
     pub staging_bytes: Bytes,
 }
 
-words!(Registration { Window = "window", Plain = "plain", None = "none" });
+string_enum!(Registration { Window = "window", Plain = "plain", None = "none" });
 
 #[derive(Debug, Deserialize)]
 pub struct Segments {
@@ -87,7 +87,7 @@ impl Segments {
     }
 }
 
-words!(Build { Shipped = "shipped", Edited = "edited" });
+string_enum!(Build { Shipped = "shipped", Edited = "edited" });
 
 #[derive(Debug, Deserialize)]
 pub struct Kernel {

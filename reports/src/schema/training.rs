@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Amount, Bytes, Count, ensure};
+use super::{Amount, Bytes, Count, parse::ensure};
 
 #[derive(Debug, Deserialize)]
 pub struct Training {

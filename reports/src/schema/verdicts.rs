@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Count, ensure};
+use super::{Count, parse::ensure};
 
 #[derive(Debug, Deserialize)]
 pub struct Parity {

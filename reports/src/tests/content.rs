@@ -4,9 +4,8 @@ use rstest::rstest;
 use serde_json::{Value, json};
 
 use super::{
-    everything,
     made_up::{self, GIB, kernel, parity, span, timing, training},
-    records, reports, with, words,
+    support::{everything, records, reports, with, words},
 };
 use crate::pictures::compare;
 

@@ -5,7 +5,10 @@ use std::{env, path::PathBuf};
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use super::{each_leaf, everything, made_up, with};
+use super::{
+    made_up,
+    support::{each_leaf, everything, with},
+};
 use crate::{
     drawing::canvas::{Canvas, Shape, WIDTH},
     files,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::with;
+use super::support::with;
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;

@@ -4,10 +4,13 @@ use std::{fs, io::Cursor, path::PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{REPORTS, made_up, records, with};
+use super::{
+    made_up,
+    support::{REPORTS, records, with},
+};
 use crate::{
     Records, Report, chrome_trace, compare, draw,
-    drawing::colour::{BLUE, Colour, INK, PAPER},
+    drawing::colour::{BACKGROUND, BLUE, Colour, TEXT},
     files,
     records::distinct,
 };
@@ -47,7 +50,7 @@ fn a_picture_decodes_to_bars_and_letters_and_is_the_same_each_time() {
     let mut reader = decoder.read_info().unwrap();
     let mut pixels = vec![0; reader.output_buffer_size().unwrap()];
     assert_eq!(reader.next_frame(&mut pixels).unwrap().width, 1400);
-    for Colour(red, green, blue) in [PAPER, BLUE, INK] {
+    for Colour(red, green, blue) in [BACKGROUND, BLUE, TEXT] {
         let count = pixels.as_chunks().0.iter().filter(|&&it| it == [red, green, blue]).count();
         assert!(count > 500, "{count} pixels of {red}, {green}, {blue}");
     }

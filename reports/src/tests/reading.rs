@@ -5,7 +5,11 @@ use std::fs;
 use rstest::rstest;
 use serde_json::{Value, json};
 
-use super::{REPORTS, everything, fit::is_on_page, made_up, records, text, with, words};
+use super::{
+    fit::is_on_page,
+    made_up,
+    support::{REPORTS, everything, records, text, with, words},
+};
 use crate::{Records, Report, Result, chrome_trace, schema::Job};
 
 fn read(bytes: &[u8]) -> Result<Records> {
