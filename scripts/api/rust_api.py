@@ -103,7 +103,8 @@ class Crate:
             yield from self.item_facts(f"{path}::{member['name']}", member)
 
     def field_facts(self, path: str, item: Json, kind: Json) -> Iterator[str]:
-        form, numbers, has_private = "unit", [], False
+        numbers: list[int | None] = []
+        form, has_private = "unit", False
         match kind:
             case {"tuple": numbers}:
                 form, has_private = "tuple", None in numbers
@@ -227,7 +228,7 @@ class Crate:
     def bounds(self, bounds: list[Json]) -> str:
         def bound(it: Json) -> str:
             if trait := it.get("trait_bound"):
-                return "?" * (trait["modifier"] == "maybe") + self.path(trait["trait"])
+                return ("?" if trait["modifier"] == "maybe" else "") + self.path(trait["trait"])
             return str(it.get("outlives", "use<..>"))
 
         return " + ".join(sorted(map(bound, bounds)))
@@ -273,6 +274,8 @@ class RustApi(Api):
         paths = {path for fact in released for path in re.findall(r"^(\S+): ", fact)}
         facts: set[str] = set()
         for arguments, crates in BUILDS:
+            # Cargo does not track the JSON files, and would keep one made with other features.
+            subprocess.run(["cargo", "clean", "--quiet", "--doc"], cwd=self.root, check=True)
             command = ["cargo", "doc", "--locked", "--quiet", "--no-deps", *arguments]
             subprocess.run(command, cwd=self.root, env=os.environ | variables, check=True)
             for crate in crates:
