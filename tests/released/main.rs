@@ -6,5 +6,6 @@
 mod checkpoints;
 mod digests;
 mod launches;
+mod record_fields;
 mod records;
 mod support;

@@ -1,4 +1,4 @@
-//! Records of format 1. The reports crate's own tests check each field that is read from these.
+//! Records of format 1 are drawn.
 
 use std::collections::BTreeSet;
 use std::fs;

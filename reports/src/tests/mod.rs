@@ -5,5 +5,4 @@ mod fit;
 mod made_up;
 mod output;
 mod reading;
-mod released;
 mod support;
