@@ -13,11 +13,9 @@ from facts import Api, requires
 
 Json = Any
 
-# Cargo's arguments, and the crates that they document. The API must not need the `cli` feature.
-BUILDS = [
-    (["--workspace"], ["orthostep_oracle", "orthostep_reports"]),
-    (["--no-default-features"], ["orthostep"]),
-]
+CRATES = ["orthostep", "orthostep_oracle", "orthostep_reports"]
+# The API must not need the `cli` feature.
+DOCUMENT = "cargo doc --locked --quiet --no-deps --workspace --no-default-features"
 # Stable rustdoc writes JSON only with this variable. Cargo would rebuild everything if it saw it.
 RUSTDOC = '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc "$@"\n'
 UNSTABLE_TRAITS = {"Freeze", "UnsafeUnpin", "StructuralPartialEq", "TrivialClone"}
@@ -271,14 +269,12 @@ class RustApi(Api):
             "RUSTDOC": str(rustdoc),
             "RUSTDOCFLAGS": "-Z unstable-options --output-format json",
         }
+        # Cargo does not track the JSON files, and would keep one made with other features.
+        subprocess.run(["cargo", "clean", "--quiet", "--doc"], cwd=self.root, check=True)
+        subprocess.run(DOCUMENT.split(), cwd=self.root, env=os.environ | variables, check=True)
         paths = {path for fact in released for path in re.findall(r"^(\S+): ", fact)}
         facts: set[str] = set()
-        for arguments, crates in BUILDS:
-            # Cargo does not track the JSON files, and would keep one made with other features.
-            subprocess.run(["cargo", "clean", "--quiet", "--doc"], cwd=self.root, check=True)
-            command = ["cargo", "doc", "--locked", "--quiet", "--no-deps", *arguments]
-            subprocess.run(command, cwd=self.root, env=os.environ | variables, check=True)
-            for crate in crates:
-                document = json.loads((target / "doc" / f"{crate}.json").read_bytes())
-                facts.update(Crate(document, paths).facts())
+        for crate in CRATES:
+            document = json.loads((target / "doc" / f"{crate}.json").read_bytes())
+            facts.update(Crate(document, paths).facts())
         return facts
