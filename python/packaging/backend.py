@@ -2,6 +2,9 @@
 
 maturin builds either a module or a program. So the program is built first, with the same
 arguments and the same audit, and is put where maturin takes a wheel's scripts from.
+
+The setting `command=FILE` packs a program that is already built. That one is not audited, so it
+is for tests, and not for a wheel to publish.
 """
 
 import os
@@ -42,17 +45,24 @@ DATA = Path("orthostep._native.data")
 os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
 
 
-@contextmanager
-def _command_staged(settings: Settings) -> Iterator[None]:
+def _build_command(settings: Settings) -> bytes:
+    """Builds a wheel of the command alone, and takes the program out of it."""
     arguments = maturin.get_maturin_pep517_args(settings)
     arguments = [*arguments, "--bindings", "bin", "--manifest-path", "Cargo.toml"]
-    # A build that was killed may have left it.
-    shutil.rmtree(DATA, ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
         name = maturin.build_wheel(folder, {"maturin.build-args": arguments})
         with zipfile.ZipFile(Path(folder, name)) as wheel:
             (entry,) = (it for it in wheel.namelist() if it.endswith(".data/scripts/orthostep"))
-            program = wheel.read(entry)
+            return wheel.read(entry)
+
+
+@contextmanager
+def _command_staged(settings: Settings) -> Iterator[None]:
+    """Keeps the command in `DATA` while a wheel is built."""
+    # A build that was killed may have left it.
+    shutil.rmtree(DATA, ignore_errors=True)
+    prebuilt = (settings or {}).get("command")
+    program = Path(prebuilt).read_bytes() if prebuilt else _build_command(settings)
     try:
         command = DATA / "scripts" / "orthostep"
         command.parent.mkdir(parents=True)
