@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 from command_api import CommandApi
 from facts import Api
-from python_api import signature_facts
+from python_api import PythonApi, signature_facts
 from rust_api import Crate
+
+import orthostep
 
 SCRIPT = Path(__file__).parents[1] / "api"
 
@@ -93,6 +95,20 @@ def test_rust_additions_and_private_changes_pass(released_crate: list[str], tmp_
 def test_python_signatures(changed: Callable[..., None], broken: list[str]) -> None:
     released = list(signature_facts("f", lambda params, lr=1: None))
     assert Fixed(signature_facts("f", changed)).broken(released) == broken
+
+
+def test_a_name_a_method_or_an_argument_gone_from_the_package_fails(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    released = sorted(PythonApi().facts([]))
+    monkeypatch.setattr(orthostep, "__all__", set(orthostep.__all__) - {"check_layouts"})
+    monkeypatch.delattr(orthostep.Muon, "summary")
+    monkeypatch.setattr(orthostep, "orthogonalize", lambda tensor: tensor)
+    broken = PythonApi().broken(released)
+    assert "check_layouts is exported" in broken
+    assert "Muon.summary requires only:" in broken
+    assert "orthogonalize takes eps by keyword" in broken
+    assert "orthogonalize takes tensor by keyword" not in broken
 
 
 @pytest.fixture
