@@ -64,7 +64,7 @@ impl Tune {
             let choice = if is_default { "default".into() } else { tuned.choice.to_string() };
             let row = Row::new()
                 .text("batch", shape)
-                .fixed("ms by rule", tuned.default_ms, 4)
+                .fixed("default ms", tuned.default_ms, 4)
                 .fixed("ms tuned", tuned.ms, 4)
                 .text("choice", choice);
             rows.push(row);
