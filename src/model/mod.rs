@@ -3,12 +3,14 @@
 mod attention;
 mod route;
 mod routing;
+mod split;
 
 pub(crate) use attention::HeadRows;
 pub use attention::{Attention, Heads, QkClip, Rows};
 pub(crate) use route::Matrix;
 pub use route::Route;
 pub use routing::Routing;
+pub use split::Split;
 pub(crate) use routing::matches;
 pub(crate) use routing::parts;
 

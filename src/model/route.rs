@@ -4,12 +4,11 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
+use super::split::{Cut, MAX_MATRICES, Piece, Split};
 use crate::{Error, Result};
 
 /// Kernels index a matrix with 32 bits, once its rows are padded to 8 elements.
 const MAX_MATRIX_ELEMENTS: usize = 1 << 31;
-/// The most matrices in one tensor.
-const MAX_MATRICES: usize = 1 << 22;
 
 /// Which algorithm takes a tensor.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -25,9 +24,12 @@ pub enum Route {
     FusedMatrix(Vec<usize>),
     /// As `Stack`, with each matrix cut in that way.
     FusedStack(Vec<usize>),
+    /// A matrix or a stack that is stored transposed, or is cut in any other way. See [`FromStr`].
+    Split(Split),
 }
 
-/// A run of a row-major tensor that is orthogonalised as one.
+/// A run of a row-major tensor that goes to one owner. It is orthogonalised as one, unless
+/// [`Route::pieces`] cuts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Matrix {
     pub start: usize,
@@ -46,8 +48,21 @@ impl Matrix {
 }
 
 impl Route {
+    /// Every route to Muon, in one form.
+    pub(crate) fn split(&self) -> Option<Split> {
+        let (stack, cut) = match self {
+            Self::AdamW => return None,
+            Self::Split(split) => return Some(split.clone()),
+            Self::Matrix => (false, Cut::Whole),
+            Self::Stack => (true, Cut::Whole),
+            Self::FusedMatrix(rows) => (false, Cut::Sizes(rows.clone())),
+            Self::FusedStack(rows) => (true, Cut::Sizes(rows.clone())),
+        };
+        Some(Split { stack, transposed: false, columns: false, cut })
+    }
+
     pub(crate) fn is_stack(&self) -> bool {
-        matches!(self, Self::Stack | Self::FusedStack(_))
+        self.split().is_some_and(|split| split.stack)
     }
 
     pub(crate) fn fused_rows(&self) -> Option<&[usize]> {
@@ -59,78 +74,94 @@ impl Route {
 
     /// The tensor's non-empty matrices, in order. AdamW has none.
     pub(crate) fn matrices(&self, name: &str, shape: &[usize]) -> Result<Vec<Matrix>> {
-        let refuse = |reason: String| Err(Error::tensor(name, reason));
+        let refuse = |reason: String| Error::tensor(name, reason);
         let len = super::checked_len(name, shape)?;
-        if *self == Self::AdamW {
-            return Ok(Vec::new());
-        }
+        let Some(split) = self.split() else { return Ok(Vec::new()) };
         if shape.len() < 2 {
-            return refuse(format!("Muon needs two or more axes, but the shape is {shape:?}"));
+            return Err(refuse(format!("Muon needs two or more axes, but the shape is {shape:?}")));
         }
-        let (batch, matrix) = shape.split_at(if self.is_stack() { shape.len() - 2 } else { 0 });
+        let (batch, matrix) = shape.split_at(if split.stack { shape.len() - 2 } else { 0 });
         let (batch, columns): (usize, usize) =
             (batch.iter().product(), matrix[1..].iter().product());
-        let pieces = self.fused_rows().unwrap_or(&matrix[..1]);
-        if pieces.iter().fold(0, |sum: usize, &rows| sum.saturating_add(rows)) != matrix[0] {
-            return refuse(format!(
-                "fused rows {pieces:?} do not add up to its {} rows",
-                matrix[0]
-            ));
-        }
+        let pieces = split.pieces(matrix[0], columns).map_err(refuse)?;
         if len == 0 {
             return Ok(Vec::new());
         }
-        if let Some(rows) =
-            pieces.iter().find(|&rows| rows * columns.next_multiple_of(8) >= MAX_MATRIX_ELEMENTS)
-        {
-            return refuse(format!(
+        let heights = match split.is_contiguous() {
+            true => pieces.iter().map(|piece| piece.rows).collect(),
+            false => vec![matrix[0]],
+        };
+        let padded = |rows: usize| match split.transposed {
+            true => columns * rows.next_multiple_of(8),
+            false => rows * columns.next_multiple_of(8),
+        };
+        if let Some(rows) = heights.iter().find(|&&rows| padded(rows) >= MAX_MATRIX_ELEMENTS) {
+            return Err(refuse(format!(
                 "a matrix of {rows} by {columns} has, once padded, 2^31 elements or more"
-            ));
+            )));
         }
         if batch.saturating_mul(pieces.len()) > MAX_MATRICES {
-            return refuse(format!("shape {shape:?} holds more than 2^22 matrices"));
+            return Err(refuse(format!("shape {shape:?} holds more than 2^22 matrices")));
         }
         let mut end = 0;
-        let matrices = (0..batch).flat_map(|_| pieces).filter(|&&rows| rows > 0).map(|&rows| {
+        let matrices = (0..batch).flat_map(|_| &heights).map(|&rows| {
             let matrix = Matrix { start: end, rows, columns };
             end += matrix.len();
             matrix
         });
         Ok(matrices.collect())
     }
+
+    /// What one of [`Self::matrices`] is rearranged into. `None` if it is iterated as it lies.
+    pub(crate) fn pieces(&self, matrix: &Matrix) -> Option<Vec<Piece>> {
+        match self {
+            Self::Split(split) if !split.is_contiguous() => {
+                split.pieces(matrix.rows, matrix.columns).ok()
+            }
+            _ => None,
+        }
+    }
 }
 
 /// Writes what [`FromStr`] reads.
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let kind = match self {
-            Self::AdamW => "adamw",
-            Self::Matrix | Self::FusedMatrix(_) => "matrix",
-            Self::Stack | Self::FusedStack(_) => "stack",
-        };
-        f.write_str(kind)?;
-        for (index, rows) in self.fused_rows().unwrap_or_default().iter().enumerate() {
-            write!(f, "{}{rows}", if index == 0 { ':' } else { ',' })?;
+        match self.split() {
+            Some(split) => split.fmt(f),
+            None => f.write_str("adamw"),
         }
-        Ok(())
     }
 }
 
-/// Reads `adamw`, `matrix` or `stack`, the last two with optional fused rows: `matrix:64,16,16`.
+/// Reads `adamw`, or `matrix` or `stack` with any of these after it, in this order:
+///
+/// - `:transposed`, for matrices that are stored as (inputs, outputs). What follows speaks of the
+///   transpose, whose rows are the outputs.
+/// - `:columns`, to cut the columns and not the rows.
+/// - A cut: `:64,16,16` for pieces of these sizes, `:interleaved=1,1` for pieces that take turns in
+///   bands of these sizes, or `:blocks=64` for equal pieces such as heads.
 impl FromStr for Route {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let rows = |list: &str| list.split(',').map(|rows| rows.trim().parse().ok()).collect();
-        let route = match text.split_once(':') {
-            None if text == "adamw" => Some(Self::AdamW),
-            None if text == "matrix" => Some(Self::Matrix),
-            None if text == "stack" => Some(Self::Stack),
-            Some(("matrix", list)) => Option::map(rows(list), Self::FusedMatrix),
-            Some(("stack", list)) => Option::map(rows(list), Self::FusedStack),
+        let words: Vec<&str> = text.split(':').collect();
+        let split = match words[..] {
+            ["adamw"] => return Ok(Self::AdamW),
+            [kind @ ("matrix" | "stack"), ..] => Split::parse(kind == "stack", &words[1..]),
             _ => None,
         };
-        let choices = "adamw, matrix, stack, matrix:ROWS,ROWS,... or stack:ROWS,ROWS,...";
-        route.ok_or_else(|| Error::option("route", format!("'{text}' is not one of {choices}")))
+        let split = split.ok_or_else(|| {
+            let choices = "adamw, matrix, stack, matrix:ROWS,ROWS,... or stack:ROWS,ROWS,...; \
+                a split is matrix or stack, then :transposed or :columns if need be, and then \
+                :SIZES, :interleaved=SIZES or :blocks=SIZE";
+            Error::option("route", format!("'{text}' is not one of {choices}"))
+        })?;
+        Ok(match (split.is_contiguous(), split.stack, &split.cut) {
+            (true, false, Cut::Whole) => Self::Matrix,
+            (true, true, Cut::Whole) => Self::Stack,
+            (true, false, Cut::Sizes(rows)) => Self::FusedMatrix(rows.clone()),
+            (true, true, Cut::Sizes(rows)) => Self::FusedStack(rows.clone()),
+            _ => Self::Split(split),
+        })
     }
 }
