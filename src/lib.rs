@@ -61,7 +61,7 @@ pub use device::{Allocator, Device, Memory, Tensor};
 pub use error::{Error, Result};
 pub use layout::{Block, Layout, Placement, Sharding};
 pub use memory::{Ledger, State};
-pub use model::{Attention, Heads, QkClip, Route, Routing, Rows, Split};
+pub use model::{Attention, Heads, Kind, QkClip, Reason, Route, Routing, Rows, Split};
 pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Snapshot};
 pub use options::{
     AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, Offload, Options, Preset,

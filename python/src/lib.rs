@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::link::Link;
     #[pymodule_export]
-    use super::model::{block, lay_out, route, world_size};
+    use super::model::{Decision, block, lay_out, route, world_size};
     #[pymodule_export]
     use super::options::{check_options, preset};
     #[pymodule_export]

@@ -1,6 +1,8 @@
 //! Routes, shardings and attention layers.
 
-use orthostep::{Attention, Block, Error, Heads, Layout, Placement, Route, Routing, Sharding};
+use orthostep::{
+    Attention, Block, Error, Heads, Kind, Layout, Placement, Reason, Route, Routing, Rows, Sharding,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -19,21 +21,70 @@ pub fn sharding(axes: &[Axis]) -> Result<Sharding, Error> {
     Sharding::new(&mesh, &axes.iter().map(placement).collect::<Vec<_>>())
 }
 
+/// A kind's name, or the rows of each expert in a weight that has them one below another.
+#[derive(FromPyObject)]
+pub enum KindGiven {
+    Name(String),
+    Blocks(usize),
+}
+
+impl KindGiven {
+    fn parse(self) -> PyResult<Kind> {
+        let name = match self {
+            Self::Name(name) => name,
+            Self::Blocks(rows) => return Ok(Kind::Blocks(rows)),
+        };
+        Ok(match name.as_str() {
+            "linear" => Kind::Linear,
+            "last linear" => Kind::LastLinear,
+            "transposed linear" => Kind::TransposedLinear,
+            "convolution" => Kind::Convolution,
+            "depthwise" => Kind::Depthwise,
+            "embedding" => Kind::Embedding,
+            "norm" => Kind::Norm,
+            "stack" => Kind::Stack,
+            "transposed stack" => Kind::TransposedStack,
+            "bare" => Kind::Bare,
+            _ => return Err(PyValueError::new_err(format!("'{name}' is no kind of parameter"))),
+        })
+    }
+}
+
+/// A route, and what Python needs to know of the reason for it.
+#[pyclass(module = "orthostep._native", frozen, get_all)]
+pub struct Decision {
+    route: String,
+    reason: &'static str,
+    is_override: bool,
+    is_guess: bool,
+    is_gain_or_bias: bool,
+}
+
 /// A tensor's route, and the reason for it.
 #[pyfunction]
 pub fn route(
     name: &str,
     shape: Vec<usize>,
+    kind: Option<KindGiven>,
     expert_keys: Vec<String>,
     overrides: Vec<(String, String)>,
-) -> PyResult<(String, &'static str)> {
+) -> PyResult<Decision> {
     let mut routing = Routing::default();
     routing.expert_keys = expert_keys;
     for (pattern, route) in overrides {
         routing.overrides.push((pattern, route.parse().or_raise()?));
     }
-    let (route, reason) = routing.route(name, &shape);
-    Ok((route.to_string(), reason))
+    let (route, reason) = routing.decide(name, &shape, kind.map(KindGiven::parse).transpose()?);
+    Ok(Decision {
+        route: route.to_string(),
+        reason: reason.text(),
+        is_override: reason == Reason::Override,
+        is_guess: reason.is_guess(),
+        is_gain_or_bias: matches!(
+            reason,
+            Reason::Vector | Reason::Elementwise | Reason::ExpertBiases
+        ),
+    })
 }
 
 /// A named layout's number of ranks.
@@ -84,9 +135,9 @@ enum HeadsGiven {
     Latent(usize, usize, usize, usize),
 }
 
-/// The names of a query and a key weight, and their heads.
+/// The name and first row of a query and of a key tensor, and their heads.
 #[derive(FromPyObject)]
-pub struct Layer(String, String, HeadsGiven);
+pub struct Layer((String, usize), (String, usize), HeadsGiven);
 
 impl From<Layer> for Attention {
     fn from(Layer(query, key, heads): Layer) -> Self {
@@ -96,6 +147,7 @@ impl From<Layer> for Attention {
                 Heads::Latent { heads, plain_rows, rotary_rows, value_rows }
             }
         };
-        Self { query: query.as_str().into(), key: key.as_str().into(), heads }
+        let [query, key] = [query, key].map(|(tensor, first_row)| Rows { tensor, first_row });
+        Self { query, key, heads }
     }
 }

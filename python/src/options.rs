@@ -50,8 +50,9 @@ impl GroupOptions {
         options.nesterov = self.nesterov;
         options.scale = match self.adjust_lr_fn.as_str() {
             MATCH_ADAMW => Scale::MatchAdamW,
+            "spectral_unclamped" => Scale::Ratio,
             name => name.parse().map_err(|_| {
-                let choices = "original, match_rms_adamw, spectral, ratio";
+                let choices = "original, match_rms_adamw, spectral, ratio, spectral_unclamped";
                 refuse("adjust_lr_fn", format!("'{name}' is not one of {choices}"))
             })?,
         };

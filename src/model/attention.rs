@@ -145,7 +145,7 @@ impl QkClip {
         let mut all = Vec::new();
         let mut claimed = Vec::new();
         for (layer, Attention { query, key, heads }) in self.layers.iter().enumerate() {
-            let mut locate = |rows: &Rows, count: usize| {
+            let mut locate = |rows: &Rows, count: usize, is_unused: bool| {
                 let refuse =
                     |reason: String| Error::tensor(&rows.tensor, format!("QK-clip {reason}"));
                 let (tensor, shape) = find(&rows.tensor)
@@ -153,6 +153,9 @@ impl QkClip {
                 let (start, end) = (rows.first_row, rows.first_row.saturating_add(count));
                 if count == 0 || shape.first().is_none_or(|&present| present < end) {
                     return Err(refuse(format!("needs rows {start} to {end} of shape {shape:?}")));
+                }
+                if is_unused {
+                    return Ok((tensor, start));
                 }
                 if claimed
                     .iter()
@@ -164,7 +167,13 @@ impl QkClip {
                 Ok((tensor, start))
             };
             let [query_rows, key_rows] = heads.extent();
-            let (query, key) = (locate(query, query_rows)?, locate(key, key_rows)?);
+            // An empty list claims no rows, so a bias that has no partner can be both tensors.
+            let unused = match heads {
+                Heads::Listed { query, key, .. } => [query.is_empty(), key.is_empty()],
+                _ => [false; 2],
+            };
+            let query = locate(query, query_rows, unused[0])?;
+            let key = locate(key, key_rows, unused[1])?;
             let mut add =
                 |(tensor, first): (usize, usize), start: usize, count: usize, heads, rotary| {
                     let rows = first + start..first + start + count;

@@ -1,18 +1,21 @@
 //! Tensors as names and shapes: which are matrices, and which rows belong to attention heads.
 
 mod attention;
+mod kind;
+mod name;
 mod route;
 mod routing;
 mod split;
 
 pub(crate) use attention::HeadRows;
 pub use attention::{Attention, Heads, QkClip, Rows};
+pub use kind::{Kind, Reason};
 pub(crate) use route::Matrix;
 pub use route::Route;
 pub use routing::Routing;
-pub use split::Split;
 pub(crate) use routing::matches;
 pub(crate) use routing::parts;
+pub use split::Split;
 
 use crate::{Error, Result};
 

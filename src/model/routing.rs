@@ -1,11 +1,15 @@
-//! The route that a tensor's name and shape give it.
+//! The route that a tensor's name, shape and kind give it.
 
-use super::Route;
+use super::name::{Name, is_one_expert};
+use super::split::Cut;
+use super::{Kind, Reason, Route, Split};
 
 /// Parts that PyTorch's compiler and activation checkpointing add to names.
 const WRAPPERS: [&str; 2] = ["_orig_mod", "_checkpoint_wrapped_module"];
-const EMBEDDINGS: [&str; 6] =
-    ["embed_tokens", "tok_embeddings", "embeddings", "wte", "wpe", "lm_head"];
+/// Most kernels of convolutions are narrower than this, and most matrices are not.
+const WIDE: usize = 8;
+/// Words in the names of weights that are not convolutions, and so with three axes are stacks.
+const STACKS: &str = "expert experts moe linear mlp ffn gate";
 
 /// The rules that route tensors by name. Names are split on dots, and whole parts are matched.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,26 +31,93 @@ impl Default for Routing {
 impl Routing {
     /// A tensor's route, and the reason for it.
     pub fn route(&self, name: &str, shape: &[usize]) -> (Route, &'static str) {
+        let (route, reason) = self.decide(name, shape, None);
+        (route, reason.text())
+    }
+
+    /// As [`Self::route`], for a caller that may know the tensor's module, or needs to act on the
+    /// reason.
+    pub fn decide(&self, name: &str, shape: &[usize], kind: Option<Kind>) -> (Route, Reason) {
         if let Some((_, route)) = self.overrides.iter().find(|(pattern, _)| matches(pattern, name))
         {
-            return (route.clone(), "override");
+            return (route.clone(), Reason::Override);
         }
         let parts = parts(name);
-        let is_head = matches!(parts[..], [.., "output", "weight"] | ["output"]);
-        if is_head || parts.iter().any(|part| EMBEDDINGS.contains(part)) {
-            return (Route::AdamW, "embedding or output head");
-        }
-        let after_key = self.expert_keys.iter().find_map(|key| after(key, &parts));
-        let is_index = |part: &&str| part.parse::<u64>().is_ok();
-        match (shape.len(), after_key) {
-            (0 | 1, _) => (Route::AdamW, "vector or scalar"),
-            (2, Some(rest)) if !rest.first().is_some_and(is_index) => {
-                (Route::AdamW, "stack of expert biases")
+        let (name, adamw) = (&Name::new(&parts), |reason| (Route::AdamW, reason));
+        let split =
+            |stack, transposed, cut| Route::Split(Split { stack, transposed, columns: false, cut });
+        match kind {
+            _ if shape.iter().filter(|&&size| size != 1).count() < 2 => adamw(Reason::Vector),
+            None | Some(Kind::Bare) => {
+                let after_key = self.expert_keys.iter().find_map(|key| after(key, &parts));
+                by_name(name, shape, after_key, kind.is_some())
             }
-            (2, _) => (Route::Matrix, "two axes"),
-            (_, Some(_)) => (Route::Stack, "stack of experts"),
-            (_, None) => (Route::Matrix, "convolution"),
+            Some(Kind::Embedding) => adamw(Reason::Embedding),
+            Some(Kind::Norm) => adamw(Reason::Elementwise),
+            Some(Kind::Depthwise) => adamw(Reason::Depthwise),
+            Some(Kind::Stack | Kind::TransposedStack)
+                if name.is_elementwise()
+                    || shape.ends_with(&[1])
+                    || shape[shape.len() - 2] == 1 =>
+            {
+                adamw(Reason::ExpertBiases)
+            }
+            Some(Kind::Stack) => (Route::Stack, Reason::Experts),
+            Some(Kind::TransposedStack) => (split(true, true, Cut::Whole), Reason::Experts),
+            Some(Kind::Blocks(rows)) => (split(false, false, Cut::Blocks(rows)), Reason::Experts),
+            _ if shape[0] == 1 => adamw(Reason::Vector),
+            _ if name.is_embedding_or_head() && !name.is_in_hidden_layer() => {
+                adamw(Reason::Embedding)
+            }
+            _ if name.hints_at_end() => adamw(Reason::LikelyEmbedding),
+            Some(Kind::LastLinear) if name.label_is("fc out fc_out") => {
+                adamw(Reason::LikelyEmbedding)
+            }
+            Some(Kind::LastLinear) => (Route::Matrix, Reason::LikelyHidden),
+            Some(Kind::Linear) => (Route::Matrix, Reason::Linear),
+            Some(Kind::TransposedLinear) => (split(false, true, Cut::Whole), Reason::Linear),
+            Some(Kind::Convolution) => (Route::Matrix, Reason::Convolution),
         }
+    }
+}
+
+/// For a tensor with two or more long axes. One that `is_bare` is known to be no layer's weight.
+fn by_name(
+    name: &Name,
+    shape: &[usize],
+    after_key: Option<&[&str]>,
+    is_bare: bool,
+) -> (Route, Reason) {
+    let adamw = |reason| (Route::AdamW, reason);
+    let is_convolution = !is_bare && name.has("conv convs convolution");
+    let is_stacked = after_key.is_some_and(|rest| !(is_convolution && is_one_expert(rest)));
+    let is_weight = |part: &&str| part.starts_with(['w', 'v']) || part.ends_with("weight");
+    let is_matrix = |rest: &[&str]| is_one_expert(rest) || rest.last().is_some_and(is_weight);
+    match *shape {
+        _ if name.is_embedding_or_head() => adamw(Reason::Embedding),
+        [1, 1, _, _] if !is_stacked => adamw(Reason::LikelyMask),
+        _ if name.label_is("mask causal_mask attn_mask tril") => adamw(Reason::LikelyMask),
+        _ if name.is_elementwise() => adamw(Reason::Elementwise),
+        [_, _] if after_key.is_some_and(|rest| !is_matrix(rest)) => adamw(Reason::ExpertBiases),
+        [.., 1, _] | [.., 1] if is_stacked => adamw(Reason::ExpertBiases),
+        [_, _, _, ..] if is_stacked => (Route::Stack, Reason::Experts),
+        _ if name.hints_at_table() || name.hints_at_end() => adamw(Reason::LikelyEmbedding),
+        [1, ..] => adamw(Reason::LikelyEmbedding),
+        [_, _] if is_bare => (Route::Matrix, Reason::LikelyMatrix),
+        [_, _] => (Route::Matrix, Reason::TwoAxes),
+        [_, 1, ..] => adamw(Reason::LikelyDepthwise),
+        _ if is_convolution => (Route::Matrix, Reason::Convolution),
+        // A projection that keeps its heads on an axis of their own.
+        [width, heads, size] if heads.checked_mul(size) == Some(width) && !name.has(STACKS) => {
+            (Route::Matrix, Reason::LikelyMatrix)
+        }
+        [count, .., columns] if is_bare && columns >= WIDE.min(count) => {
+            (Route::Stack, Reason::LikelyStack)
+        }
+        [_, rows, columns] if rows.min(columns) >= WIDE && name.has(STACKS) => {
+            (Route::Stack, Reason::LikelyStack)
+        }
+        _ => (Route::Matrix, Reason::LikelyMatrix),
     }
 }
 

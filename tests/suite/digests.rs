@@ -20,7 +20,7 @@ pub fn recorded(name: &str) -> String {
 /// Between them: every tile shape's full, partial and diagonal tiles, more stages than the ring
 /// holds, rows that need padding, and more tiles than there are multiprocessors.
 fn shapes() -> Model {
-    Model::of(&[
+    let mut model = Model::of(&[
         ("one", &[1, 1]),
         ("row", &[1, 37]),
         ("column", &[37, 1]),
@@ -35,7 +35,14 @@ fn shapes() -> Model {
         ("experts.tall", &[2, 3, 136, 65]),
         ("norm", &[5000]),
         ("scalar", &[]),
-    ])
+    ]);
+    // The rules would take these for vectors and a depthwise filter.
+    for entry in &mut model.tensors {
+        if ["one", "row", "column", "conv"].contains(&entry.name.as_str()) {
+            entry.route = Route::Matrix;
+        }
+    }
+    model
 }
 
 fn problems() -> BTreeMap<String, Problem> {

@@ -1,0 +1,64 @@
+//! Which route a name, a shape and a kind give.
+
+use orthostep::{Kind, Reason, Routing};
+use rstest::rstest;
+
+#[rstest]
+#[case("mlp.experts.expert_0.wi.weight", &[32, 16], "matrix")]
+#[case("mlp.experts.local_experts.0.linear_fc1.weight", &[32, 16], "matrix")]
+#[case("mlp.experts.linear_fc1.weight0", &[32, 16], "matrix")]
+#[case("mlp.experts.expert_0.kernel", &[32, 16], "matrix")]
+#[case("mlp.experts.0.conv.weight", &[32, 16, 3, 3], "matrix")]
+#[case("mlp.experts.gate_up_proj_bias", &[4, 32], "adamw")]
+#[case("mlp.experts.b1", &[4, 32], "adamw")]
+#[case("mlp.experts.b1", &[4, 1, 32], "adamw")]
+#[case("mlp.experts.post_norm.weight", &[4, 32], "adamw")]
+#[case("mlp.experts.w1", &[1, 32, 16], "stack")]
+#[case("layers.0.mlp.input_linear.weight", &[4, 24, 16], "stack")]
+#[case("layers.0.mlp.conv1.weight", &[32, 16, 9], "matrix")]
+#[case("layers.0.rel_attn.q", &[32, 4, 8], "matrix")]
+#[case("head.weight", &[100, 16], "adamw")]
+#[case("cls.predictions.decoder.weight", &[100, 16], "adamw")]
+#[case("classifier.1.weight", &[10, 16], "adamw")]
+#[case("embed_out.weight", &[100, 16], "adamw")]
+#[case("stages.3.output.weight", &[100, 16], "adamw")]
+#[case("shared.weight", &[100, 16], "adamw")]
+#[case("decoder.embed_positions.weight", &[100, 16], "adamw")]
+#[case("decoder.0.weight", &[32, 16], "matrix")]
+#[case("blocks.0.attention.output.weight", &[16, 16], "matrix")]
+#[case("layers.0.mlp.router.classifier.weight", &[4, 16], "matrix")]
+#[case("layers.0.attention.wq_b.weight", &[32, 16], "matrix")]
+#[case("blocks.0.attention.time_mix_key", &[1, 1, 16], "adamw")]
+#[case("gate.weight", &[1, 32], "adamw")]
+#[case("mixer.conv1d.weight", &[64, 1, 4], "adamw")]
+#[case("layers.0.mixer.A_log", &[64, 16], "adamw")]
+#[case("layers.0.self_attn.q_norm.weight", &[4, 16], "adamw")]
+#[case("vision_encoder.pos_embed", &[1, 8, 8, 16], "adamw")]
+#[case("layers.0.attn.rel_pos_h", &[27, 16], "adamw")]
+#[case("pointwise.weight", &[32, 16, 1, 1], "matrix")]
+fn by_name(#[case] name: &str, #[case] shape: &[usize], #[case] route: &str) {
+    assert_eq!(Routing::default().route(name, shape).0.to_string(), route);
+}
+
+#[rstest]
+#[case("h.0.mlp.c_fc.weight", &[16, 64], Kind::TransposedLinear, "matrix:transposed")]
+#[case("experts.weight", &[32, 16, 9], Kind::Convolution, "matrix")]
+#[case("stem.weight", &[32, 1, 3, 3], Kind::Convolution, "matrix")]
+#[case("filter.weight", &[32, 1, 3, 3], Kind::Depthwise, "adamw")]
+#[case("layers.0.pos_embeddings.weight", &[32, 16], Kind::Linear, "matrix")]
+#[case("fc.weight", &[10, 16], Kind::Linear, "matrix")]
+#[case("fc.weight", &[10, 16], Kind::LastLinear, "adamw")]
+#[case("bank.weight", &[4, 24, 16], Kind::Bare, "stack")]
+#[case("bank.weight", &[32, 16, 3, 3], Kind::Bare, "matrix")]
+#[case("bank.up", &[4, 16, 24], Kind::TransposedStack, "stack:transposed")]
+#[case("bank.up", &[4, 1, 24], Kind::Stack, "adamw")]
+#[case("experts.mlp.w1", &[96, 16], Kind::Blocks(24), "matrix:blocks=24")]
+fn by_kind(#[case] name: &str, #[case] shape: &[usize], #[case] kind: Kind, #[case] route: &str) {
+    assert_eq!(Routing::default().decide(name, shape, Some(kind)).0, route.parse().unwrap());
+}
+
+#[test]
+fn a_causal_mask_is_flagged() {
+    let (_, reason) = Routing::default().decide("h.0.attn.bias", &[1, 1, 64, 64], None);
+    assert_eq!((reason, reason.is_guess()), (Reason::LikelyMask, true));
+}
