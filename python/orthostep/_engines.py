@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 from . import _native
 from ._clip import Logits
 from ._devices import Settings
-from ._groups import Member, Router
 from ._options import Group
 from ._part import Part
 from ._ranks import Spread
+from ._router import Member, Router
 from ._state import MASTER, STEP, Entry, Held
 from ._tensors import local, require_weight
 

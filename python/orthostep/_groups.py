@@ -1,129 +1,118 @@
-"""From what the caller passes as parameters to groups, and from groups to routes."""
+"""From what the caller passes as parameters to groups."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from . import _native
+from ._kinds import Kind, kinds_of, refuse_sparse
 from ._options import Group
+from ._router import Member, Router, Source
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 Named = list[tuple[str, Tensor]]
 
-EXPERT_KEYS = ("experts",)
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """A parameter, and where it goes."""
-
-    name: str
-    parameter: Tensor
-    group: int
-    route: str
-    reason: str
+# Carries what a model showed of its parameters to the optimizer, which takes it out of the group.
+KINDS_KEY = "param_kinds"
 
 
 @dataclass(frozen=True)
-class Router:
-    """`strict` takes groups without use_muon as torch.optim.Muon does."""
+class Grouping:
+    """The optimizer's arguments that divide a group, or fill in its options."""
 
-    overrides: Sequence[tuple[str, str]] = ()
-    strict: bool = False
+    # The lr and weight_decay that AdamW has for itself.
+    adamw: Mapping[str, float]
+    decay_norms_and_biases: bool = True
+    # As the caller gave it, since a group's own table may call for another number.
+    ns_steps: int | None = None
 
-    def route(self, name: str, parameter: Tensor, group: Mapping[str, Any]) -> tuple[str, str]:
-        keys, use_muon = group.get("expert_keys"), group.get("use_muon")
-        if isinstance(keys, str):
-            raise TypeError(f"option expert_keys: must be a list, such as [{keys!r}]")
-        keys = EXPERT_KEYS if keys is None else keys
-        route, reason = _native.route(name, parameter.shape, keys, self.overrides)
-        if use_muon is None and self.strict and reason != "override":
-            if parameter.ndim != 2:
-                raise ValueError(
-                    f"parameter {name} has shape {tuple(parameter.shape)}, but the torch preset "
-                    "takes only matrices; put it in a group with use_muon"
-                )
-            return "matrix", "two axes"
-        if use_muon is None or bool(use_muon) == (route != "adamw"):
-            return route, reason
-        if reason == "override":
-            raise ValueError(f"routes send {name} to {route}, but its group has {use_muon=}")
-        return "matrix" if use_muon else "adamw", "its group"
+    def divide(self, group: Group, router: Router, defaults: Group) -> list[Group]:
+        """A group for each rate and decay, so that schedulers reach them all."""
+        use_muon, whole = group.get("use_muon"), defaults | group
+        divides = use_muon is None and bool(self.adamw)
+        shares: dict[tuple[bool, bool], Named] = {}
+        for name, parameter in zip(group["param_names"], group["params"], strict=True):
+            apart = divides and not router.member(name, parameter, whole).uses_muon
+            exempt = not self.decay_norms_and_biases
+            exempt = exempt and router.is_gain_or_bias(name, parameter, whole)
+            shares.setdefault((apart, exempt), []).append((name, parameter))
+        made = []
+        for (apart, exempt), named in sorted(shares.items()) or [((False, False), [])]:
+            own = with_parameters(group, named)
+            if apart:
+                exempt = exempt or group.get("weight_decay") == 0
+                own |= {"use_muon": False, **self.adamw}
+            elif use_muon is not None and not use_muon:
+                own = {**self.adamw, **own}
+            made.append(own | {"weight_decay": 0.0} if exempt else own)
+        return made
 
-    def members(self, groups: Sequence[Group]) -> Iterator[Member]:
-        for index, group in enumerate(groups):
-            names, parameters = group["param_names"], group["params"]
-            if len(names) != len(parameters):
-                raise ValueError(
-                    f"group {index} has {len(parameters)} params, but {len(names)} names"
-                )
-            for name, parameter in zip(names, parameters, strict=True):
-                yield Member(name, parameter, index, *self.route(name, parameter, group))
 
-    def warn_of_unused(self, members: Sequence[Member]) -> None:
-        """Not an error, since a pipeline stage has only some of the model."""
-        for override in self.overrides:
-            reasons = (_native.route(it.name, (), (), [override])[1] for it in members)
-            if "override" not in reasons:
-                warnings.warn(f"routes: {override[0]!r} matches no parameter", stacklevel=3)
+def with_parameters(group: Group, named: Named) -> Group:
+    made = group | {"params": [it for _, it in named], "param_names": [it for it, _ in named]}
+    return made | {"names": list(made["param_names"])} if "names" in group else made
 
-    def distinct(self, named: Named, group: Mapping[str, Any]) -> Named:
-        """Keeps a tied weight once, under its first name."""
-        firsts: dict[Tensor, tuple[str, str]] = {}
-        for name, parameter in named:
-            route = self.route(name, parameter, group)[0]
-            first, its_route = firsts.setdefault(parameter, (name, route))
-            if route != its_route:
-                raise ValueError(
-                    f"parameter {name} is tied to {first}, but goes to {route} while that goes "
-                    f"to {its_route}; give both one route"
-                )
-        return [(name, parameter) for parameter, (name, _) in firsts.items()]
 
-    def as_groups(self, params: Params, defaults: Group) -> list[Group]:
-        """Named parameters become a group for Muon and one for AdamW, if each has any."""
-        if isinstance(params, Tensor):
-            raise TypeError("params must be a model, named parameters or groups, not one tensor")
-        items: list[Any] = list(
-            params.named_parameters() if isinstance(params, nn.Module) else params
-        )
-        if not items or isinstance(items[0], dict):
-            return items
-        if self.strict or not all(map(_is_named, items)):
-            return [{"params": items}]
-        tables = _embedding_tables(params) if isinstance(params, nn.Module) else set()
-        halves: dict[bool, Named] = {True: [], False: []}
-        for name, parameter in self.distinct(items, defaults):
-            route, reason = self.route(name, parameter, defaults)
-            is_table = parameter in tables and reason != "override"
-            halves[route != "adamw" and not is_table].append((name, parameter))
-        return [{"params": named, "use_muon": muon} for muon, named in halves.items() if named]
+def as_groups(
+    params: Params, router: Router, defaults: Group, grouping: Grouping
+) -> tuple[list[Group], Router]:
+    """Parameters become a group for Muon and one for AdamW, if each has any."""
+    if isinstance(params, Tensor):
+        raise TypeError("params must be a model, its parameters or groups, not one tensor")
+    if isinstance(params, nn.Module):
+        if not router.strict:
+            refuse_sparse(params)
+            router = replace(router, kinds=kinds_of(params))
+        params = params.named_parameters()
+    items: list[Any] = list(params)
+    if not items or isinstance(items[0], dict):
+        if len(items) == 1 and grouping.adamw and "weight_decay" not in items[0]:
+            items = [_one_rate(items[0], router, defaults)]
+        # A flattened distributed checkpoint cannot load into an optimizer with an empty group.
+        return [it for it in items if not _is_empty_default(it)] or items, router
+    if router.strict:
+        return [{"params": items}], router
+    named, by_shape = name_all({"params": items}, 0, router, defaults)
+    router = replace(router, kinds={**router.kinds, **by_shape})
+    halves: dict[bool, Named] = {True: [], False: []}
+    for name, parameter in named:
+        member = router.member(name, parameter, defaults)
+        if name in by_shape and member.source is Source.GUESS and member.route == "stack":
+            raise ValueError(
+                f"parameter {name} has shape {tuple(parameter.shape)}, which may be a stack of "
+                "experts or a convolution; pass the model or model.named_parameters(), "
+                f'or routes={{"{name}": "stack"}}'
+            )
+        halves[member.uses_muon].append((name, parameter))
+    return [{"params": named, "use_muon": muon} for muon, named in halves.items() if named], router
 
-    def name_all(self, group: Group, index: int, defaults: Group) -> Named:
-        """A group's parameters, with the names that it gives or else made-up ones."""
-        params = group["params"]
-        if isinstance(params, set):
-            raise TypeError("a group's params must be in a list: a set has no fixed order")
-        items: list[Any] = [params] if isinstance(params, Tensor) else list(params)
-        names = group.get("names", group.get("param_names"))
-        if names is not None and len(names) != len(items):
-            raise ValueError(f"group {index} has {len(items)} params, but {len(names)} names")
-        named = []
-        for position, item in enumerate(items):
-            if not (_is_named(item) or isinstance(item, Tensor)):
-                raise TypeError(f"group {index} has a {type(item).__name__} among its params")
-            if isinstance(item, Tensor):
-                if names is None and group.get("use_muon") is None and not self.strict:
-                    raise ValueError(
-                        "parameters without names cannot be routed; pass the model, "
-                        'model.named_parameters(), groups with use_muon, or preset="torch"'
-                    )
-                item = (names[position] if names else f"group{index}[{position}]", item)
-            named.append(item)
-        return self.distinct(named, defaults | group)
+
+def name_all(
+    group: Group, index: int, router: Router, defaults: Group
+) -> tuple[Named, dict[str, Kind]]:
+    """A group's parameters, with the names that it gives or else made-up ones.
+
+    Also a kind for each of those that have only their shape to be routed by.
+    """
+    params = group["params"]
+    if isinstance(params, set):
+        raise TypeError("a group's params must be in a list: a set has no fixed order")
+    items: list[Any] = [params] if isinstance(params, Tensor) else list(params)
+    names = group.get("names", group.get("param_names"))
+    if names is not None and len(names) != len(items):
+        raise ValueError(f"group {index} has {len(items)} params, but {len(names)} names")
+    named = []
+    by_shape: dict[str, Kind] = {}
+    for position, item in enumerate(items):
+        if not (_is_named(item) or isinstance(item, Tensor)):
+            raise TypeError(f"group {index} has a {type(item).__name__} among its params")
+        if isinstance(item, Tensor):
+            item = (names[position] if names else f"group{index}[{position}]", item)
+            if names is None and group.get("use_muon") is None and not router.strict:
+                by_shape[item[0]] = "bare"
+        named.append(item)
+    return _distinct(named, router, defaults | group), by_shape
 
 
 def get_default_muon_param_groups(
@@ -134,12 +123,14 @@ def get_default_muon_param_groups(
     """Two groups of the model's trainable parameters: Muon's, with `names`, and AdamW's.
 
     `is_muon_func(name, parameter)` replaces the built-in rules. Under `expert_keys`, tensors of
-    three or more axes are stacks of matrices.
+    three or more axes are stacks of matrices. The optimizer leaves out a group that is empty.
     """
-    tables, keys = _embedding_tables(model), {"expert_keys": expert_keys}
+    refuse_sparse(model)
+    kinds, keys = kinds_of(model), {"expert_keys": expert_keys}
+    router = Router(kinds=kinds)
     halves: dict[bool, Named] = {True: [], False: []}
     for name, parameter in model.named_parameters():
-        usual = Router().route(name, parameter, keys)[0] != "adamw" and parameter not in tables
+        usual = router.member(name, parameter, keys).uses_muon
         if parameter.requires_grad:
             muon = is_muon_func(name, parameter) if is_muon_func else usual
             halves[bool(muon)].append((name, parameter))
@@ -148,10 +139,53 @@ def get_default_muon_param_groups(
             "params": [parameter for _, parameter in named],
             "names" if muon else "param_names": [name for name, _ in named],
             "use_muon": muon,
+            KINDS_KEY: {name: kinds[name] for name, _ in named if name in kinds},
             **({} if expert_keys is None else keys),
         }
         for muon, named in halves.items()
     ]
+
+
+def _distinct(named: Named, router: Router, group: Group) -> Named:
+    """Keeps a tied weight once, under its first name."""
+
+    def sure_route(member: Member) -> str:
+        return "matrix" if member.source is Source.GUESS else member.route
+
+    def words(member: Member) -> str:
+        return member.route + (" by a guess" if member.source is Source.GUESS else "")
+
+    firsts: dict[Tensor, Member] = {}
+    for name, parameter in named:
+        member = router.member(name, parameter, group)
+        first = firsts.setdefault(parameter, member)
+        if sure_route(member) != sure_route(first):
+            raise ValueError(
+                f"parameter {name} is tied to {first.name}, but goes to {words(member)} while "
+                f"that goes to {words(first)}; give both one route"
+            )
+    return [(it.name, parameter) for parameter, it in firsts.items()]
+
+
+def _one_rate(group: Group, router: Router, defaults: Group) -> Group:
+    """A lone group of named parameters asks for one rate, which AdamW's own would contradict."""
+    if group.get("use_muon") is not None:
+        return group
+    if not isinstance(group["params"], Tensor | set):
+        group = group | {"params": list(group["params"])}
+    named, by_shape = name_all(group, 0, router, defaults)
+    for name, parameter in () if by_shape else named:
+        member = router.member(name, parameter, defaults | group)
+        if not member.uses_muon and member.source is not Source.GUESS:
+            raise ValueError(
+                f"parameter {name} goes to AdamW, but shares its group's lr and weight_decay "
+                "with Muon; pass the parameters without a group, or use one with use_muon=False"
+            )
+    return group
+
+
+def _is_empty_default(group: object) -> bool:
+    return isinstance(group, dict) and KINDS_KEY in group and not group["params"]
 
 
 def _is_named(item: object) -> bool:
@@ -161,14 +195,3 @@ def _is_named(item: object) -> bool:
         and isinstance(item[0], str)
         and isinstance(item[1], Tensor)
     )
-
-
-def _embedding_tables(model: nn.Module) -> set[Tensor]:
-    tables = set()
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            if module.sparse and module.weight.requires_grad:
-                weight = f"{name}.weight".lstrip(".")
-                raise TypeError(f"parameter {weight} gets sparse gradients; set sparse=False")
-            tables.add(module.weight)
-    return tables

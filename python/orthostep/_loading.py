@@ -10,21 +10,23 @@ from torch import Tensor
 from . import _native
 from ._engines import Engines, State
 from ._options import Group, options_of
+from ._saved_routes import FORMAT_KEY, recorded
 from ._state import MOMENTUM, STEP
-
-# Each of our groups has this key, whose value is the version of the state's format.
-FORMAT_KEY, FORMAT = "orthostep_format", 1
 
 # These describe the model or this run's memory, so a load leaves them as they are.
 _OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
 _OWN_KEYS |= {"momentum_dtype", "master_weights", FORMAT_KEY}
 
 
-def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state: State) -> None:
-    """Checks everything before it changes anything."""
+def saved_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError("this is not an optimizer's state: it needs state and param_groups")
-    theirs = saved["param_groups"]
+    return list(saved["param_groups"])
+
+
+def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state: State) -> None:
+    """Checks everything before it changes anything."""
+    theirs = saved_groups(saved)
     sizes = [len(group["params"]) for group in theirs]
     if sizes != engines.sizes:
         raise ValueError(
@@ -98,8 +100,7 @@ def _keys_for(own: Group, other: Group) -> list[Any]:
 def _form_of(group: Mapping[str, Any]) -> str:
     """Whose group it is says how its momentum was kept."""
     if FORMAT_KEY in group:
-        if group[FORMAT_KEY] != FORMAT:
-            raise ValueError(f"the state has format {group[FORMAT_KEY]}; update orthostep")
+        recorded(group)  # Refuses a later format.
         return str(group["momentum_form"])
     if {"ns_coefficients", "adjust_lr_fn"} <= group.keys():
         return "average"  # torch.optim.Muon

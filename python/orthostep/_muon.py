@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import _loading, _native
-from ._clip import Logits
+from . import _loading, _native, _saved_routes
+from ._advice import UNNAMED, Advice
+from ._clip import Clip, Logits
 from ._devices import Settings, outside_graphs
-from ._engines import Engines, Recipe
-from ._groups import Params, Router
-from ._options import Group, check_keys, defaults_of, options_of, type_name
+from ._engines import Engines, Recipe, State
+from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
+from ._legacy_routes import from_legacy_pickle
+from ._options import Group, check_keys, defaults_of, options_of, steps_of, type_name
+from ._ranks import Spread
+from ._router import Router
 from ._summary import summary
 
 Offload = Literal["none", "state", "all"]
@@ -26,7 +30,7 @@ Loss = TypeVar("Loss")
 class Muon(torch.optim.Optimizer):
     """Muon for matrices and AdamW for the rest, in place on PyTorch's tensors.
 
-    `params` is a model or its named parameters, which are routed by name, or a list of groups.
+    `params` is a model, which is routed by its modules, or its parameters, or a list of groups.
     An option that is None takes the `preset`'s value. With `preset="torch"`, the first nine
     arguments mean what they do in `torch.optim.Muon`. docs/pytorch.md describes them all.
 
@@ -71,6 +75,7 @@ class Muon(torch.optim.Optimizer):
         tuning: str | os.PathLike[str] | None = None,
         kernel_dir: str | os.PathLike[str] | None = None,
         inexact: bool = False,
+        decay_norms_and_biases: bool = True,
     ) -> None:
         defaults = defaults_of(
             preset,
@@ -92,7 +97,7 @@ class Muon(torch.optim.Optimizer):
             expert_keys=expert_keys,
             inexact=inexact,
         )
-        defaults[_loading.FORMAT_KEY] = _loading.FORMAT
+        defaults[_saved_routes.FORMAT_KEY] = _saved_routes.FORMAT
         settings = Settings(
             workspace_bytes=workspace_bytes,
             guard=guard,
@@ -106,48 +111,57 @@ class Muon(torch.optim.Optimizer):
         )
         if time_limit is not None and not 0.001 <= time_limit < math.inf:
             raise ValueError(f"option time_limit: must be 0.001 seconds or more, not {time_limit}")
-        router = Router(list((routes or {}).items()), strict=preset == "torch")
-        self._recipe = Recipe(router, settings, clip_config, process_group, guard_group, time_limit)
         adamw = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
-        self._adamw = {name: value for name, value in adamw.items() if value is not None}
+        own = {name: value for name, value in adamw.items() if value is not None}
+        self._grouping, self._advice = Grouping(own, decay_norms_and_biases, ns_steps), Advice()
+        router = Router(list((routes or {}).items()), strict=preset == "torch")
+        groups, routed = as_groups(params, router, defaults, self._grouping)
+        self._recipe = Recipe(routed, settings, clip_config, process_group, guard_group, time_limit)
         self._engines: Engines | None = None
         #: The tensor whose gradient made the guard skip the last step, or None if it was taken.
         self.skipped: str | None = None
-        super().__init__(router.as_groups(params, defaults), defaults)
-        router.warn_of_unused(self._current().members)
+        super().__init__(groups, defaults)
+        members = self._current().members
+        router.warn_of_unused(members)
+        if routed.kinds and not isinstance(params, torch.nn.Module):
+            self._advice.give(UNNAMED)
+        self._advice.check_types(members, self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Adds a group. This builds the engine anew, and briefly holds the state twice."""
+        """Adds a group, as several if its parameters need different rates or decays.
+
+        This builds the engine anew, and briefly holds the state twice.
+        """
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not a {type(param_group).__name__}")
-        router, index = self._recipe.router, len(self.param_groups)
-        check_keys(param_group, index)
-        named = router.name_all(param_group, index, self.defaults)
-        group = param_group | {
-            "params": [it for _, it in named],
-            "param_names": [it for it, _ in named],
-        }
-        if group.get("use_muon") is None and self._adamw:
-            for name, parameter in named:
-                if router.route(name, parameter, self.defaults | group)[0] == "adamw":
-                    raise ValueError(
-                        f"parameter {name} goes to AdamW, but shares its group's lr and "
-                        "weight_decay with Muon; put it in a group with use_muon=False"
-                    )
-        elif not group.get("use_muon"):
-            group = self._adamw | group
-        if group.get("use_muon") is False and isinstance(self.defaults["lr"], Tensor):
-            # Schedulers write to a tensor in place, once for each group.
-            group.setdefault("lr", self.defaults["lr"].clone())
-        if "momentum_dtype" in group:
-            group["momentum_dtype"] = type_name(group["momentum_dtype"])
-        _native.check_options(options_of(self.defaults | group))
-        super().add_param_group(group)
+        recipe, index, given = self._recipe, len(self.param_groups), dict(param_group)
+        check_keys(given, index)
+        named, by_shape = name_all(given, index, recipe.router, self.defaults)
+        router = recipe.router
+        if kinds := {**given.pop(KINDS_KEY, {}), **by_shape}:
+            router = replace(router, kinds={**router.kinds, **kinds})
+        if "momentum_dtype" in given:
+            given["momentum_dtype"] = type_name(given["momentum_dtype"])
+        if "ns_coefficients" in given and self._grouping.ns_steps is None:
+            given.setdefault("ns_steps", steps_of(given["ns_coefficients"]))
+        groups = self._grouping.divide(with_parameters(given, named), router, self.defaults)
         try:
+            self._recipe = replace(recipe, router=router)
+            for position, group in enumerate(groups):
+                rate = group.get("lr", self.defaults["lr"])
+                is_adamw = group.get("use_muon") is False and "lr" not in group
+                if isinstance(rate, Tensor) and (position or is_adamw):
+                    # Schedulers write to a tensor in place, once for each group.
+                    group["lr"] = rate.clone()
+                _native.check_options(options_of(self.defaults | group))
+                super().add_param_group(group)
+            if by_shape:
+                self._advice.give(UNNAMED)
             if self._engines is not None:
-                self._current()
+                self._advice.check_types(self._current().members, self.param_groups)
         except BaseException:
-            self.param_groups.pop()
+            del self.param_groups[index:]
+            self._recipe = recipe
             raise
 
     @overload
@@ -171,10 +185,14 @@ class Muon(torch.optim.Optimizer):
     def _step(self, logits: Logits | None) -> None:
         engines = self._current()
         if logits is not None and len(logits) and not any(part.clip for part in engines.parts):
+            if self._recipe.clip_config:
+                # Says why, if fused weights are there but cannot be clipped.
+                Clip.find_fused(self._recipe.clip_config, engines.members)
             raise ValueError(
-                "qk_logits need a clip_config, and parameters named as layers.0.wq.weight "
-                "or layers.0.q_proj.weight is"
+                "qk_logits need a clip_config, and parameters named as layers.0.wq.weight, "
+                "layers.0.q_proj.weight or layers.0.qkv_proj.weight is"
             )
+        self._advice.check_betas(engines.members, self.param_groups)
         self.skipped = engines.step(self.param_groups, self.state, logits)
         for group in self.param_groups:
             for parameter in group["params"] if group["none_grad"] else ():
@@ -222,12 +240,14 @@ class Muon(torch.optim.Optimizer):
         engines.follow_masters(engines.mastered)
 
     def summary(self) -> str:
-        """Each parameter's route and the reason for it; then backends, kernels and memory."""
+        """Routes and their reasons, shares, what to check, and backends, kernels and memory."""
         return summary(self._current())
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, the tensors are the state itself, and the next step changes them."""
-        self._current().synchronize()
+        engines = self._current()
+        engines.synchronize()
+        _saved_routes.record(self.param_groups, engines.members)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -238,9 +258,30 @@ class Muon(torch.optim.Optimizer):
             changed = before(self, saved)
             saved = saved if changed is None else changed
         with torch.no_grad():
-            _loading.load(saved, self._current(), self.param_groups, self.state)
+            self._load(saved)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        engines, recipe, theirs = self._current(), self._recipe, _loading.saved_groups(saved)
+        restored = _saved_routes.restore(theirs, self.param_groups, engines.members, recipe.router)
+        rebuilds = restored is not None
+        if recipe.guard_group is not None and engines.members:
+            # Building is collective, so if one pipeline stage must, all do.
+            votes = torch.tensor([int(rebuilds)], device=engines.members[0].parameter.device)
+            rebuilds = bool(Spread.over(recipe.guard_group).largest(votes))
+        if not rebuilds:
+            _loading.load(saved, engines, self.param_groups, self.state)
+            return
+        groups, router = restored or (self.param_groups, recipe.router)
+        recipe = replace(recipe, router=router)
+        state: State = {}
+        self.synchronize()
+        engines = Engines(recipe, groups, state)
+        _loading.load(saved, engines, groups, state)
+        self._recipe, self._engines, self.param_groups[:] = recipe, engines, groups
+        self.state.clear()
+        self.state.update(state)
 
     @torch.no_grad()
     def import_momentum(
@@ -267,5 +308,10 @@ class Muon(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self.synchronize()
-        own = {"_recipe": self._recipe, "_adamw": self._adamw, "skipped": self.skipped}
-        return {**super().__getstate__(), **own, "_engines": None}
+        own = {"_recipe": self._recipe, "_grouping": self._grouping, "skipped": self.skipped}
+        return {**super().__getstate__(), **own, "_advice": self._advice, "_engines": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_adamw" in state:
+            state = from_legacy_pickle(state)
+        super().__setstate__(state)

@@ -30,6 +30,14 @@ class Bytes:
     def pinned(self) -> bool: ...
 
 @final
+class Decision:
+    route: str
+    reason: str
+    is_override: bool
+    is_guess: bool
+    is_gain_or_bias: bool
+
+@final
 class Link:
     @staticmethod
     def nccl(
@@ -74,9 +82,10 @@ def preset(name: str) -> dict[str, Any]: ...
 def route(
     name: str,
     shape: Sequence[int],
+    kind: str | int | None,
     expert_keys: Sequence[str],
     overrides: Sequence[tuple[str, str]],
-) -> tuple[str, str]: ...
+) -> Decision: ...
 def world_size(layout: str) -> int: ...
 def lay_out(
     layout: str, tensors: Sequence[tuple[str, Sequence[int], str]]

@@ -12,6 +12,8 @@ from ._tensors import TYPE_NAMES
 
 Group = dict[str, Any]
 
+_USUAL_STEPS: int = _native.preset("default")["ns_steps"]
+
 
 def _floats(values: Sequence[Any], count: int) -> list[float]:
     if len(values) != count:
@@ -44,14 +46,31 @@ _PLAIN: dict[str, Callable[[Any], object]] = {
     "momentum_dtype": type_name,
 }
 # Arguments that a group cannot set for itself.
-_OF_THE_WHOLE = ("preset", "adamw_lr", "adamw_weight_decay", "routes", "clip_config", "offload")
+_OF_THE_WHOLE: tuple[str, ...] = (
+    "preset",
+    "adamw_lr",
+    "adamw_weight_decay",
+    "routes",
+    "clip_config",
+    "offload",
+)
+_OF_THE_WHOLE += ("decay_norms_and_biases",)
 
 
 def defaults_of(preset: str, **given: object) -> Group:
     """The preset's options, with those that are given in their place."""
     state_types = {"momentum_dtype": "f32", "master_weights": False}
     chosen = {name: value for name, value in given.items() if value is not None}
-    return {**_native.preset(preset), **state_types, **chosen}
+    defaults = {**_native.preset(preset), **state_types}
+    if "ns_steps" not in chosen:
+        chosen["ns_steps"] = steps_of(chosen.get("ns_coefficients"))
+    return defaults | chosen
+
+
+def steps_of(table: object) -> int:
+    """Where ns_steps is not given, a table is never cut short."""
+    rows = table if isinstance(table, list | tuple) else ()
+    return max(_USUAL_STEPS, sum(isinstance(row, list | tuple) for row in rows))
 
 
 def check_keys(group: Group, index: int) -> None:

@@ -8,9 +8,9 @@ import torch
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import Place, Settings
-from ._groups import Member
 from ._options import Group, options_of
 from ._ranks import Spread
+from ._router import Member
 from ._state import Held
 from ._tensors import View, gradient_view, local, view
 

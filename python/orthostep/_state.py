@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _native, _tensors
-from ._groups import Member
 from ._ranks import Spread
+from ._router import Member
 from ._tensors import local
 
 Entry = dict[str, Any]

@@ -1,16 +1,42 @@
 """What went where, in words."""
 
+import itertools
+import re
+from collections.abc import Sequence
+
+from torch import Tensor
+
 from ._engines import Engines
+from ._fused import by_owner, owner_and_label, suggested_route
+from ._router import Member, Source
+
+# The number of a layer or an expert, as in layers.3 or expert_3.
+_NUMBER = re.compile(r"(?:(?<![^.])|(?<=expert_))(\d+)(?=\.)")
 
 
 def summary(engines: Engines) -> str:
     frozen = set(engines.frozen)
+    trained = [it for it in engines.members if it.parameter not in frozen]
     rows = [("parameter", "shape", "group", "route", "because")]
-    for it in engines.members:
+    guesses, fused, owners = [], [], by_owner(engines.members)
+    for name, it in _repeats(engines.members, frozen):
         route = ("none", "frozen") if it.parameter in frozen else (it.route, it.reason)
-        rows.append((it.name, str(list(it.parameter.shape)), str(it.group), *route))
+        rows.append((name, str(list(it.parameter.shape)), str(it.group), *route))
+        if it.parameter in frozen or it.source is Source.OVERRIDE:
+            continue
+        if it.source is Source.GUESS:
+            guesses.append(f"  {name}: {it.route} ({it.reason})")
+        if cut := suggested_route(it, owners[owner_and_label(it.name)[0]]):
+            pattern = ".".join("*" if part.isdecimal() else part for part in it.name.split("."))
+            fused.append(f'  "{pattern}": "{cut}"')
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines += ["", _share("Muon", True, trained), _share("AdamW", False, trained)]
+    if guesses:
+        lines += ["\nThese routes are guesses. Check them, and correct any with routes=:", *guesses]
+    if fused:
+        lines.append("\nThese look fused, but are left whole. To cut them, add to routes=:")
+        lines += dict.fromkeys(fused)
     for part in engines.parts:
         ranks, transport = len(part.team.ranks), "NCCL" if part.place.stream else "gloo"
         team = f"with {ranks} ranks over {transport}" if ranks > 1 else "alone"
@@ -21,3 +47,30 @@ def summary(engines: Engines) -> str:
             f"MiB: {state:.1f} of state, {workspace:.1f} of workspace, {pinned:.1f} offloaded",
         ]
     return "\n".join(lines)
+
+
+def _share(title: str, uses_muon: bool, trained: Sequence[Member]) -> str:
+    sizes = [it.parameter.numel() for it in trained if it.uses_muon == uses_muon]
+    share = sum(sizes) / max(1, sum(it.parameter.numel() for it in trained))
+    return f"{title}: {share:.1%} of trained parameters ({sum(sizes):,} in {len(sizes)} tensors)"
+
+
+def _repeats(members: Sequence[Member], frozen: set[Tensor]) -> list[tuple[str, Member]]:
+    """One of each set that differs only in its numbers, under a name that lists them."""
+    alike: dict[object, list[Member]] = {}
+    for it in members:
+        same = it.parameter.shape, it.group, it.route, it.reason, it.parameter in frozen
+        alike.setdefault((*_NUMBER.split(it.name)[::2], same), []).append(it)
+    found = []
+    for own in alike.values():
+        columns = zip(*(_NUMBER.split(it.name) for it in own), strict=True)
+        found.append(
+            ("".join(it[0] if len(set(it)) == 1 else _ranges(it) for it in columns), own[0])
+        )
+    return found
+
+
+def _ranges(numbers: Sequence[str]) -> str:
+    ordered = enumerate(sorted(set(map(int, numbers))))
+    runs = [[n for _, n in run] for _, run in itertools.groupby(ordered, lambda it: it[1] - it[0])]
+    return "{" + ",".join(f"{it[0]}-{it[-1]}" if it[1:] else str(it[0]) for it in runs) + "}"

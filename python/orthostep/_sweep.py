@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _native, _sweep_world
-from ._groups import EXPERT_KEYS
+from ._kinds import kinds_of
+from ._router import EXPERT_KEYS
 from ._sweep_rank import MakeOptimizer, Problem, block
 from ._verdicts import Finding, LayoutReport, Verdict
 
@@ -50,10 +51,11 @@ def check_layouts(
 
     `make_optimizer` takes a list of names and parameters. It is called once with plain tensors on
     one rank, and then with DTensors on each rank of each layout, in processes that this starts.
-    Only names and shapes are taken from `model`; the default is a small mixture of experts.
+    No values are taken from `model`; the default is a small mixture of experts.
     A tensor that differs by more than `rounding` times its update is wrong. A layout that raises,
     or outlasts `time_limit` seconds, has failed.
     """
+    kinds = kinds_of(model) if isinstance(model, nn.Module) else {}
     if isinstance(model, nn.Module):
         model = {name: it.shape for name, it in model.named_parameters() if it.requires_grad}
     shapes = {name: tuple(shape) for name, shape in (_MODEL if model is None else model).items()}
@@ -62,7 +64,8 @@ def check_layouts(
     if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
         raise ValueError(f"device must be cpu, or cuda where there is a GPU, not {device!r}")
     tensors = [
-        (name, it, _native.route(name, it, expert_keys, ())[0]) for name, it in shapes.items()
+        (name, it, _native.route(name, it, kinds.get(name), expert_keys, ()).route)
+        for name, it in shapes.items()
     ]
     problem = Problem(make_optimizer, tensors, dtype, device, steps, seed)
     by_size = defaultdict(list)
