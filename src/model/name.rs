@@ -67,6 +67,11 @@ impl<'a> Name<'a> {
             || (!self.is_weight() && has_word(self.label, "pos position token tokens codebook"))
     }
 
+    pub fn hints_at_depthwise(&self) -> bool {
+        let is_later = self.parts.iter().any(|part| is_number(part) && *part != "0");
+        is_later || self.is_in_hidden_layer() || self.has("dw dwconv depthwise")
+    }
+
     /// Whether it seems to be the layer that takes the model's input, or gives its output.
     pub fn hints_at_end(&self) -> bool {
         let is_numbered = self.parts.iter().any(|part| is_number(part));

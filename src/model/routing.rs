@@ -69,6 +69,7 @@ impl Routing {
             _ if name.is_embedding_or_head() && !name.is_in_hidden_layer() => {
                 adamw(Reason::Embedding)
             }
+            _ if name.label_is("lm_head") => adamw(Reason::Embedding),
             _ if name.hints_at_end() => adamw(Reason::LikelyEmbedding),
             Some(Kind::LastLinear) if name.label_is("fc out fc_out") => {
                 adamw(Reason::LikelyEmbedding)
@@ -105,7 +106,10 @@ fn by_name(
         [1, ..] => adamw(Reason::LikelyEmbedding),
         [_, _] if is_bare => (Route::Matrix, Reason::LikelyMatrix),
         [_, _] => (Route::Matrix, Reason::TwoAxes),
-        [_, 1, ..] => adamw(Reason::LikelyDepthwise),
+        // A first convolution over grey images has this shape too.
+        [_, 1, ..] if shape.len() == 3 || name.hints_at_depthwise() => {
+            adamw(Reason::LikelyDepthwise)
+        }
         _ if is_convolution => (Route::Matrix, Reason::Convolution),
         // A projection that keeps its heads on an axis of their own.
         [width, heads, size] if heads.checked_mul(size) == Some(width) && !name.has(STACKS) => {

@@ -36,9 +36,9 @@ fn shapes() -> Model {
         ("norm", &[5000]),
         ("scalar", &[]),
     ]);
-    // The rules would take these for vectors and a depthwise filter.
+    // The rules would take these for vectors.
     for entry in &mut model.tensors {
-        if ["one", "row", "column", "conv"].contains(&entry.name.as_str()) {
+        if ["one", "row", "column"].contains(&entry.name.as_str()) {
             entry.route = Route::Matrix;
         }
     }
