@@ -42,7 +42,7 @@ class Settings:
                 raise ValueError(f"option {name}: must be a whole number from 0, not {value!r}")
 
 
-class Place:
+class DeviceContext:
     """A device, with the stream that was current there when this was made."""
 
     def __init__(self, device: torch.device) -> None:

@@ -16,10 +16,10 @@ from . import _native
 from ._clip import Logits
 from ._devices import Settings
 from ._options import Group
-from ._part import Part
-from ._ranks import Spread
+from ._partition import Partition
+from ._ranks import Sharding
 from ._router import Member, Router
-from ._state import MASTER, STEP, Entry, Held
+from ._state import MASTER, STEP, Entry, ParameterState
 from ._tensors import local, require_weight
 
 State = MutableMapping[Tensor, Entry]
@@ -44,8 +44,8 @@ class Engines:
         self.members = list(recipe.router.members(groups))
         self.sizes = [len(group["params"]) for group in groups]
         self.frozen: list[Tensor] = []
-        plain, names = Spread.over(recipe.process_group), set()
-        shares: dict[tuple[torch.device, frozenset[int]], list[tuple[Member, Spread]]] = {}
+        plain, names = Sharding.over(recipe.process_group), set()
+        shares: dict[tuple[torch.device, frozenset[int]], list[tuple[Member, Sharding]]] = {}
         for member in self.members:
             name, weight = member.name, member.parameter
             if name in names:
@@ -55,22 +55,22 @@ class Engines:
                 self.frozen.append(weight)
                 continue
             require_weight(name, weight)
-            spread = Spread.of(name, weight) if isinstance(weight, DTensor) else plain
-            others = frozenset(spread.ranks if len(spread.ranks) > 1 else ())
-            shares.setdefault((local(weight).device, others), []).append((member, spread))
+            sharding = Sharding.of(name, weight) if isinstance(weight, DTensor) else plain
+            others = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
+            shares.setdefault((local(weight).device, others), []).append((member, sharding))
 
         teams = [(device, own[0][1], own) for (device, _), own in shares.items()]
         if recipe.guard_group is not None and self.members:
-            teams.append((self.members[0].parameter.device, Spread.over(recipe.guard_group), []))
+            teams.append((self.members[0].parameter.device, Sharding.over(recipe.guard_group), []))
         common = groups, recipe.settings, recipe.clip_config, recipe.time_limit
-        self.parts = [Part(device, team, own, *common) for device, team, own in teams]
-        self.held = [held for part in self.parts for held in part.held]
+        self.partitions = [Partition(device, team, own, *common) for device, team, own in teams]
+        self.held = [held for part in self.partitions for held in part.held]
         self.mastered = [held for held in self.held if MASTER in held.entry]
         self.write(
             [it.prepare(state[it.parameter]) for it in self.held if state.get(it.parameter)], state
         )
         # NCCL must close while the interpreter and the driver are still whole.
-        self.close = weakref.finalize(self, _clear, self.parts, self.held, self.mastered)
+        self.close = weakref.finalize(self, _clear, self.partitions, self.held, self.mastered)
 
     def follow(self, groups: Sequence[Group], state: State) -> bool:
         """Catches up with what the caller has changed. False if that needs other engines."""
@@ -80,7 +80,7 @@ class Engines:
             and self.sizes == [len(group["params"]) for group in groups]
             and all(map(operator.is_, parameters, (member.parameter for member in self.members)))
             and not any(map(_trains, self.frozen))
-            and all(part.follow_weights() for part in self.parts)
+            and all(part.follow_weights() for part in self.partitions)
         ):
             return False
         if replaced := [it for it in self.held if not it.is_published(state.get(it.parameter))]:
@@ -88,7 +88,7 @@ class Engines:
         return True
 
     def write(self, writes: Sequence[Callable[[], None]], state: State) -> None:
-        """Carries out what `Held.prepare` returned, and shows the result in `state`."""
+        """Carries out what `ParameterState.prepare` returned, and shows the result in `state`."""
         if writes:
             self.synchronize()
         for write in writes:
@@ -101,10 +101,10 @@ class Engines:
                 state[held.parameter] = dict(held.entry)
 
     def synchronize(self) -> None:
-        for part in self.parts:
+        for part in self.partitions:
             part.engine.synchronize()
 
-    def follow_masters(self, stale: Sequence[Held]) -> None:
+    def follow_masters(self, stale: Sequence[ParameterState]) -> None:
         if stale:
             self.synchronize()
         for held in stale:
@@ -113,9 +113,11 @@ class Engines:
     def step(self, groups: Sequence[Group], state: State, logits: Logits | None) -> str | None:
         """Returns the name of the tensor that made the guard skip the step, if one did."""
         self.follow_masters([it for it in self.mastered if it.version != it.weight_version()])
-        for part in self.parts:
+        for part in self.partitions:
             part.follow_options(groups)
-        arguments = [(part.engine, part.gradients(), part.logits(logits)) for part in self.parts]
+        arguments = [
+            (part.engine, part.gradients(), part.logits(logits)) for part in self.partitions
+        ]
         with self._in_order():
             skipped = _native.step(arguments)
         if skipped is None:
@@ -132,7 +134,7 @@ class Engines:
     def set_offload(self, mode: str, state: State) -> None:
         try:
             with self._in_order():
-                for part in self.parts:
+                for part in self.partitions:
                     part.engine.set_offload(mode)
         finally:
             for held in self.held:
@@ -142,8 +144,8 @@ class Engines:
     @contextmanager
     def _in_order(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for part in self.parts:
-                stack.enter_context(part.place.in_order())
+            for part in self.partitions:
+                stack.enter_context(part.context.in_order())
             yield
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ._advice import Advice
 from ._groups import Grouping
 from ._router import Router, expert_keys, name_parts
+from ._warnings import WarnOnce
 
 _TABLES = {"embed_tokens", "tok_embeddings", "embeddings", "wte", "wpe", "lm_head"}
 
@@ -30,7 +30,7 @@ def from_legacy_pickle(state: dict[str, Any]) -> dict[str, Any]:
         for name, it in zip(group["param_names"], group["params"], strict=True)
     }
     recipe = replace(recipe, router=Router(overrides, strict, saved=saved))
-    return state | {"_recipe": recipe, "_grouping": grouping, "_advice": Advice()}
+    return state | {"_recipe": recipe, "_grouping": grouping, "_advice": WarnOnce()}
 
 
 def _by_name(parts: list[str], axes: int, keys: Sequence[str]) -> str:

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import _loading, _native, _saved_routes
-from ._advice import UNNAMED, Advice
 from ._clip import Clip, Logits
 from ._devices import Settings, outside_graphs
 from ._engines import Engines, Recipe, State
 from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
 from ._legacy_routes import from_legacy_pickle
 from ._options import Group, check_keys, defaults_of, options_of, steps_of, type_name
-from ._ranks import Spread
+from ._ranks import Sharding
 from ._router import Router
 from ._summary import summary
+from ._warnings import UNNAMED, WarnOnce
 
 Offload = Literal["none", "state", "all"]
 Loss = TypeVar("Loss")
@@ -113,7 +113,7 @@ class Muon(torch.optim.Optimizer):
             raise ValueError(f"option time_limit: must be 0.001 seconds or more, not {time_limit}")
         adamw = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
         own = {name: value for name, value in adamw.items() if value is not None}
-        self._grouping, self._advice = Grouping(own, decay_norms_and_biases, ns_steps), Advice()
+        self._grouping, self._advice = Grouping(own, decay_norms_and_biases, ns_steps), WarnOnce()
         router = Router(list((routes or {}).items()), strict=preset == "torch")
         groups, routed = as_groups(params, router, defaults, self._grouping)
         self._recipe = Recipe(routed, settings, clip_config, process_group, guard_group, time_limit)
@@ -184,7 +184,7 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def _step(self, logits: Logits | None) -> None:
         engines = self._current()
-        if logits is not None and len(logits) and not any(part.clip for part in engines.parts):
+        if logits is not None and len(logits) and not any(part.clip for part in engines.partitions):
             if self._recipe.clip_config:
                 # Says why, if fused weights are there but cannot be clipped.
                 Clip.find_fused(self._recipe.clip_config, engines.members)
@@ -269,7 +269,7 @@ class Muon(torch.optim.Optimizer):
         if recipe.guard_group is not None and engines.members:
             # Building is collective, so if one pipeline stage must, all do.
             votes = torch.tensor([int(rebuilds)], device=engines.members[0].parameter.device)
-            rebuilds = bool(Spread.over(recipe.guard_group).largest(votes))
+            rebuilds = bool(Sharding.over(recipe.guard_group).all_reduce_max(votes))
         if not rebuilds:
             _loading.load(saved, engines, self.param_groups, self.state)
             return

@@ -6,8 +6,8 @@ from ._devices import Settings
 from ._ranks import Axis, Message
 from ._tensors import View
 
-_Given: TypeAlias = tuple[str, View, str, Sequence[int], Sequence[Axis], Sequence[int]]
-_Part: TypeAlias = tuple[Engine, Sequence[View | None], Sequence[Sequence[float]] | None]
+_ParameterSpec: TypeAlias = tuple[str, View, str, Sequence[int], Sequence[Axis], Sequence[int]]
+_StepArguments: TypeAlias = tuple[Engine, Sequence[View | None], Sequence[Sequence[float]] | None]
 
 VERSION: str
 
@@ -21,7 +21,7 @@ class Device:
     ) -> Device: ...
 
 @final
-class Bytes:
+class StateBuffer:
     @property
     def address(self) -> int: ...
     @property
@@ -38,7 +38,7 @@ class Decision:
     is_gain_or_bias: bool
 
 @final
-class Link:
+class Transport:
     @staticmethod
     def nccl(
         device: Device,
@@ -46,26 +46,26 @@ class Link:
         world_size: int,
         seconds: float,
         broadcast: Callable[[bytes], bytes],
-    ) -> Link: ...
+    ) -> Transport: ...
     @staticmethod
     def blocking(
         rank: int, world_size: int, exchange: Callable[[list[Message], list[Message]], None]
-    ) -> Link: ...
+    ) -> Transport: ...
 
 @final
 class Engine:
     def __new__(
         cls,
         device: Device,
-        groups: Sequence[tuple[Mapping[str, Any], Sequence[_Given]]],
+        groups: Sequence[tuple[Mapping[str, Any], Sequence[_ParameterSpec]]],
         settings: Settings,
         clip: tuple[float, Sequence[Layer]] | None,
-        link: Link | None,
+        transport: Transport | None,
     ) -> Engine: ...
     def set_options(self, group: int, options: Mapping[str, Any]) -> None: ...
     def set_offload(self, mode: str) -> None: ...
     def move_weights(self, views: Sequence[View]) -> None: ...
-    def state(self, name: str) -> list[Bytes | None]: ...
+    def state(self, name: str) -> list[StateBuffer | None]: ...
     def set_steps(self, name: str, steps: int) -> None: ...
     def synchronize(self) -> None: ...
     def kernels(self) -> list[str]: ...
@@ -76,7 +76,7 @@ class Orthogonalizer:
     def __new__(cls, device: Device, options: Mapping[str, Any]) -> Orthogonalizer: ...
     def run(self, input: View, output: View) -> None: ...
 
-def step(parts: Sequence[_Part]) -> str | None: ...
+def step(parts: Sequence[_StepArguments]) -> str | None: ...
 def check_options(options: Mapping[str, Any]) -> None: ...
 def preset(name: str) -> dict[str, Any]: ...
 def route(

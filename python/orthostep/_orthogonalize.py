@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from . import _native
-from ._devices import Place, outside_graphs
+from ._devices import DeviceContext, outside_graphs
 from ._options import defaults_of, options_of
 from ._tensors import TYPE_NAMES, require_plain, view
 
@@ -47,8 +47,8 @@ def orthogonalize(
     whole = whole.resolve_neg()
     result = torch.empty(whole.shape, dtype=dtype or whole.dtype, device=whole.device)
     with _ONE_AT_A_TIME:
-        place, orthogonalizer = _orthogonalizer(whole.device, json.dumps(options))
-        with place.in_order():
+        context, orthogonalizer = _orthogonalizer(whole.device, json.dumps(options))
+        with context.in_order():
             orthogonalizer.run(view(whole), view(result))
     if not isinstance(tensor, DTensor):
         return result
@@ -60,6 +60,8 @@ def orthogonalize(
 
 # Each keeps its workspace.
 @functools.lru_cache(maxsize=4)
-def _orthogonalizer(device: torch.device, options: str) -> tuple[Place, _native.Orthogonalizer]:
-    place = Place(device)
-    return place, _native.Orthogonalizer(place.native, json.loads(options))
+def _orthogonalizer(
+    device: torch.device, options: str
+) -> tuple[DeviceContext, _native.Orthogonalizer]:
+    context = DeviceContext(device)
+    return context, _native.Orthogonalizer(context.native, json.loads(options))

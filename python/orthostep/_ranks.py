@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from . import _native
-from ._devices import Place
+from ._devices import DeviceContext
 
 # The size of a mesh axis, the dimension that it splits if any, and a strided shard's split factor.
 Axis = tuple[int, int | None, int]
@@ -25,27 +25,27 @@ TAG = 0x4D75
 
 
 @dataclass(frozen=True)
-class Spread:
+class Sharding:
     """How a tensor lies over ranks."""
 
     axes: Sequence[Axis]
     # The global rank at each position of the mesh. Empty for a tensor that is this rank's own.
     ranks: Sequence[int]
     # For each axis: its group, and the rank at its start.
-    lines: Sequence[tuple[ProcessGroup, int]]
+    axis_groups: Sequence[tuple[ProcessGroup, int]]
 
     @staticmethod
-    def over(group: ProcessGroup | None) -> "Spread":
+    def over(group: ProcessGroup | None) -> "Sharding":
         """Replicated over the group, if there is one."""
         if group is None:
-            return Spread([(1, None, 1)], [], [])
+            return Sharding([(1, None, 1)], [], [])
         if not isinstance(group, ProcessGroup):
             raise TypeError(f"{group!r} is not a process group that this rank is in")
         ranks = dist.get_process_group_ranks(group)
-        return Spread([(len(ranks), None, 1)], ranks, [(group, ranks[0])])
+        return Sharding([(len(ranks), None, 1)], ranks, [(group, ranks[0])])
 
     @staticmethod
-    def of(name: str, tensor: DTensor) -> "Spread":
+    def of(name: str, tensor: DTensor) -> "Sharding":
         mesh, own = tensor.device_mesh, tensor.device_mesh.get_coordinate()
         if own is None:
             raise ValueError(f"parameter {name} is on a mesh that this rank is not in")
@@ -64,40 +64,42 @@ class Spread:
                 )
         grid = mesh.mesh
         starts = [int(grid[(*own[:axis], 0, *own[axis + 1 :])]) for axis in range(mesh.ndim)]
-        lines = [(mesh.get_group(axis), start) for axis, start in enumerate(starts)]
-        return Spread(axes, grid.flatten().tolist(), [it for it in lines if it[0].size() > 1])
+        axis_groups = [(mesh.get_group(axis), start) for axis, start in enumerate(starts)]
+        return Sharding(
+            axes, grid.flatten().tolist(), [it for it in axis_groups if it[0].size() > 1]
+        )
 
     def block(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """This rank's part of a whole tensor."""
         position = self.ranks.index(dist.get_rank()) if self.ranks else 0
         return tuple(slice(*bounds) for bounds in _native.block(shape, self.axes, position))
 
-    def largest(self, values: Tensor) -> Tensor:
+    def all_reduce_max(self, values: Tensor) -> Tensor:
         """Each element's largest value on any rank, in place."""
-        for group, _ in self.lines:
+        for group, _ in self.axis_groups:
             dist.all_reduce(values, dist.ReduceOp.MAX, group)
         return values
 
-    def connect(self, place: Place, time_limit: float | None) -> _native.Link | None:
+    def connect(self, context: DeviceContext, time_limit: float | None) -> _native.Transport | None:
         """A transport whose ranks are numbered by their position here. Only they take part."""
         if len(self.ranks) < 2:
             return None
         rank, size = self.ranks.index(dist.get_rank()), len(self.ranks)
-        if place.device.type == "cuda":
-            with torch.cuda.device(place.device):
+        if context.device.type == "cuda":
+            with torch.cuda.device(context.device):
                 seconds = time_limit or 120
-                return _native.Link.nccl(place.native, rank, size, seconds, self._broadcast)
+                return _native.Transport.nccl(context.native, rank, size, seconds, self._broadcast)
         limit = timedelta(seconds=time_limit or 3600)
-        return _native.Link.blocking(rank, size, partial(self._exchange, self._gloo(), limit))
+        return _native.Transport.blocking(rank, size, partial(self._exchange, self._gloo(), limit))
 
     def _broadcast(self, own: bytes) -> bytes:
         held = [own]
-        for group, start in self.lines:
+        for group, start in self.axis_groups:
             dist.broadcast_object_list(held, start, group)
         return held[0]
 
     def _gloo(self) -> ProcessGroup:
-        for group in (*(group for group, _ in self.lines), dist.group.WORLD):
+        for group in (*(group for group, _ in self.axis_groups), dist.group.WORLD):
             members = dist.get_process_group_ranks(group)
             if (
                 group

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _native, _tensors
-from ._ranks import Spread
+from ._ranks import Sharding
 from ._router import Member
 from ._tensors import local
 
@@ -18,12 +18,12 @@ MOMENTUM, MASTER, STEP = "momentum_buffer", "master_weight", "step"
 _MOTIF_KEYS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
 
 
-class Held:
+class ParameterState:
     """`entry` is what the optimizer's `state` shows, unless the caller has changed that."""
 
-    def __init__(self, member: Member, spread: Spread, engine: _native.Engine) -> None:
+    def __init__(self, member: Member, sharding: Sharding, engine: _native.Engine) -> None:
         self.name, self.parameter, self.member = member.name, member.parameter, member
-        self.spread, self.engine = spread, engine
+        self.sharding, self.engine = sharding, engine
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
         # Of the weight, when its master copy was last known to match it.
         self.version: tuple[int, int] | None = None
@@ -88,8 +88,8 @@ class Held:
         if value.shape != weight.shape:
             raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(weight.shape)}")
         if not isinstance(value, DTensor):
-            return value[self.spread.block(weight.shape)]
-        if Spread.of(self.name, value).block(weight.shape) != self.spread.block(weight.shape):
+            return value[self.sharding.block(weight.shape)]
+        if Sharding.of(self.name, value).block(weight.shape) != self.sharding.block(weight.shape):
             raise ValueError(
                 f"{what} is sharded otherwise than its parameter; "
                 "torch.distributed.checkpoint can reshard it"

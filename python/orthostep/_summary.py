@@ -37,13 +37,13 @@ def summary(engines: Engines) -> str:
     if fused:
         lines.append("\nThese look fused, but are left whole. To cut them, add to routes=:")
         lines += dict.fromkeys(fused)
-    for part in engines.parts:
-        ranks, transport = len(part.team.ranks), "NCCL" if part.place.stream else "gloo"
+    for partition in engines.partitions:
+        ranks, transport = len(partition.team.ranks), "NCCL" if partition.context.stream else "gloo"
         team = f"with {ranks} ranks over {transport}" if ranks > 1 else "alone"
-        state, workspace, pinned = (size / 2**20 for size in part.engine.ledger())
+        state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
         lines += [
-            f"\n{len(part.held)} tensors on {part.place.native}, {team}",
-            f"products: {', '.join(part.engine.kernels()) or 'none'}",
+            f"\n{len(partition.held)} tensors on {partition.context.native}, {team}",
+            f"products: {', '.join(partition.engine.kernels()) or 'none'}",
             f"MiB: {state:.1f} of state, {workspace:.1f} of workspace, {pinned:.1f} offloaded",
         ]
     return "\n".join(lines)

@@ -92,14 +92,14 @@ def gradient_view(name: str, weight: Tensor, block: Tensor) -> View | None:
 
 
 class _DeviceBytes:
-    def __init__(self, owner: _native.Bytes, size: int) -> None:
+    def __init__(self, owner: _native.StateBuffer, size: int) -> None:
         self.owner = owner
         interface = {"shape": (size,), "typestr": "|u1", "data": (owner.address, False)}
         self.__cuda_array_interface__ = {**interface, "version": 2}
 
 
 @torch.inference_mode(False)
-def adopt(buffer: _native.Bytes, weight: Tensor) -> Tensor:
+def adopt(buffer: _native.StateBuffer, weight: Tensor) -> Tensor:
     """A tensor like the weight over the engine's memory, which it keeps alive.
 
     Each has a storage of its own, so that saving or copying one does not take the others along.

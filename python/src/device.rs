@@ -24,7 +24,7 @@ impl Device {
     fn cuda(ordinal: usize, stream: usize, allocate: Py<PyAny>) -> PyResult<Self> {
         // SAFETY: PyTorch's streams are of the primary context, and it never destroys one.
         let device = unsafe { orthostep::Device::cuda_stream(ordinal, stream) }.or_raise()?;
-        Ok(Self(device.with_allocator(Arc::new(Borrowed(allocate)))))
+        Ok(Self(device.with_allocator(Arc::new(TorchAllocator(allocate)))))
     }
 
     fn __str__(&self) -> String {
@@ -32,9 +32,9 @@ impl Device {
     }
 }
 
-struct Borrowed(Py<PyAny>);
+struct TorchAllocator(Py<PyAny>);
 
-impl Allocator for Borrowed {
+impl Allocator for TorchAllocator {
     fn allocate(&self, device: &orthostep::Device, bytes: usize) -> Result<Memory, Error> {
         let (address, owner): (u64, Py<PyAny>) = call_back(
             |py| self.0.bind(py).call1((bytes,))?.extract(),
@@ -69,10 +69,10 @@ impl View {
 
 /// A buffer of state, which lives at least as long as this does.
 #[pyclass(frozen, module = "orthostep._native")]
-pub struct Bytes(pub Tensor);
+pub struct StateBuffer(pub Tensor);
 
 #[pymethods]
-impl Bytes {
+impl StateBuffer {
     #[getter]
     fn address(&self) -> u64 {
         self.0.address()

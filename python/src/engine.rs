@@ -4,17 +4,17 @@ use orthostep::{Error, Group, Optimizer, Outcome, Parameter, QkClip, State, Tens
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
-use crate::device::{Bytes, Device, View};
+use crate::device::{Device, StateBuffer, View};
 use crate::error::OrRaise;
-use crate::link::Link;
 use crate::model::{Axis, Layer, sharding};
 use crate::options::{GroupOptions, RunSettings};
+use crate::transport::Transport;
 
 /// A name, this rank's block, a route, the whole shape, the mesh's axes and the rank at each position.
 #[derive(FromPyObject)]
-pub struct Given(String, View, String, Vec<usize>, Vec<Axis>, Vec<usize>);
+pub struct ParameterSpec(String, View, String, Vec<usize>, Vec<Axis>, Vec<usize>);
 
-impl Given {
+impl ParameterSpec {
     fn on(self, device: &orthostep::Device) -> Result<Parameter, Error> {
         let Self(name, view, route, shape, axes, ranks) = self;
         let sharding = sharding(&axes).and_then(|sharding| sharding.with_ranks(&ranks));
@@ -39,10 +39,10 @@ impl Engine {
     fn new(
         py: Python,
         device: &Device,
-        groups: Vec<(GroupOptions, Vec<Given>)>,
+        groups: Vec<(GroupOptions, Vec<ParameterSpec>)>,
         settings: RunSettings,
         clip: Option<(f64, Vec<Layer>)>,
-        link: Option<&Link>,
+        transport: Option<&Transport>,
     ) -> PyResult<Self> {
         let device = device.0.clone();
         let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
@@ -58,8 +58,9 @@ impl Engine {
                 clip.threshold = threshold;
                 builder = builder.qk_clip(clip);
             }
-            link.into_iter()
-                .fold(builder, |builder, link| builder.transport(link.0.clone()))
+            transport
+                .into_iter()
+                .fold(builder, |builder, transport| builder.transport(transport.0.clone()))
                 .build()
         };
         let optimizer = py.detach(build).or_raise()?;
@@ -82,11 +83,11 @@ impl Engine {
     }
 
     /// Momentum, variance and master copy.
-    fn state(&self, name: &str) -> PyResult<[Option<Bytes>; 3]> {
+    fn state(&self, name: &str) -> PyResult<[Option<StateBuffer>; 3]> {
         let state =
             self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
         let State { momentum, variance, master, .. } = state.clone();
-        Ok([Some(momentum), variance, master].map(|buffer| buffer.map(Bytes)))
+        Ok([Some(momentum), variance, master].map(|buffer| buffer.map(StateBuffer)))
     }
 
     fn set_steps(&mut self, name: &str, steps: u64) -> PyResult<()> {
@@ -108,11 +109,11 @@ impl Engine {
     }
 }
 
-type Part<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<Vec<f32>>>);
+type StepArguments<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<Vec<f32>>>);
 
 /// Steps all the engines or none. Returns the tensor that made the guard skip the step, if one did.
 #[pyfunction]
-pub fn step(py: Python, parts: Vec<Part>) -> PyResult<Option<String>> {
+pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
     let (mut engines, mut tensors, mut logits) = (Vec::new(), Vec::new(), Vec::new());
     for (engine, views, layers) in parts {
         let view = |(view, name): (Option<View>, &String)| {

@@ -4,25 +4,25 @@
 mod device;
 mod engine;
 mod error;
-mod link;
 mod model;
 mod options;
 mod orthogonalizer;
+mod transport;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::device::{Bytes, Device};
+    use super::device::{Device, StateBuffer};
     #[pymodule_export]
     use super::engine::{Engine, step};
-    #[pymodule_export]
-    use super::link::Link;
     #[pymodule_export]
     use super::model::{Decision, block, lay_out, route, world_size};
     #[pymodule_export]
     use super::options::{check_options, preset};
     #[pymodule_export]
     use super::orthogonalizer::Orthogonalizer;
+    #[pymodule_export]
+    use super::transport::Transport;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

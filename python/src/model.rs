@@ -23,12 +23,12 @@ pub fn sharding(axes: &[Axis]) -> Result<Sharding, Error> {
 
 /// A kind's name, or the rows of each expert in a weight that has them one below another.
 #[derive(FromPyObject)]
-pub enum KindGiven {
+pub enum KindArgument {
     Name(String),
     Blocks(usize),
 }
 
-impl KindGiven {
+impl KindArgument {
     fn parse(self) -> PyResult<Kind> {
         let name = match self {
             Self::Name(name) => name,
@@ -65,7 +65,7 @@ pub struct Decision {
 pub fn route(
     name: &str,
     shape: Vec<usize>,
-    kind: Option<KindGiven>,
+    kind: Option<KindArgument>,
     expert_keys: Vec<String>,
     overrides: Vec<(String, String)>,
 ) -> PyResult<Decision> {
@@ -74,7 +74,7 @@ pub fn route(
     for (pattern, route) in overrides {
         routing.overrides.push((pattern, route.parse().or_raise()?));
     }
-    let (route, reason) = routing.decide(name, &shape, kind.map(KindGiven::parse).transpose()?);
+    let (route, reason) = routing.decide(name, &shape, kind.map(KindArgument::parse).transpose()?);
     Ok(Decision {
         route: route.to_string(),
         reason: reason.text(),
@@ -130,20 +130,20 @@ pub fn block(shape: Vec<usize>, axes: Vec<Axis>, position: usize) -> PyResult<Ve
 }
 
 #[derive(FromPyObject)]
-enum HeadsGiven {
+enum HeadsArgument {
     Listed(Vec<usize>, Vec<usize>, usize),
     Latent(usize, usize, usize, usize),
 }
 
 /// The name and first row of a query and of a key tensor, and their heads.
 #[derive(FromPyObject)]
-pub struct Layer((String, usize), (String, usize), HeadsGiven);
+pub struct Layer((String, usize), (String, usize), HeadsArgument);
 
 impl From<Layer> for Attention {
     fn from(Layer(query, key, heads): Layer) -> Self {
         let heads = match heads {
-            HeadsGiven::Listed(query, key, rows) => Heads::Listed { query, key, rows },
-            HeadsGiven::Latent(heads, plain_rows, rotary_rows, value_rows) => {
+            HeadsArgument::Listed(query, key, rows) => Heads::Listed { query, key, rows },
+            HeadsArgument::Latent(heads, plain_rows, rotary_rows, value_rows) => {
                 Heads::Latent { heads, plain_rows, rotary_rows, value_rows }
             }
         };

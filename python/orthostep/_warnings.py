@@ -24,7 +24,7 @@ _CYCLED = (
 )
 
 
-class Advice:
+class WarnOnce:
     """Gives each warning once."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use orthostep::Error;
-use orthostep::transport::{Exchange, Nccl, Transport};
+use orthostep::transport::{self, Exchange, Nccl};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -15,10 +15,10 @@ use crate::error::{OrRaise, call_back};
 
 /// A transport.
 #[pyclass(frozen, module = "orthostep._native")]
-pub struct Link(pub Arc<dyn Transport>);
+pub struct Transport(pub Arc<dyn transport::Transport>);
 
 #[pymethods]
-impl Link {
+impl Transport {
     /// `broadcast` takes bytes, and returns those of rank 0.
     #[staticmethod]
     fn nccl(
@@ -60,7 +60,7 @@ struct Blocking {
     failure: std::sync::OnceLock<Error>,
 }
 
-impl Transport for Blocking {
+impl transport::Transport for Blocking {
     fn rank(&self) -> usize {
         self.rank
     }
