@@ -192,6 +192,7 @@ fn rule(entry: &Entry, options: &Options) -> oracle::Rule {
         Route::Stack => (true, Vec::new()),
         Route::FusedMatrix(rows) => (false, rows.clone()),
         Route::FusedStack(rows) => (true, rows.clone()),
+        Route::Split(split) => unimplemented!("the oracle cannot run the route {split} yet"),
     };
     oracle::Rule::Muon(muon(options), oracle::Matrices { stack, fused_rows })
 }
