@@ -190,6 +190,12 @@ class Elements {
     }
   }
 
+  // Any one element of a place in the workspace, whose slots are always contiguous.
+  template <class T>
+  DEVICE T& workspace(u32 index) const {
+    return start<T>()[offset(index)];
+  }
+
  private:
   const View view;
   const Strides* const strides;

@@ -16,7 +16,7 @@ pub(crate) use crate::device::{Library, LibrarySpec, driver, host};
 pub(crate) use crate::error::{HOST, require};
 pub(crate) use crate::layout::MAX_RANKS;
 pub(crate) use crate::memory::Store;
-pub(crate) use crate::model::{HeadRows, MAX_TENSORS, checked_len, matches, parts};
+pub(crate) use crate::model::{Cut, HeadRows, MAX_TENSORS, checked_len, matches, parts};
 pub(crate) use crate::op::*;
 pub(crate) use crate::options::named;
 pub use crate::plan::Queue;

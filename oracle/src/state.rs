@@ -2,13 +2,13 @@
 
 use ndarray::{ArrayD, ArrayViewD};
 
-use crate::{AdamW, Format, Matrices, Muon, Weight, guard};
+use crate::{AdamW, Format, Muon, Split, Weight, guard};
 
 /// The rule that steps a tensor.
 #[derive(Clone, Debug)]
 pub enum Rule {
     /// Muon, on each of these matrices.
-    Muon(Muon, Matrices),
+    Muon(Muon, Split),
     /// AdamW.
     AdamW(AdamW),
 }
@@ -57,7 +57,7 @@ impl State {
         self.steps += 1;
         let Self { weight, steps, momentum, variance, .. } = self;
         match rule {
-            Rule::Muon(muon, matrices) => muon.step(matrices, weight, momentum, gradient),
+            Rule::Muon(muon, split) => muon.step_split(split, weight, momentum, gradient),
             Rule::AdamW(adamw) => {
                 let variance = variance.as_mut().expect("the state is AdamW's");
                 adamw.step(*steps, weight, (momentum, variance), gradient);

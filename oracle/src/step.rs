@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use ndarray::{ArrayD, ArrayView2, ArrayViewD, Zip};
+use ndarray::{ArrayD, ArrayViewD, Zip};
 
-use crate::{Format, Iteration, orthogonalize};
+use crate::{Bands, Format, Iteration, Split, orthogonalize};
 
 /// Whether a gradient may be used: no NaN, and nothing above `limit` in size.
 pub fn guard(gradient: ArrayViewD<f32>, limit: f32) -> bool {
@@ -60,6 +60,14 @@ impl Matrices {
                 (end - rows * columns..end, (rows, columns))
             })
             .collect()
+    }
+}
+
+impl From<&Matrices> for Split {
+    fn from(Matrices { stack, fused_rows }: &Matrices) -> Self {
+        let bands =
+            if fused_rows.is_empty() { Bands::Whole } else { Bands::InTurn(fused_rows.clone()) };
+        Self { stack: *stack, transposed: false, columns: false, bands }
     }
 }
 
@@ -124,6 +132,18 @@ impl Muon {
         momentum: &mut ArrayD<f32>,
         gradient: ArrayViewD<f32>,
     ) {
+        let covered = matrices.cut(gradient.shape()).last().map_or(0, |last| last.0.end);
+        assert_eq!(covered, gradient.len(), "matrices fit");
+        self.step_split(&matrices.into(), weight, momentum, gradient);
+    }
+
+    pub(crate) fn step_split(
+        &self,
+        split: &Split,
+        weight: &mut Weight,
+        momentum: &mut ArrayD<f32>,
+        gradient: ArrayViewD<f32>,
+    ) {
         let mu = self.mu as f32;
         let gain = if self.average { (1.0 - self.mu) as f32 } else { 1.0 };
         let direction = Zip::from(momentum).and(&gradient).map_collect(|stored, &g| {
@@ -133,13 +153,13 @@ impl Muon {
         });
         let direction: Vec<f32> = direction.iter().copied().collect();
 
-        let mut updates = Vec::new();
-        for (elements, size) in matrices.cut(gradient.shape()) {
-            let d = ArrayView2::from_shape(size, &direction[elements]).expect("sizes agree");
-            let rate = (self.lr * self.scale.of(size)) as f32;
-            updates.extend(orthogonalize(d, &self.iteration).iter().map(|&u| (rate, u)));
+        let mut updates = vec![(f32::NAN, f32::NAN); direction.len()];
+        for piece in split.pieces(gradient.shape()) {
+            let u = orthogonalize(piece.mapv(|at| direction[at]).view(), &self.iteration);
+            let rate = (self.lr * self.scale.of(piece.dim())) as f32;
+            Zip::from(&piece).and(&u).for_each(|&at, &u| updates[at] = (rate, u));
         }
-        let updates = ArrayD::from_shape_vec(gradient.shape(), updates).expect("matrices fit");
+        let updates = ArrayD::from_shape_vec(gradient.shape(), updates).expect("sizes agree");
 
         let decay = (1.0 - self.lr * self.weight_decay) as f32;
         weight.change(&updates, |w, (rate, u)| (-rate).mul_add(u, w * decay));

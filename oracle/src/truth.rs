@@ -3,7 +3,7 @@
 use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayD, ArrayView2, ArrayViewD, Axis, Dimension, Zip};
 
-use crate::{AdamW, Iteration, Matrices, Muon, Rule};
+use crate::{AdamW, Iteration, Matrices, Muon, Rule, Split};
 
 /// Normalises and iterates. Both methods are this polynomial, so only the table and eps matter.
 pub fn orthogonalize(d: ArrayView2<f64>, iteration: &Iteration) -> Array2<f64> {
@@ -37,10 +37,20 @@ pub fn product(a: ArrayView2<f64>, b: ArrayView2<f64>) -> Array2<f64> {
 /// [`Muon::step`], unrounded.
 ///
 /// # Panics
-/// If the shapes differ, or `matrices` does not fit them.
+/// If the shapes differ.
 pub fn muon(
     muon: &Muon,
     matrices: &Matrices,
+    weight: &mut ArrayD<f64>,
+    momentum: &mut ArrayD<f64>,
+    gradient: ArrayViewD<f64>,
+) {
+    muon_split(muon, &matrices.into(), weight, momentum, gradient);
+}
+
+fn muon_split(
+    muon: &Muon,
+    split: &Split,
     weight: &mut ArrayD<f64>,
     momentum: &mut ArrayD<f64>,
     gradient: ArrayViewD<f64>,
@@ -50,12 +60,13 @@ pub fn muon(
     let direction = if muon.nesterov { muon.mu * &*momentum + &taken } else { momentum.clone() };
     let direction: Vec<f64> = direction.iter().copied().collect();
 
-    let mut update = Vec::new();
-    for (elements, size) in matrices.cut(gradient.shape()) {
-        let d = ArrayView2::from_shape(size, &direction[elements]).expect("sizes agree");
-        update.extend(orthogonalize(d, &muon.iteration).iter().map(|u| muon.scale.of(size) * u));
+    let mut update = vec![f64::NAN; direction.len()];
+    for piece in split.pieces(gradient.shape()) {
+        let u = orthogonalize(piece.mapv(|at| direction[at]).view(), &muon.iteration);
+        let scale = muon.scale.of(piece.dim());
+        Zip::from(&piece).and(&u).for_each(|&at, u| update[at] = scale * u);
     }
-    let update = ArrayD::from_shape_vec(gradient.shape(), update).expect("matrices fit");
+    let update = ArrayD::from_shape_vec(gradient.shape(), update).expect("sizes agree");
     *weight = (1.0 - muon.lr * muon.weight_decay) * &*weight - muon.lr * update;
 }
 
@@ -109,8 +120,8 @@ impl State {
         self.steps += 1;
         let Self { weight, decayed, momentum, variance, steps } = self;
         match rule {
-            Rule::Muon(rule, matrices) => {
-                muon(rule, matrices, weight, momentum, gradient);
+            Rule::Muon(rule, split) => {
+                muon_split(rule, split, weight, momentum, gradient);
                 *decayed *= 1.0 - rule.lr * rule.weight_decay;
             }
             Rule::AdamW(rule) => {

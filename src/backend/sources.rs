@@ -35,13 +35,14 @@ const SHIPPED: &[(&str, &str)] = shipped![
     "resident.cu",
     "scheduler.cuh",
     "sum_squares.cu",
+    "transpose.cu",
     "tree_sum.cuh",
     "update.cu",
     "wgmma.cuh",
 ];
 
 /// Folders that release 0.1 exported lack these, and then the shipped ones run.
-const ADDED_LATER: &[&str] = &["masters.cu"];
+const ADDED_LATER: &[&str] = &["masters.cu", "transpose.cu"];
 
 const MISSING: &str = "it is missing; `orthostep kernels export` writes every file";
 

@@ -113,7 +113,7 @@ pub(super) struct OptionFlags {
     /// AdamW's eps [default: 1e-8]
     #[arg(long, value_name = "EPS", allow_hyphen_values = true)]
     adamw_eps: Option<f64>,
-    /// Route the tensors that match, as in 'qkv=matrix:64,16,16' or 'router=adamw'; may be repeated
+    /// Route the tensors that match, as in 'qkv=matrix:64,16,16', 'wq=matrix:blocks=64' or 'router=adamw'; may be repeated
     #[arg(long, value_name = "PATTERN=ROUTE", value_parser = route)]
     route: Vec<(String, Route)>,
     /// The part of a name under which tensors are stacks of experts; may be repeated
@@ -265,7 +265,10 @@ fn betas(text: &str) -> Result<(f64, f64), &'static str> {
 }
 
 fn route(text: &str) -> Result<(String, Route), String> {
-    let (pattern, route) =
-        text.rsplit_once('=').ok_or("give a pattern and a route, as in router=adamw")?;
-    Ok((pattern.into(), parse(route)?))
+    // Both a pattern and a route may have an equals sign of their own.
+    let is_before_route =
+        |at: &usize| ["=matrix:", "=stack:"].iter().any(|it| text[*at..].starts_with(it));
+    let at = text.match_indices('=').map(|(at, _)| at).find(is_before_route).or(text.rfind('='));
+    let at = at.ok_or("give a pattern and a route, as in router=adamw")?;
+    Ok((text[..at].into(), parse(&text[at + 1..])?))
 }

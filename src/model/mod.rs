@@ -16,6 +16,7 @@ pub use routing::Routing;
 pub(crate) use routing::matches;
 pub(crate) use routing::parts;
 pub use split::Split;
+pub(crate) use split::{Cut, Piece};
 
 use crate::{Error, Result};
 

@@ -65,11 +65,13 @@ impl Route {
         self.split().is_some_and(|split| split.stack)
     }
 
-    pub(crate) fn fused_rows(&self) -> Option<&[usize]> {
-        match self {
-            Self::FusedMatrix(rows) | Self::FusedStack(rows) => Some(rows),
-            _ => None,
-        }
+    /// Whether the sizes of the cut fix this axis of a tensor that has `axes` of them.
+    pub(crate) fn cuts(&self, axis: usize, axes: usize) -> bool {
+        let Some(split) = self.split().filter(|split| split.cut != Cut::Whole) else {
+            return false;
+        };
+        let rows = if split.stack { axes - 2 } else { 0 };
+        if split.columns == split.transposed { axis == rows } else { axis > rows }
     }
 
     /// The tensor's non-empty matrices, in order. AdamW has none.

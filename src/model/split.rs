@@ -38,6 +38,13 @@ pub(crate) struct Piece {
     pub transposed: bool,
 }
 
+impl Piece {
+    /// The rows and columns that it is orthogonalised with.
+    pub fn size(&self) -> [usize; 2] {
+        if self.transposed { [self.columns, self.rows] } else { [self.rows, self.columns] }
+    }
+}
+
 impl Split {
     /// From the words after `matrix` or `stack`.
     pub(super) fn parse(stack: bool, words: &[&str]) -> Option<Self> {

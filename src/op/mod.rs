@@ -24,6 +24,7 @@ mod qk_clip;
 mod reduce;
 mod sum_squares;
 mod transfer;
+mod transpose;
 mod update;
 
 use std::ops::Range;
@@ -32,6 +33,6 @@ pub use transfer::Message;
 pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
 pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
 pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};
-pub(crate) use {scalars::*, work::*};
+pub(crate) use {scalars::*, transpose::*, work::*};
 
 use crate::Result;

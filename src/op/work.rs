@@ -59,6 +59,7 @@ operations! {
     Normalise(Normalise),
     Product(Box<Product>),
     Copy(Vec<Move>),
+    Transpose(Vec<Transpose>),
     Update(Vec<Update>),
     AdamW(Vec<AdamWStep>),
     QkClip(Vec<ClipRows>),

@@ -6,7 +6,7 @@ use super::Group;
 use crate::error::require;
 use crate::model::MAX_TENSORS;
 use crate::plan::TensorSpec;
-use crate::{Device, Error, Options, Parameter, Result, Tensor};
+use crate::{Device, Error, Options, Parameter, Reason, Result, Tensor};
 
 pub(super) type Gradient<'a> = Option<&'a Tensor>;
 
@@ -18,6 +18,8 @@ pub(super) struct ParameterTable {
     pub specs: Vec<TensorSpec>,
     pub weights: Vec<Tensor>,
     pub groups: Vec<usize>,
+    /// Whether the built-in rules chose its route, and not the caller.
+    pub routed_by_rule: Vec<bool>,
     /// Each parameter's name and tensor.
     parameters: Vec<(String, usize)>,
     by_name: HashMap<String, usize>,
@@ -35,7 +37,8 @@ impl ParameterTable {
             for parameter in parameters {
                 let (sharding, _) = parameter.place(device, rank, ranks)?;
                 let Parameter { name, weight, shape, route, .. } = parameter;
-                let route = route.unwrap_or_else(|| routing.route(&name, &shape).0);
+                let given = route.map(|route| (route, Reason::Override));
+                let (route, reason) = given.unwrap_or_else(|| routing.decide(&name, &shape, None));
                 let spec =
                     TensorSpec::new(&name, &shape, weight.dtype(), route, sharding, &options);
 
@@ -53,7 +56,9 @@ impl ParameterTable {
                     table.specs.push(spec);
                     table.weights.push(weight);
                     table.groups.push(group);
+                    table.routed_by_rule.push(true);
                 }
+                table.routed_by_rule[tensor] &= reason != Reason::Override;
                 if table.by_name.insert(name.clone(), tensor).is_some() {
                     return Err(Error::tensor(&name, "two parameters have this name"));
                 }

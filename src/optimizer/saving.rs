@@ -3,8 +3,11 @@
 use std::path::Path;
 
 use super::{Optimizer, Rank};
+use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::{self, LoadScope, LocalTensor, Ranks, Reader};
-use crate::{Error, Options, Result};
+use crate::memory::Store;
+use crate::plan::TensorSpec;
+use crate::{Error, Options, Result, Route};
 
 impl Optimizer {
     /// Writes the weights, master weights, state, step counts and options to a folder that all ranks
@@ -25,14 +28,23 @@ impl Optimizer {
     /// Replaces all that [`Self::save`] writes, whatever layout, backend and offload mode wrote it.
     /// A damaged checkpoint, or one of other tensors, routes or types, is refused and changes nothing.
     /// The same ranks must call it as for a save.
+    ///
+    /// The built-in rules may have changed since the save. A tensor that they routed takes the route
+    /// that it was saved with, and earlier views of any [`State`](crate::State) are then left behind.
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, ranks) = (folder.as_ref(), self.ranks());
-        let reader = Reader::open(folder, &self.rank.held(), LoadScope::Everything, ranks)?;
-        let options = self.rank.options_by_group(&reader.saved);
+        let (folder, ranks, rank) = (folder.as_ref(), self.ranks(), &self.rank);
+        let rerouted = ranks.all.together(rank.with_saved_routes(folder))?;
+        let held = rerouted.as_ref().map_or_else(|| rank.held(), |it| rank.held_in(&it.0, &it.1));
+        let reader = Reader::open(folder, &held, LoadScope::Everything, ranks)?;
+        let options = rank.options_by_group(&reader.saved);
         let options = ranks.all.together(options.map_err(|error| Error::file(folder, error)))?;
         let steps: Vec<u64> = reader.saved.iter().map(|&(_, steps)| steps).collect();
         let read = ranks.all.together(reader.read());
-        self.inexact = reader.inexact || self.rank.settings.inexact;
+        self.inexact = reader.inexact || rank.settings.inexact;
+        if let Some(rerouted) = rerouted {
+            (self.rank.table.specs, self.rank.store) = rerouted;
+            self.rank.programs.forget();
+        }
         self.finish_loading(read, steps, options)
     }
 
@@ -88,13 +100,41 @@ fn stopped_part_way(cause: &Error) -> Error {
 
 impl Rank {
     pub(super) fn held(&self) -> Vec<LocalTensor<'_>> {
+        self.held_in(&self.table.specs, &self.store)
+    }
+
+    fn held_in<'a>(&'a self, specs: &'a [TensorSpec], store: &'a Store) -> Vec<LocalTensor<'a>> {
         let of_tensor = |tensor| LocalTensor {
-            spec: &self.table.specs[tensor],
+            spec: &specs[tensor],
             options: self.table.options_of(tensor),
             weight: &self.table.weights[tensor],
-            state: &self.store.states[tensor],
+            state: &store.states[tensor],
         };
-        (0..self.table.specs.len()).map(of_tensor).collect()
+        (0..specs.len()).map(of_tensor).collect()
+    }
+
+    /// The tensors with the routes that the rules once gave them, and new state to match. `None` if
+    /// no route has changed. Whatever is wrong with the checkpoint is left for its reader to report.
+    fn with_saved_routes(&self, folder: &Path) -> Result<Option<(Vec<TensorSpec>, Store)>> {
+        let (Self { table, settings, programs, .. }, mut specs) = (self, None);
+        for saved in Manifest::read(folder).map(|read| read.0.tensors).unwrap_or_default() {
+            let tensor = table.find(&saved.name).filter(|&tensor| table.routed_by_rule[tensor]);
+            let (Some(tensor), Ok(route @ (Route::AdamW | Route::Matrix | Route::Stack))) =
+                (tensor, saved.route.parse())
+            else {
+                continue;
+            };
+            let TensorSpec { name, shape, sharding, route: own, .. } = &table.specs[tensor];
+            if route != *own && route.matrices(name, shape).is_ok() {
+                let (dtype, options) = (table.weights[tensor].dtype(), table.options_of(tensor));
+                let spec = TensorSpec::new(name, shape, dtype, route, sharding.clone(), options);
+                specs.get_or_insert_with(|| table.specs.clone())[tensor] = spec;
+            }
+        }
+        let Some(specs) = specs else { return Ok(None) };
+        let store =
+            Store::new(&programs.engine.device, &specs, &table.weights, settings.offload, None)?;
+        Ok(Some((specs, store)))
     }
 
     /// From each tensor's saved options. A group with no tensors keeps its own.

@@ -1,7 +1,7 @@
 //! The iteration on a batch of equal matrices: its buffers, and its kernels from norm to U.
 
 use super::builder::PlanBuilder;
-use super::graph::{ALIGNMENT_BYTES, HALF_BYTES, reserve};
+use super::graph::{HALF_BYTES, reserve};
 use crate::op::{
     Arena, BLOCK, Form, Label, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES, Slot,
     Work,
@@ -67,13 +67,9 @@ impl MatrixClass<'_> {
         short * short * (oblong * long + square * short)
     }
 
-    /// Cuts `count` matrices into the fewest batches that fit and are within `limit`, as
-    /// equal as they can be.
-    pub fn batch_sizes(&self, count: usize, budget_bytes: usize, limit: usize) -> Vec<usize> {
-        let alignment_bytes = (self.squares() + 5) * ALIGNMENT_BYTES;
-        let affordable = budget_bytes.saturating_sub(alignment_bytes) / self.bytes();
-        let batches = count.div_ceil(affordable.clamp(1, limit));
-        (0..batches).map(move |batch| (count + batches - 1 - batch) / batches).collect()
+    /// The most in a batch, each of which may be padded to its alignment.
+    pub fn buffers(&self) -> usize {
+        self.squares() + 5
     }
 }
 
@@ -93,9 +89,9 @@ pub(super) struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// Lays the batch's buffers out in the scratch.
-    pub fn new(builder: &mut PlanBuilder, class: MatrixClass<'a>, count: usize) -> Self {
-        let mut cursor = 0;
+    /// Lays the batch's buffers out in the scratch, from this byte on.
+    pub fn new(builder: &mut PlanBuilder, class: MatrixClass<'a>, count: usize, at: usize) -> Self {
+        let mut cursor = at;
         let mut matrices = |rows: usize, columns: usize| {
             let (slot, stride) =
                 (Slot::Workspace(Arena::Scratch, class.iteration.operand), padded(columns));

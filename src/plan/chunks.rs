@@ -100,10 +100,10 @@ fn replica_patterns(jobs: &[Job]) -> Vec<usize> {
     let (mut of_distribution, mut numbers) = (HashMap::new(), HashMap::new());
     let pattern = |job: &Job| {
         *of_distribution.entry(Arc::as_ptr(&job.distribution)).or_insert_with(|| {
-            let mut first_with_piece = HashMap::new();
+            let mut first_at = HashMap::new();
             let holders = job.distribution.ranks.iter().enumerate();
             let twins =
-                holders.map(|(rank, holder)| *first_with_piece.entry(holder.piece).or_insert(rank));
+                holders.map(|(rank, holder)| *first_at.entry(holder.position).or_insert(rank));
             let next = numbers.len();
             *numbers.entry(twins.collect::<Vec<usize>>()).or_insert(next)
         })

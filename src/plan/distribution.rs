@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::TensorSpec;
-use crate::model::Matrix;
+use crate::model::{Matrix, Piece};
 use crate::{Block, Error, Result};
 
 /// The same for all tensors of one shape, route and sharding, so that they can share it.
@@ -12,14 +12,16 @@ pub(super) struct Distribution {
     pub ranks: Vec<Holder>,
     /// Each matrix, with its non-empty shards in rank order.
     pub matrices: Vec<(Matrix, Vec<Shard>)>,
+    /// What each matrix is rearranged into, in groups of one shape. Empty if it is iterated as it lies.
+    pub pieces: Vec<Vec<Piece>>,
 }
 
 pub(super) struct Holder {
     pub block: Block,
     /// Ranks of one replica hold a whole copy between them.
     pub replica: usize,
-    /// Ranks with one piece hold the same block.
-    pub piece: usize,
+    /// Ranks with the same position within their replicas hold the same block.
+    pub position: usize,
 }
 
 /// One rank's elements of a matrix, as a run of its block.
@@ -48,9 +50,13 @@ impl Distribution {
                     shards.extend((!elements.is_empty()).then_some(Shard { rank, elements }));
                 }
             }
-            let (replica, piece) = sharding.replica_and_piece(rank);
-            ranks.push(Holder { block, replica, piece });
+            let (replica, position) = sharding.replica_and_piece(rank);
+            ranks.push(Holder { block, replica, position });
         }
-        Ok(Self { ranks, matrices })
+        let pieces = matrices.first().and_then(|(matrix, _)| tensor.route.pieces(matrix));
+        let mut pieces = pieces.unwrap_or_default();
+        pieces.sort_by_key(Piece::size);
+        let pieces = pieces.chunk_by(|a, b| a.size() == b.size()).map(<[Piece]>::to_vec).collect();
+        Ok(Self { ranks, matrices, pieces })
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::batch::MatrixClass;
+use super::class::JobClass;
 use super::distribution::{Distribution, Shard};
 use super::request::Request;
 use crate::model::Matrix;
@@ -74,9 +75,10 @@ impl Job {
     }
 }
 
-impl<'a> Request<'a> {
-    pub(super) fn class(&self, job: &Job) -> MatrixClass<'a> {
+impl Request<'_> {
+    pub(super) fn class<'a>(&'a self, job: &'a Job) -> JobClass<'a> {
         let Matrix { rows, columns, .. } = *job.matrix();
-        MatrixClass { rows, columns, iteration: &self.tensors[job.tensor].iteration }
+        let whole = MatrixClass { rows, columns, iteration: &self.tensors[job.tensor].iteration };
+        JobClass { whole, pieces: &job.distribution.pieces }
     }
 }

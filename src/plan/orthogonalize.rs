@@ -2,6 +2,7 @@
 
 use super::batch::{Batch, MatrixClass};
 use super::builder::PlanBuilder;
+use super::class::JobClass;
 use super::graph::Plan;
 use crate::op::{Matrices, Move, Place, Role, Slot, SumSquares, Work};
 use crate::{Iteration, Settings};
@@ -17,8 +18,9 @@ pub(crate) fn plan_orthogonalize(
     let (class, count) = (MatrixClass { rows, columns, iteration }, rows * columns);
     let mut done = 0;
     let matrices = if count == 0 { 0 } else { matrices };
-    for size in class.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
-        let batch = Batch::new(&mut builder, class, size);
+    let job = JobClass { whole: class, pieces: &[] };
+    for size in job.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
+        let batch = Batch::new(&mut builder, class, size, 0);
         let place = |role, index| Place::consecutive(Slot::Tensor(0, role), (done + index) * count);
         let input = |index| place(Role::Gradient, index);
         let sums = (0..size).map(|i| SumSquares { source: input(i), count, sums: batch.sums(i) });

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 use super::chunks::{self, Chunk, Pipeline};
 use super::distribution::{Distribution, Shard};
 use super::job::Job;
+use super::pieces;
 use super::request::Request;
 use super::state::StateMap;
 use super::traffic::Traffic;
@@ -60,6 +61,7 @@ impl<'a> Schedule<'a> {
                 |index| Job { tensor, distribution: distribution.clone(), index, owners: owners() };
             jobs.extend((0..distribution.matrices.len()).map(job));
         }
+        pieces::check_runs(&jobs, request.tensors)?;
         if request.settings.mode != Mode::AllGather {
             assign_owners(&request, &mut jobs);
         }

@@ -49,7 +49,7 @@ impl<'a> Sections<'a> {
         for list in lists {
             // Flat, so that it is hashed in one pass.
             let contents = list.iter().flat_map(|(_, Parcel { job, shard })| {
-                [*job, jobs[*job].distribution.ranks[shard.rank].piece]
+                [*job, jobs[*job].distribution.ranks[shard.rank].position]
             });
             let section = stored.entry(contents.collect::<Vec<_>>()).or_insert_with(|| {
                 let start = sections.len.next_multiple_of(SECTION_ALIGNMENT);

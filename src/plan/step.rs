@@ -6,11 +6,13 @@
 
 use std::ops::Range;
 
-use super::batch::{Batch, MatrixClass};
+use super::batch::Batch;
 use super::builder::PlanBuilder;
+use super::class::JobClass;
 use super::distribution::Shard;
 use super::graph::Plan;
 use super::job::Job;
+use super::pieces;
 use super::schedule::Schedule;
 use super::sections::Round;
 use super::staging::StagingRing;
@@ -98,7 +100,7 @@ impl Planner<'_> {
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
     fn iterate(&mut self, traffic: &Traffic) {
         let Schedule { request, jobs, exchange_bytes, .. } = self.schedule;
-        let mut classes: Vec<(MatrixClass, Vec<usize>)> = Vec::new();
+        let mut classes: Vec<(JobClass, Vec<usize>)> = Vec::new();
         for &job in traffic.jobs.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {
             let class = request.class(&jobs[job]);
             match classes.iter_mut().find(|(other, _)| *other == class) {
@@ -115,24 +117,37 @@ impl Planner<'_> {
             });
             let limit = limit.min().unwrap_or(usize::MAX);
             for size in class.batch_sizes(alike.len(), budget_bytes, limit) {
-                let members = &alike[done..done + size];
-                let batch = Batch::new(&mut self.builder, class, size);
-                self.assemble(&batch, members, traffic);
-                let d = |index| batch.direction(index);
-                let u = batch.iterate(&mut self.builder, d, batch.directions(), None);
-                self.distribute(|index| u.matrix(index), members, traffic);
+                self.batch(class, &alike[done..done + size], traffic);
                 done += size;
             }
         }
     }
 
-    /// Puts each matrix's d together, with its block sums.
-    fn assemble(&mut self, batch: &Batch, members: &[usize], traffic: &Traffic) {
+    fn batch(&mut self, class: JobClass, members: &[usize], traffic: &Traffic) {
+        if !class.pieces.is_empty() {
+            self.assemble(|at| (pieces::stored(&class, at, DType::Bf16), None), members, traffic);
+            pieces::iterate(&mut self.builder, &class, members.len());
+            let operand = class.whole.iteration.operand;
+            return self.distribute(|at| pieces::stored(&class, at, operand), members, traffic);
+        }
+        let batch = Batch::new(&mut self.builder, class.whole, members.len(), 0);
+        self.assemble(|at| (batch.direction(at), Some(batch.sums(at))), members, traffic);
+        let u =
+            batch.iterate(&mut self.builder, |at| batch.direction(at), batch.directions(), None);
+        self.distribute(|at| u.matrix(at), members, traffic);
+    }
+
+    /// Puts each matrix's d together. `target` says where, and where any block sums go.
+    fn assemble(
+        &mut self,
+        target: impl Fn(usize) -> (Place, Option<usize>),
+        members: &[usize],
+        traffic: &Traffic,
+    ) {
         let (mut directions, mut copies, mut unsummed) = (Vec::new(), Vec::new(), Vec::new());
         for (position, &index) in members.iter().enumerate() {
             let job = &self.schedule.jobs[index];
-            let (d, count) = (batch.direction(position), job.matrix().len());
-            let mut sums = Some(batch.sums(position));
+            let ((d, mut sums), count) = (target(position), job.matrix().len());
 
             // If others gather this rank's shard too, its d is already in the send buffer.
             let sent = traffic.gather[SENT].of(index).next();
@@ -165,7 +180,8 @@ impl Planner<'_> {
             let job = &self.schedule.jobs[index];
             if let Some(shard) = job.shard_of(self.rank) {
                 let own = self.places(job, shard, u(position)).into_iter();
-                updates.extend(own.map(|(elements, source)| self.update(job, elements, source)));
+                updates
+                    .extend(own.flat_map(|(elements, source)| self.updates(job, elements, source)));
             }
             for (shard, offset) in traffic.scatter[SENT].of(index) {
                 for (elements, source) in self.places(job, shard, u(position)) {
@@ -190,9 +206,9 @@ impl Planner<'_> {
         let count = self.schedule.chunks[chunk].scatters;
         for index in 0..count {
             let arrivals = traffic.scatter[RECEIVED].arrivals(Round { index, count });
-            let updates = arrivals.map(|(job, elements, offset)| {
+            let updates = arrivals.flat_map(|(job, elements, offset)| {
                 let job = &self.schedule.jobs[job];
-                self.update(job, elements, traffic.place(RECEIVED, self.operand(job), offset))
+                self.updates(job, elements, traffic.place(RECEIVED, self.operand(job), offset))
             });
             let updates = updates.collect();
             self.builder.await_exchange(scatter);
@@ -201,10 +217,13 @@ impl Planner<'_> {
         }
     }
 
-    fn update(&self, job: &Job, elements: Range<usize>, source: Place) -> Orthogonalized {
-        let (scale, matrix) = (self.schedule.request.tensors[job.tensor].scale, job.matrix());
-        let scale = scale.of(matrix.rows, matrix.columns);
-        Orthogonalized { span: Span::new(job.tensor, elements), source, scale }
+    fn updates(&self, job: &Job, elements: Range<usize>, source: Place) -> Vec<Orthogonalized> {
+        let (spec, first) = (&self.schedule.request.tensors[job.tensor], elements.start);
+        let update = |(run, scale): (Range<usize>, f64)| {
+            let source = source.skip(run.start - first);
+            Orthogonalized { span: Span::new(job.tensor, run), source, scale }
+        };
+        pieces::by_scale(job, spec, self.rank, elements).into_iter().map(update).collect()
     }
 
     fn before_iteration(&mut self, shards: Vec<Direction>) {

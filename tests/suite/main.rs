@@ -25,5 +25,6 @@ mod reference_data;
 mod reports;
 mod routing;
 mod safety;
+mod splits;
 mod sweep;
 mod workbench;

@@ -1,7 +1,9 @@
 //! Which route a name, a shape and a kind give.
 
-use orthostep::{Kind, Reason, Routing};
+use orthostep::*;
 use rstest::rstest;
+
+use crate::support::*;
 
 #[rstest]
 #[case("mlp.experts.expert_0.wi.weight", &[32, 16], "matrix")]
@@ -64,4 +66,34 @@ fn by_kind(#[case] name: &str, #[case] shape: &[usize], #[case] kind: Kind, #[ca
 fn a_causal_mask_is_flagged() {
     let (_, reason) = Routing::default().decide("h.0.attn.bias", &[1, 1, 64, 64], None);
     assert_eq!((reason, reason.is_guess()), (Reason::LikelyMask, true));
+}
+
+/// Release 0.1 gave `head` to Muon, and one expert's weight to AdamW.
+#[test]
+fn a_checkpoint_resumes_with_the_routes_that_the_rules_once_gave() {
+    let old = [("head.weight", Route::Matrix), ("experts.expert_0.wi.weight", Route::AdamW)];
+    let folder = tempfile::tempdir().unwrap();
+    let (device, gradient) = (Device::cpu(), noise(&[12, 8], 0).upload(&Device::cpu()).unwrap());
+    let build = |route: fn(Parameter, &Route) -> Parameter| {
+        let weights = old.each_ref().map(|_| Tensor::zeros(&device, DType::F32, &[12, 8]).unwrap());
+        let parameters =
+            old.iter().zip(&weights).map(|(it, w)| route(Parameter::new(it.0, w), &it.1));
+        (optimizer(&device, parameters.collect()).unwrap(), weights)
+    };
+    let step = |(optimizer, weights): &mut (Optimizer, [Tensor; 2])| {
+        assert_eq!(optimizer.step(&[Some(&gradient); 2]), Ok(Outcome::Stepped));
+        weights.each_ref().map(|weight| weight.to_bytes().unwrap())
+    };
+    let mut unbroken = build(|parameter, route| parameter.route(route.clone()));
+    step(&mut unbroken);
+    unbroken.0.save(folder.path()).unwrap();
+
+    let mut resumed = build(|parameter, _| parameter);
+    assert!(old.iter().all(|(name, route)| resumed.0.route(name) != Some(route)));
+    resumed.0.load(folder.path()).unwrap();
+    assert!(old.iter().all(|(name, route)| resumed.0.route(name) == Some(route)));
+    assert_eq!(step(&mut resumed), step(&mut unbroken));
+
+    let (mut insistent, _) = build(|parameter, _| parameter.route(Route::AdamW));
+    assert_refused(insistent.load(folder.path()), &["head.weight", "saved with route matrix"]);
 }

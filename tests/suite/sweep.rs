@@ -48,6 +48,9 @@ fn each_case_equals_the_oracle(
         "2-experts/fsdp8_ep2",
         "2-experts/hsdp_ep2",
         "uneven/fsdp8",
+        "splits/single",
+        "splits/fsdp3",
+        "splits/fsdp2_tp2",
         "stages/pp2_hsdp2x2",
         "more/single",
         "more/fsdp3",
@@ -75,7 +78,7 @@ fn each_case_equals_the_oracle(
     name: &str,
 ) {
     let sweep = sweep("tiny-moe");
-    assert_eq!(sweep.table().unwrap().0.len(), 33, "a new case belongs in the list above");
+    assert_eq!(sweep.table().unwrap().0.len(), 36, "a new case belongs in the list above");
     assert_eq!(
         assert_equal(
             &sweep,
@@ -107,6 +110,9 @@ fn a_card_that_rounds_otherwise_is_held_to_one_rank_and_to_f64() {
     assert_eq!(
         assert_equal(&sweep, &world, ParityTarget::SingleRank, |case| [
             "uneven/fsdp8",
+            "splits/single",
+            "splits/fsdp3",
+            "splits/fsdp2_tp2",
             "more/zero3"
         ]
         .contains(&case)),

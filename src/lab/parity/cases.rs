@@ -16,6 +16,8 @@ pub enum Variation {
     TwoExperts,
     /// A model of its own, whose last shards are short or empty, beside a replicated stack.
     Uneven,
+    /// A model of its own, with each kind of split.
+    Splits,
     ClipGrouped,
     ClipLatent,
     Bf16,
@@ -38,7 +40,7 @@ enum Execution {
 /// A name, a variation, an execution, and the layouts.
 type Row = (&'static str, Variation, Execution, &'static [&'static str]);
 
-const TABLE: [Row; 17] = {
+const TABLE: [Row; 18] = {
     use Execution::*;
     use Variation::*;
     const EXPERTS: &[&str] =
@@ -49,6 +51,7 @@ const TABLE: [Row; 17] = {
         ("experts", Plain, Chunks(2, 5), EXPERTS),
         ("2-experts", TwoExperts, Unchanged, &["fsdp8_ep2", "hsdp_ep2"]),
         ("uneven", Uneven, Chunks(1, 0), &["fsdp8"]),
+        ("splits", Splits, Unchanged, &["single", "fsdp3", "fsdp2_tp2"]),
         ("stages", Plain, Unchanged, &["pp2_hsdp2x2"]),
         ("more", Plain, Unchanged, MORE),
         ("per-replica", Plain, WithMode(Mode::PerReplica), &["hsdp2x4"]),
@@ -169,6 +172,7 @@ impl Sweep {
         match variation {
             Variation::TwoExperts => model = with_two_experts(model),
             Variation::Uneven => model = uneven()?,
+            Variation::Splits => model = splits()?,
             Variation::Bf16 | Variation::Bf16WithMasters => {
                 model = model.with_type(DType::Bf16);
                 (options.momentum_type, options.master_weights) =
@@ -225,7 +229,8 @@ fn with_two_experts(mut model: Model) -> Model {
     let counts: Vec<usize> =
         model.tensors.iter().filter(|entry| is_stack(entry)).map(|entry| entry.shape[0]).collect();
     for entry in &mut model.tensors {
-        let is_router = parts(&entry.name).contains(&"gate") && entry.route.fused_rows().is_none();
+        let is_router =
+            parts(&entry.name).contains(&"gate") && !entry.route.cuts(0, entry.shape.len());
         let has_a_row_each = entry.shape.first().is_some_and(|rows| counts.contains(rows));
         if is_stack(entry) || (is_router && has_a_row_each) {
             entry.shape[0] = 2;
@@ -244,6 +249,23 @@ fn uneven() -> Result<Model> {
         tensors.push(Entry { sharding: Some(Sharding::replicated(8)?), ..stack });
     }
     Ok(Model { tensors })
+}
+
+/// Some pieces have scales of their own, and some shards end inside a piece.
+fn splits() -> Result<Model> {
+    let routed: [(&str, &[usize], &str); 7] = [
+        ("c_fc", &[40, 136], "matrix:transposed"),
+        ("c_attn", &[24, 100], "matrix:transposed:60,20,20"),
+        ("wq", &[64, 72], "matrix:blocks=16"),
+        ("wo", &[72, 64], "matrix:columns:blocks=16"),
+        ("qkv", &[100, 22], "matrix:interleaved=15,5,5"),
+        ("experts.gate_up", &[4, 26, 52], "stack:transposed:interleaved=1,1"),
+        ("experts.w2", &[4, 19, 45], "stack:columns:interleaved=2,1"),
+    ];
+    let entry = |(name, shape, route): (&str, _, &str)| {
+        Ok(Entry { route: route.parse()?, ..Entry::new(format!("layers.0.{name}"), shape) })
+    };
+    Ok(Model { tensors: routed.into_iter().map(entry).collect::<Result<_>>()? })
 }
 
 #[test]

@@ -8,10 +8,11 @@ use orthostep_oracle::{self as oracle, Format, truth};
 use rayon::prelude::*;
 
 use super::oracle_checkpoint;
+use crate::inspect::Cut;
 use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
 use crate::{
-    Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, Options, Result, Route,
-    Scale,
+    Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, Options, Result, Scale,
+    Split,
 };
 
 /// The weights and state that every backend and layout must end with.
@@ -186,15 +187,15 @@ fn muon(options: &Options) -> oracle::Muon {
 }
 
 fn rule(entry: &Entry, options: &Options) -> oracle::Rule {
-    let (stack, fused_rows) = match &entry.route {
-        Route::AdamW => return oracle::Rule::AdamW(adamw(options)),
-        Route::Matrix => (false, Vec::new()),
-        Route::Stack => (true, Vec::new()),
-        Route::FusedMatrix(rows) => (false, rows.clone()),
-        Route::FusedStack(rows) => (true, rows.clone()),
-        Route::Split(split) => unimplemented!("the oracle cannot run the route {split} yet"),
+    let Some(Split { stack, transposed, columns, cut }) = entry.route.split() else {
+        return oracle::Rule::AdamW(adamw(options));
     };
-    oracle::Rule::Muon(muon(options), oracle::Matrices { stack, fused_rows })
+    let bands = match cut {
+        Cut::Whole => oracle::Bands::Whole,
+        Cut::Sizes(sizes) | Cut::Interleaved(sizes) => oracle::Bands::InTurn(sizes),
+        Cut::Blocks(size) => oracle::Bands::Blocks(size),
+    };
+    oracle::Rule::Muon(muon(options), oracle::Split { stack, transposed, columns, bands })
 }
 
 fn adamw(options: &Options) -> oracle::AdamW {

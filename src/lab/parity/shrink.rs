@@ -68,7 +68,7 @@ fn divided(entry: &Entry, divisor: usize, ranks: usize) -> Entry {
     let rows_axis = if entry.route.is_stack() { entry.shape.len() - 2 } else { 0 };
     let size = |(axis, &size): (usize, &usize)| match axis {
         _ if axis < rows_axis => size.min(ranks),
-        _ if axis == rows_axis && entry.route.fused_rows().is_some() => size,
+        _ if entry.route.cuts(axis, entry.shape.len()) => size,
         _ => size.div_ceil(divisor).max(size.min(SMALLEST_AXIS)),
     };
     Entry { shape: entry.shape.iter().enumerate().map(size).collect(), ..entry.clone() }

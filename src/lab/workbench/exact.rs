@@ -56,6 +56,9 @@ pub(super) fn terms(
             vec![bf16::from_f64(at(moves[matrix].source)?).to_f64() * pair.iter().product::<f64>()]
         }
         Work::Copy(moves) => vec![at(moves[matrix].source)?],
+        Work::Transpose(items) => {
+            before.values(items[matrix].source.skip(column * width + row), 1)?
+        }
         Work::Product(product) => {
             let depth = product.shape().depth;
             let line = |operand: Matrices, outer: usize, transposed: bool| {

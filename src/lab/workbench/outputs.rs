@@ -91,6 +91,10 @@ pub(super) fn outputs_of(test: &TestPlan, work: &Work) -> Vec<OpOutput> {
         Work::Normalise(Normalise { moves, .. }) | Work::Copy(moves) => {
             vec![output(Quantity::Result, matrix, moves.iter().map(|item| item.target).collect())]
         }
+        Work::Transpose(items) => {
+            let places = items.iter().map(|item| item.target).collect();
+            vec![output(Quantity::Result, [matrix[1], matrix[0]], places)]
+        }
         Work::Product(product) => {
             let shifted = product.shifted.map(|(_, q)| (Quantity::Shifted, q));
             let results = [(Quantity::Result, product.d)].into_iter().chain(shifted);

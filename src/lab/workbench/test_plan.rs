@@ -1,4 +1,4 @@
-//! What a kernel check runs: a real step on one batch of matrices, and the kernels that only several ranks need.
+//! What a kernel check runs: a real step on one batch of matrices, and the kernels that only several ranks or splits need.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -54,6 +54,13 @@ impl TestPlan {
                     let copy = |(source, &target)| Move { source, target, count };
                     let moves = sources.zip(&targets).map(copy);
                     more.extend([Work::Copy(moves.collect()), Work::SumSquares(sums.collect())]);
+                }
+                Work::Normalise(Normalise { moves, .. }) => {
+                    let turn = |&Move { source, target, .. }: &Move| {
+                        let target = Place::consecutive(source.slot, target.start);
+                        Transpose { source, target, size: [rows, columns] }
+                    };
+                    more.push(Work::Transpose(moves.iter().map(turn).collect()));
                 }
                 Work::AdamW(items) => {
                     let [source, target] =
@@ -114,7 +121,7 @@ impl TestPlan {
             "guard" => 4 * (matrices + vector),
             "momentum" => 14 * matrices,
             "sum_squares" => 2 * matrices,
-            "normalise" => 4 * matrices,
+            "normalise" | "transpose" => 4 * matrices,
             "copy" => 6 * matrices,
             "update" => 10 * matrices,
             "adamw" => 28 * vector,

@@ -32,6 +32,7 @@ fn findings(size: [usize; 2], inexact: bool, plant: fn(&mut Work)) -> Vec<Findin
 #[case("adamw", 0, |work: &mut Work| if let Work::AdamW(items) = work { items[0].span.elements.start += 1 })]
 #[case("qk_clip", 0, |work: &mut Work| if let Work::QkClip(items) = work { items[0].span.elements.end -= 1 })]
 #[case("copy", 1, |work: &mut Work| if let Work::Copy(moves) = work { moves[1].count -= 1 })]
+#[case("transpose", 1, |work: &mut Work| if let Work::Transpose(items) = work { items[1].source.start += 1 })]
 #[case("sum_squares", 1, |work: &mut Work| if let Work::SumSquares(items) = work { items[1].count -= 9 })]
 #[case("reduce", 0, |work: &mut Work| if let Work::Reduce(items) = work { items[0].terms -= 1 })]
 #[case("iteration 1, R = X·Xᵀ", 0, |work: &mut Work| if let Work::Product(product) = work { product.alpha *= 1.1 })]

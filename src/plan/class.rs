@@ -1,0 +1,48 @@
+//! What a job costs, and which jobs can share a batch.
+
+use super::batch::MatrixClass;
+use super::graph::{ALIGNMENT_BYTES, HALF_BYTES};
+use crate::model::Piece;
+
+/// What jobs must share to be worked on together.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct JobClass<'a> {
+    /// The matrix as it is stored.
+    pub whole: MatrixClass<'a>,
+    /// As `Distribution::pieces`.
+    pub pieces: &'a [Vec<Piece>],
+}
+
+impl<'a> JobClass<'a> {
+    pub fn of_piece(&self, piece: &Piece) -> MatrixClass<'a> {
+        let [rows, columns] = piece.size();
+        MatrixClass { rows, columns, ..self.whole }
+    }
+
+    /// The elements of the scratch in which a matrix with pieces is put together. Its pieces are
+    /// iterated after that, a group at a time.
+    pub fn stored_len(&self) -> usize {
+        (self.whole.rows * self.whole.columns).next_multiple_of(ALIGNMENT_BYTES / HALF_BYTES)
+    }
+
+    /// What one job adds to the scratch.
+    pub fn bytes(&self) -> usize {
+        let groups = self.pieces.iter().map(|group| group.len() * self.of_piece(&group[0]).bytes());
+        groups.max().map_or(self.whole.bytes(), |most| self.stored_len() * HALF_BYTES + most)
+    }
+
+    pub fn cost(&self) -> u128 {
+        let groups = self.pieces.iter().map(|it| it.len() as u128 * self.of_piece(&it[0]).cost());
+        groups.reduce(|sum, cost| sum + cost).unwrap_or_else(|| self.whole.cost())
+    }
+
+    /// Cuts `count` jobs into the fewest batches that fit and are within `limit`, as equal as they
+    /// can be.
+    pub fn batch_sizes(&self, count: usize, budget_bytes: usize, limit: usize) -> Vec<usize> {
+        let classes = self.pieces.iter().map(|group| self.of_piece(&group[0])).chain([self.whole]);
+        let buffers = classes.map(|class| class.buffers()).max().unwrap_or(0);
+        let affordable = budget_bytes.saturating_sub(buffers * ALIGNMENT_BYTES) / self.bytes();
+        let batches = count.div_ceil(affordable.clamp(1, limit));
+        (0..batches).map(|batch| (count + batches - 1 - batch) / batches).collect()
+    }
+}
