@@ -47,6 +47,7 @@ class DeviceContext:
 
     def __init__(self, device: torch.device) -> None:
         _require_own_process()
+        _require_no_capture(device)
         self.device = device
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         if self.stream is None:
@@ -63,8 +64,7 @@ class DeviceContext:
         if self.stream is None:
             yield
             return
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("orthostep cannot be captured in a CUDA graph; call it outside")
+        _require_no_capture(self.device)
         current = torch.cuda.current_stream(self.device)
         if current != self.stream:
             self.stream.wait_stream(current)
@@ -82,6 +82,11 @@ def _require_own_process() -> None:
     """A fork leaves the engine's threads behind, and it would wait for them for ever."""
     if _first_process() != os.getpid():
         raise RuntimeError("orthostep has run before this process was forked; use spawn instead")
+
+
+def _require_no_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("orthostep cannot be captured in a CUDA graph; call it outside")
 
 
 def _allocate(stream: torch.cuda.Stream, size: int) -> tuple[int, object]:

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -13,20 +13,21 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from . import _native
-from ._clip import Logits
+from ._clip import Clip, Logits
 from ._devices import Settings
+from ._offloaded import ENTRY_TYPES
 from ._options import Group
 from ._partition import Partition
 from ._ranks import Sharding
 from ._router import Member, Router
-from ._state import MASTER, STEP, Entry, ParameterState
-from ._tensors import local, require_weight
+from ._state import STEP, Entry
+from ._tensors import is_trained, local, require_weight
 
 State = MutableMapping[Tensor, Entry]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EngineConfig:
     """The optimizer's arguments that belong to no group."""
 
     router: Router
@@ -37,55 +38,73 @@ class Recipe:
     time_limit: float | None
 
 
-class Engines:
-    """Takes over whatever `state` holds. Building is collective."""
+# Its name in optimizers that version 0.1 pickled.
+Recipe = EngineConfig
 
-    def __init__(self, recipe: Recipe, groups: Sequence[Group], state: State) -> None:
-        self.members = list(recipe.router.members(groups))
+
+class Engines:
+    """Takes over whatever `state` holds. Building is collective.
+
+    Parameters get state if they train, have some already, or are named in `promised`.
+    """
+
+    def __init__(
+        self, config: EngineConfig, groups: Sequence[Group], state: State, promised: Container[str]
+    ) -> None:
+        self.members = list(config.router.members(groups))
         self.sizes = [len(group["params"]) for group in groups]
+        self.clip_config, self.offload = config.clip_config, config.settings.offload
         self.frozen: list[Tensor] = []
-        plain, names = Sharding.over(recipe.process_group), set()
-        shares: dict[tuple[torch.device, frozenset[int]], list[tuple[Member, Sharding]]] = {}
+        plain, names = Sharding.over(config.process_group), set()
+        by_ranks: dict[tuple[torch.device, frozenset[int]], list[tuple[Member, Sharding]]] = {}
         for member in self.members:
             name, weight = member.name, member.parameter
             if name in names:
                 raise ValueError(f"two parameters are named {name}")
             names.add(name)
-            if not (_trains(weight) or state.get(weight)):
+            if not (is_trained(weight) or state.get(weight) or name in promised):
                 self.frozen.append(weight)
                 continue
             require_weight(name, weight)
             sharding = Sharding.of(name, weight) if isinstance(weight, DTensor) else plain
-            others = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
-            shares.setdefault((local(weight).device, others), []).append((member, sharding))
+            ranks = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
+            by_ranks.setdefault((local(weight).device, ranks), []).append((member, sharding))
 
-        teams = [(device, own[0][1], own) for (device, _), own in shares.items()]
-        if recipe.guard_group is not None and self.members:
-            teams.append((self.members[0].parameter.device, Sharding.over(recipe.guard_group), []))
-        common = groups, recipe.settings, recipe.clip_config, recipe.time_limit
-        self.partitions = [Partition(device, team, own, *common) for device, team, own in teams]
-        self.held = [held for part in self.partitions for held in part.held]
-        self.mastered = [held for held in self.held if MASTER in held.entry]
-        self.write(
-            [it.prepare(state[it.parameter]) for it in self.held if state.get(it.parameter)], state
-        )
+        layouts = [(device, own[0][1], own) for (device, _), own in by_ranks.items()]
+        if config.guard_group is not None and self.members:
+            layouts.append(
+                (self.members[0].parameter.device, Sharding.over(config.guard_group), [])
+            )
+        common = groups, config.settings, config.clip_config, config.time_limit
+        self.partitions = [Partition(device, peers, own, *common) for device, peers, own in layouts]
+        self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
+        self.states = [it for partition in self.partitions for it in partition.states]
+        existing = [it for it in self.states if state.get(it.parameter)]
+        self.write([it.prepare(state[it.parameter]) for it in existing], state)
         # NCCL must close while the interpreter and the driver are still whole.
-        self.close = weakref.finalize(self, _clear, self.partitions, self.held, self.mastered)
+        self.close = weakref.finalize(self, _clear, self.partitions, self.states)
 
-    def follow(self, groups: Sequence[Group], state: State) -> bool:
-        """Catches up with what the caller has changed. False if that needs other engines."""
+    def has_parameters(self, groups: Sequence[Group]) -> bool:
         parameters = (parameter for group in groups for parameter in group["params"])
-        if not (
+        return self.sizes == [len(group["params"]) for group in groups] and all(
+            map(operator.is_, parameters, (member.parameter for member in self.members))
+        )
+
+    def fits(self, groups: Sequence[Group]) -> bool:
+        """False if the caller has changed the parameters in a way that needs other engines."""
+        return (
             self.close.alive
-            and self.sizes == [len(group["params"]) for group in groups]
-            and all(map(operator.is_, parameters, (member.parameter for member in self.members)))
-            and not any(map(_trains, self.frozen))
-            and all(part.follow_weights() for part in self.partitions)
-        ):
-            return False
-        if replaced := [it for it in self.held if not it.is_published(state.get(it.parameter))]:
+            and self.has_parameters(groups)
+            and not any(map(is_trained, self.frozen))
+            and all(partition.locate_weights() for partition in self.partitions)
+        )
+
+    def catch_up(self, state: State) -> None:
+        """Takes in the weights that `fits` found moved, and the entries that were replaced."""
+        for partition in self.partitions:
+            partition.rebind_weights()
+        if replaced := [it for it in self.states if not it.is_published(state.get(it.parameter))]:
             self.write([it.prepare(state.get(it.parameter, {})) for it in replaced], state)
-        return True
 
     def write(self, writes: Sequence[Callable[[], None]], state: State) -> None:
         """Carries out what `ParameterState.prepare` returned, and shows the result in `state`."""
@@ -96,61 +115,79 @@ class Engines:
         self.publish(state)
 
     def publish(self, state: State) -> None:
-        for held in self.held:
-            if not held.is_published(state.get(held.parameter)):
-                state[held.parameter] = dict(held.entry)
+        for own in self.states:
+            if not own.is_published(state.get(own.parameter)):
+                state[own.parameter] = ENTRY_TYPES[self.offload](own.entry)
 
     def synchronize(self) -> None:
-        for part in self.partitions:
-            part.engine.synchronize()
+        for partition in self.partitions:
+            partition.engine.synchronize()
 
-    def follow_masters(self, stale: Sequence[ParameterState]) -> None:
-        if stale:
-            self.synchronize()
-        for held in stale:
-            held.follow_weight()
+    def refresh_masters(self) -> None:
+        with self._in_order():
+            for partition in self.partitions:
+                partition.engine.refresh_masters()
+        self.synchronize()
 
     def step(self, groups: Sequence[Group], state: State, logits: Logits | None) -> str | None:
         """Returns the name of the tensor that made the guard skip the step, if one did."""
-        self.follow_masters([it for it in self.mastered if it.version != it.weight_version()])
-        for part in self.partitions:
-            part.follow_options(groups)
+        # A rank that finds bad input goes on to the same collectives as the others, or they would
+        # wait for it. So errors are collected here, and raised once all ranks know.
+        errors: list[Exception] = []
+        try:
+            self.catch_up(state)
+            self._require_clip(logits)
+            for partition in self.partitions:
+                partition.follow_options(groups)
+        except Exception as error:
+            errors.append(error)
         arguments = [
-            (part.engine, part.gradients(), part.logits(logits)) for part in self.partitions
+            (it.engine, it.gradients(errors), it.logits(logits, errors)) for it in self.partitions
         ]
         with self._in_order():
+            if errors:
+                _native.refuse([it.engine for it in self.partitions], str(errors[0]))
+                # A list that still held it would tie the gradients to the traceback in a cycle.
+                del errors[1:]
+                raise errors.pop()
             skipped = _native.step(arguments)
         if skipped is None:
-            stepped = [held for held in self.held if held.parameter.grad is not None]
+            stepped = [it for it in self.states if it.parameter.grad is not None]
             # Autograd must know that a graph from before the step is stale.
-            torch.autograd.graph.increment_version([held.parameter for held in stepped])
-            for held in stepped:
-                if STEP in held.entry:
-                    state[held.parameter][STEP] = held.entry[STEP] = held.entry[STEP] + 1
-                if MASTER in held.entry:
-                    held.version = held.weight_version()
+            torch.autograd.graph.increment_version([it.parameter for it in stepped])
+            for own in self.states:
+                if STEP in own.entry:
+                    state[own.parameter][STEP] = own.read_steps()
         return skipped
+
+    def _require_clip(self, logits: Logits | None) -> None:
+        if logits is None or not len(logits) or any(it.clip for it in self.partitions):
+            return
+        if self.clip_config:
+            # Says why, if fused weights are there but cannot be clipped.
+            Clip.find_fused(self.clip_config, self.members)
+        raise ValueError(
+            "qk_logits need a clip_config, and parameters named as layers.0.wq.weight, "
+            "layers.0.q_proj.weight or layers.0.qkv_proj.weight is"
+        )
 
     def set_offload(self, mode: str, state: State) -> None:
         try:
             with self._in_order():
-                for part in self.partitions:
-                    part.engine.set_offload(mode)
+                for partition in self.partitions:
+                    partition.engine.set_offload(mode)
+            self.offload = mode
         finally:
-            for held in self.held:
-                held.take_views()
+            for own in self.states:
+                own.take_views()
             self.publish(state)
 
     @contextmanager
     def _in_order(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for part in self.partitions:
-                stack.enter_context(part.context.in_order())
+            for partition in self.partitions:
+                stack.enter_context(partition.context.in_order())
             yield
-
-
-def _trains(parameter: Tensor) -> bool:
-    return parameter.requires_grad or parameter.grad is not None
 
 
 def _clear(*lists: list[Any]) -> None:

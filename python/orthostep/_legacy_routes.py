@@ -22,15 +22,17 @@ def legacy_route(name: str, axes: int, keys: Sequence[str], use_muon: object, st
 def from_legacy_pickle(state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of an optimizer that was pickled whole under this rule."""
     state = dict(state)
-    recipe, grouping = state["_recipe"], Grouping(state.pop("_adamw"))
-    overrides, strict = recipe.router.overrides, recipe.router.strict
+    config, grouping = state.pop("_recipe"), Grouping(state.pop("_adamw"))
+    overrides, strict = config.router.overrides, config.router.strict
     saved = {
         name: legacy_route(name, it.ndim, expert_keys(group), group.get("use_muon"), strict)
         for group in state["param_groups"]
         for name, it in zip(group["param_names"], group["params"], strict=True)
     }
-    recipe = replace(recipe, router=Router(overrides, strict, saved=saved))
-    return state | {"_recipe": recipe, "_grouping": grouping, "_advice": WarnOnce()}
+    config = replace(config, router=Router(overrides, strict, saved=saved))
+    del state["_engines"]
+    own = {"_config": config, "_grouping": grouping, "_warnings": WarnOnce()}
+    return state | own | {"_is_pending": False, "skipped_steps": 0}
 
 
 def _by_name(parts: list[str], axes: int, keys: Sequence[str]) -> str:

@@ -27,22 +27,12 @@ def saved_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
 def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state: State) -> None:
     """Checks everything before it changes anything."""
     theirs = saved_groups(saved)
-    sizes = [len(group["params"]) for group in theirs]
-    if sizes != engines.sizes:
-        raise ValueError(
-            f"the state has groups of {sizes} parameters, but the optimizer has {engines.sizes}; "
-            "import_momentum takes momentum from other groups"
-        )
-    changes, gains, entries = [], [], {}
-    for own, other in zip(groups, theirs, strict=True):
-        change = copy.deepcopy({key: it for key, it in other.items() if key not in _OWN_KEYS})
-        change["inexact"] = own["inexact"] or other.get("inexact", False)
-        _native.check_options(options_of(own | change))
-        changes.append(change)
+    changes, gains, entries = option_changes(theirs, groups), [], {}
+    for own, other, change in zip(groups, theirs, changes, strict=True):
         gains.append(_gain(_form_of(other), own | change))
         for parameter, key in zip(own["params"], _keys_for(own, other), strict=True):
-            entries[parameter] = saved["state"].get(key, {})
-    writes = [it.prepare(entries[it.parameter], gains[it.member.group]) for it in engines.held]
+            entries[parameter] = _entry_at(saved["state"], key)
+    writes = [it.prepare(entries[it.parameter], gains[it.member.group]) for it in engines.states]
 
     engines.write(writes, state)
     for member in engines.members:
@@ -55,6 +45,24 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
         own.update(change)
 
 
+def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
+    """What a load writes into each group. Raises if the saved groups do not fit."""
+    saved_sizes, sizes = ([len(it["params"]) for it in each] for each in (theirs, groups))
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"the state has groups of {saved_sizes} parameters, but the optimizer has {sizes}; "
+            "import_momentum takes momentum from other groups"
+        )
+    changes = []
+    for own, other in zip(groups, theirs, strict=True):
+        change = copy.deepcopy({key: it for key, it in other.items() if key not in _OWN_KEYS})
+        change["inexact"] = own["inexact"] or other.get("inexact", False)
+        _native.check_options(options_of(own | change))
+        _form_of(other)  # Refuses a later format, and an unknown optimizer's.
+        changes.append(change)
+    return changes
+
+
 def import_momentum(
     source: torch.optim.Optimizer | Mapping[str, Tensor],
     form: str | None,
@@ -64,7 +72,7 @@ def import_momentum(
 ) -> list[str]:
     if form not in ("sum", "average") and (form is not None or isinstance(source, Mapping)):
         raise ValueError(f'option form: must be "sum" or "average", not {form!r}')
-    muon = {held.name: held for held in engines.held if STEP not in held.entry}
+    muon = {own.name: own for own in engines.states if STEP not in own.entry}
     found: dict[str, tuple[Tensor, str]] = {}
     if isinstance(source, Mapping):
         for name in source.keys() - muon.keys():
@@ -72,19 +80,27 @@ def import_momentum(
         found = {name: (momentum, str(form)) for name, momentum in source.items()}
     else:
         homes = {it: group for group in source.param_groups for it in group["params"]}
-        for name, held in muon.items():
-            entry = source.state.get(held.parameter, {})
+        for name, own in muon.items():
+            entry = source.state.get(own.parameter, {})
             if (momentum := entry.get(MOMENTUM, entry.get("momentum"))) is not None:
-                found[name] = momentum, form or _form_of(homes[held.parameter])
+                found[name] = momentum, form or _form_of(homes[own.parameter])
     if not found:
         raise ValueError("the source has no momentum for any of this optimizer's Muon parameters")
     writes = []
     for name, (momentum, its_form) in found.items():
-        held = muon[name]
-        gain = _gain(its_form, groups[held.member.group])
-        writes.append(held.prepare(held.entry | {MOMENTUM: momentum}, gain))
+        own = muon[name]
+        gain = _gain(its_form, groups[own.member.group])
+        writes.append(own.prepare(own.entry | {MOMENTUM: momentum}, gain))
     engines.write(writes, state)
     return list(found)
+
+
+def _entry_at(state: Mapping[Any, Any], key: object) -> dict[str, Any]:
+    """Given an optimizer itself, torch.distributed.checkpoint fills its tensors in place.
+
+    It puts the other values, the step counts among them, under each position as a string.
+    """
+    return {**state.get(key, {}), **state.get(str(key), {})}
 
 
 def _keys_for(own: Group, other: Group) -> list[Any]:

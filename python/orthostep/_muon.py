@@ -1,5 +1,6 @@
 """The optimizer."""
 
+import itertools
 import math
 import os
 import warnings
@@ -12,11 +13,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import _loading, _native, _saved_routes
-from ._clip import Clip, Logits
+from ._checks import Taken, check_added, check_settings
+from ._clip import Logits
+from ._deferred import DeferredState, awaits_accelerate
 from ._devices import Settings, outside_graphs
-from ._engines import Engines, Recipe, State
+from ._engines import EngineConfig, Engines, State
 from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
 from ._legacy_routes import from_legacy_pickle
+from ._lifecycle import Lifecycle
 from ._options import Group, check_keys, defaults_of, options_of, steps_of, type_name
 from ._ranks import Sharding
 from ._router import Router
@@ -34,6 +38,7 @@ class Muon(torch.optim.Optimizer):
     An option that is None takes the `preset`'s value. With `preset="torch"`, the first nine
     arguments mean what they do in `torch.optim.Muon`. docs/pytorch.md describes them all.
 
+    It can be built before sharding, or on `meta`: the state is allocated when first needed.
     Ranks that share a parameter must build the optimizer together, and step together.
     """
 
@@ -113,56 +118,102 @@ class Muon(torch.optim.Optimizer):
             raise ValueError(f"option time_limit: must be 0.001 seconds or more, not {time_limit}")
         adamw = {"lr": adamw_lr, "weight_decay": adamw_weight_decay}
         own = {name: value for name, value in adamw.items() if value is not None}
-        self._grouping, self._advice = Grouping(own, decay_norms_and_biases, ns_steps), WarnOnce()
+        self._grouping = Grouping(own, decay_norms_and_biases, ns_steps)
+        self._warnings, self._taken = WarnOnce(), Taken()
         router = Router(list((routes or {}).items()), strict=preset == "torch")
-        groups, routed = as_groups(params, router, defaults, self._grouping)
-        self._recipe = Recipe(routed, settings, clip_config, process_group, guard_group, time_limit)
-        self._engines: Engines | None = None
+        groups, router = as_groups(params, router, defaults, self._grouping)
+        config = EngineConfig(router, settings, clip_config, process_group, guard_group, time_limit)
+        model = params if isinstance(params, torch.nn.Module) else None
+        self._lifecycle = Lifecycle(config, model)
         #: The tensor whose gradient made the guard skip the last step, or None if it was taken.
         self.skipped: str | None = None
+        #: How many steps the guard has skipped since this optimizer was made.
+        self.skipped_steps = 0
+        # The inherited constructor adds the groups one at a time. They are checked together.
+        self._is_constructed = False
         super().__init__(groups, defaults)
-        members = self._current().members
-        router.warn_of_unused(members)
-        if routed.kinds and not isinstance(params, torch.nn.Module):
-            self._advice.give(UNNAMED)
-        self._advice.check_types(members, self.param_groups)
+        check_settings(settings)
+        self._admit(0)
+        self._lifecycle.try_building(self.param_groups)
+        self._is_constructed = True
+        router.warn_of_unused(self._lifecycle.members(self.param_groups))
+        if router.kinds and model is None:
+            self._warnings.give(UNNAMED)
+
+    @property  # type: ignore[override]
+    def state(self) -> State:
+        """Each parameter's state. The first read allocates it, unless they are on `meta`."""
+        if self._lifecycle.is_pending:
+            self._allocate()
+        return self._lifecycle.state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._lifecycle.state = state
+
+    @outside_graphs
+    def _allocate(self) -> None:
+        with self._lifecycle.exclusive():
+            if not self._lifecycle.is_on_meta(self.param_groups):
+                self._lifecycle.build(self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as several if its parameters need different rates or decays.
 
-        This builds the engine anew, and briefly holds the state twice.
+        If there is state already, it is briefly held twice when it is next needed.
         """
         if not isinstance(param_group, dict):
             raise TypeError(f"a group must be a dict, not a {type(param_group).__name__}")
-        recipe, index, given = self._recipe, len(self.param_groups), dict(param_group)
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            config, index = lifecycle.config, len(self.param_groups)
+            try:
+                self._append(dict(param_group))
+                if self._is_constructed:
+                    self._admit(index)
+            except BaseException:
+                del self.param_groups[index:]
+                lifecycle.config = config
+                raise
+
+    def _append(self, given: Group) -> None:
+        config, index = self._lifecycle.config, len(self.param_groups)
         check_keys(given, index)
-        named, by_shape = name_all(given, index, recipe.router, self.defaults)
-        router = recipe.router
+        router = config.router
+        named, by_shape = name_all(given, index, router, self.defaults)
         if kinds := {**given.pop(KINDS_KEY, {}), **by_shape}:
             router = replace(router, kinds={**router.kinds, **kinds})
+            self._lifecycle.config = replace(config, router=router)
         if "momentum_dtype" in given:
             given["momentum_dtype"] = type_name(given["momentum_dtype"])
         if "ns_coefficients" in given and self._grouping.ns_steps is None:
             given.setdefault("ns_steps", steps_of(given["ns_coefficients"]))
         groups = self._grouping.divide(with_parameters(given, named), router, self.defaults)
-        try:
-            self._recipe = replace(recipe, router=router)
-            for position, group in enumerate(groups):
-                rate = group.get("lr", self.defaults["lr"])
-                is_adamw = group.get("use_muon") is False and "lr" not in group
-                if isinstance(rate, Tensor) and (position or is_adamw):
-                    # Schedulers write to a tensor in place, once for each group.
-                    group["lr"] = rate.clone()
-                _native.check_options(options_of(self.defaults | group))
+        for position, group in enumerate(groups):
+            rate = group.get("lr", self.defaults["lr"])
+            is_adamw = group.get("use_muon") is False and "lr" not in group
+            if isinstance(rate, Tensor) and (position or is_adamw):
+                # Schedulers write to a tensor in place, once for each group.
+                group["lr"] = rate.clone()
+            _native.check_options(options_of(self.defaults | group))
+            # The inherited method would search every earlier group, which `Taken` spares it.
+            earlier, self.param_groups = self.param_groups, []
+            try:
                 super().add_param_group(group)
-            if by_shape:
-                self._advice.give(UNNAMED)
-            if self._engines is not None:
-                self._advice.check_types(self._current().members, self.param_groups)
-        except BaseException:
-            del self.param_groups[index:]
-            self._recipe = recipe
-            raise
+                earlier += self.param_groups
+            finally:
+                self.param_groups = earlier
+        if by_shape:
+            self._warnings.give(UNNAMED)
+
+    def _admit(self, first: int) -> None:
+        """Checks the groups from this one on, and sees to their state."""
+        config, groups = self._lifecycle.config, self.param_groups
+        added = list(config.router.members(groups[first:], first))
+        self._taken.add(added, groups[:first])
+        check_added(config, added, groups)
+        self._lifecycle.note_added(added, groups)
+        self._warnings.check_types(added, groups)
 
     @overload
     def step(self, closure: None = None, qk_logits: Logits | None = None) -> None: ...
@@ -181,40 +232,35 @@ class Muon(torch.optim.Optimizer):
         return loss
 
     @outside_graphs
-    @torch.no_grad()
     def _step(self, logits: Logits | None) -> None:
-        engines = self._current()
-        if logits is not None and len(logits) and not any(part.clip for part in engines.partitions):
-            if self._recipe.clip_config:
-                # Says why, if fused weights are there but cannot be clipped.
-                Clip.find_fused(self._recipe.clip_config, engines.members)
-            raise ValueError(
-                "qk_logits need a clip_config, and parameters named as layers.0.wq.weight, "
-                "layers.0.q_proj.weight or layers.0.qkv_proj.weight is"
-            )
-        self._advice.check_betas(engines.members, self.param_groups)
-        self.skipped = engines.step(self.param_groups, self.state, logits)
-        for group in self.param_groups:
-            for parameter in group["params"] if group["none_grad"] else ():
-                parameter.grad = None
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            engines = lifecycle.build(self.param_groups)
+            self.skipped = engines.step(self.param_groups, lifecycle.state, logits)
+            self.skipped_steps += self.skipped is not None
+            lifecycle.note_step()
+            for group in self.param_groups:
+                for parameter in group["params"] if group["none_grad"] else ():
+                    parameter.grad = None
+        self._warnings.check_betas(engines.members, self.param_groups)
         if self.skipped is not None:
-            cause = f"a gradient or logit of {self.skipped} is not finite, or is huge"
-            warnings.warn(f"the step was skipped: {cause}", RuntimeWarning, stacklevel=1)
+            # The count makes each text new. Python shows the same text only once.
+            warnings.warn(
+                f"the step was skipped: a gradient or logit of {self.skipped} is not finite, "
+                f"or is huge ({self.skipped_steps} skipped so far)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     @property
     def offload(self) -> str:
         """What is kept in pinned host memory. It can be set between any two steps."""
-        return self._recipe.settings.offload
+        return self._lifecycle.offload
 
     @offload.setter
     def offload(self, mode: Offload) -> None:
-        engines = self._current()
-        try:
-            engines.set_offload(str(mode), self.state)
-        except BaseException:
-            engines.set_offload(self.offload, self.state)
-            raise
-        self._recipe = replace(self._recipe, settings=replace(self._recipe.settings, offload=mode))
+        with self._lifecycle.exclusive():
+            self._lifecycle.set_offload(str(mode), self.param_groups)
 
     def turn_on_cpu_offload(self) -> None:
         """Sets `offload` to "state", unless it is on already."""
@@ -227,28 +273,54 @@ class Muon(torch.optim.Optimizer):
 
     def synchronize(self) -> None:
         """Waits for the steps so far. Call it before reading offloaded tensors in `state`."""
-        if self._engines is not None:
-            self._engines.synchronize()
+        with self._lifecycle.exclusive():
+            self._lifecycle.synchronize()
 
-    @torch.no_grad()
     def refresh_masters(self) -> None:
-        """Call it after writing through `.data` to weights that have master copies.
-
-        Other writes are noticed without it.
-        """
-        engines = self._current()
-        engines.follow_masters(engines.mastered)
+        """Carries writes to weights over to their master copies now. A step does so by itself."""
+        with self._lifecycle.exclusive():
+            if not self._lifecycle.is_blank:
+                self._lifecycle.current(self.param_groups).refresh_masters()
 
     def summary(self) -> str:
         """Routes and their reasons, shares, what to check, and backends, kernels and memory."""
-        return summary(self._current())
+        with self._lifecycle.exclusive():
+            members = self._lifecycle.members(self.param_groups)
+            return summary(members, self._lifecycle, self.skipped_steps)
 
+    @outside_graphs
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch, the tensors are the state itself, and the next step changes them."""
-        engines = self._current()
-        engines.synchronize()
-        _saved_routes.record(self.param_groups, engines.members)
-        return super().state_dict()
+        # The inherited method would allocate the state in every case.
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
+        lifecycle, groups, positions = self._lifecycle, self.param_groups, itertools.count()
+        with lifecycle.exclusive():
+            state: Mapping[Any, Any]
+            if lifecycle.is_blank and lifecycle.is_on_meta(groups):
+                state = {}
+            elif lifecycle.is_blank and awaits_accelerate(groups):
+                state = DeferredState.of(self._state_by_position)
+            else:
+                state = self._state_by_position()
+            _saved_routes.record(groups, lifecycle.members(groups))
+            packed = [it | {"params": [next(positions) for _ in it["params"]]} for it in groups]
+        saved = {"state": state, "param_groups": packed}
+        for after in self._optimizer_state_dict_post_hooks.values():
+            changed = after(self, saved)
+            saved = saved if changed is None else changed
+        return saved
+
+    def _state_by_position(self) -> dict[Any, Any]:
+        with self._lifecycle.exclusive():
+            engines = self._lifecycle.current(self.param_groups)
+            engines.synchronize()
+            positions = {it.parameter: position for position, it in enumerate(engines.members)}
+            return {
+                positions.get(key, key): entry
+                for key, entry in self._lifecycle.state.items()
+                if key in positions or not isinstance(key, Tensor)
+            }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes our state, `torch.optim.Muon`'s or Motif's. One that is refused changes nothing."""
@@ -257,33 +329,41 @@ class Muon(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             changed = before(self, saved)
             saved = saved if changed is None else changed
-        with torch.no_grad():
+        with self._lifecycle.exclusive():
             self._load(saved)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
     def _load(self, saved: Mapping[str, Any]) -> None:
-        engines, recipe, theirs = self._current(), self._recipe, _loading.saved_groups(saved)
-        restored = _saved_routes.restore(theirs, self.param_groups, engines.members, recipe.router)
-        rebuilds = restored is not None
-        if recipe.guard_group is not None and engines.members:
-            # Building is collective, so if one pipeline stage must, all do.
-            votes = torch.tensor([int(rebuilds)], device=engines.members[0].parameter.device)
-            rebuilds = bool(Sharding.over(recipe.guard_group).all_reduce_max(votes))
-        if not rebuilds:
-            _loading.load(saved, engines, self.param_groups, self.state)
+        lifecycle, theirs = self._lifecycle, _loading.saved_groups(saved)
+        config, members = lifecycle.config, lifecycle.members(self.param_groups)
+        restored = _saved_routes.restore(theirs, self.param_groups, members, config.router)
+        groups, router = restored or (self.param_groups, config.router)
+        config, entries = replace(config, router=router), saved["state"]
+        is_own = isinstance(entries, DeferredState) and entries.is_unread(self._state_by_position)
+        if lifecycle.is_blank and (is_own or not entries):
+            for group, change in zip(groups, _loading.option_changes(theirs, groups), strict=True):
+                group.update(change)
+            lifecycle.config, self.param_groups[:] = config, groups
             return
-        groups, router = restored or (self.param_groups, recipe.router)
-        recipe = replace(recipe, router=router)
-        state: State = {}
-        self.synchronize()
-        engines = Engines(recipe, groups, state)
-        _loading.load(saved, engines, groups, state)
-        self._recipe, self._engines, self.param_groups[:] = recipe, engines, groups
-        self.state.clear()
-        self.state.update(state)
+        rebuilds = restored is not None
+        if config.guard_group is not None and members:
+            # Building is collective, so if one pipeline stage must, all do.
+            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
+            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
+        if rebuilds:
+            state: State = {}
+            lifecycle.synchronize()
+            engines = Engines(config, groups, state, lifecycle.promised)
+            _loading.load(saved, engines, groups, state)
+            lifecycle.config, self.param_groups[:] = config, groups
+            lifecycle.adopt(engines, groups)
+            lifecycle.state.clear()
+            lifecycle.state.update(state)
+        else:
+            _loading.load(saved, lifecycle.current(groups), groups, lifecycle.state)
+        lifecycle.has_history = True
 
-    @torch.no_grad()
     def import_momentum(
         self,
         source: torch.optim.Optimizer | Mapping[str, Tensor],
@@ -294,24 +374,32 @@ class Muon(torch.optim.Optimizer):
         `form` says how the source kept it, and is known for PyTorch's, Motif's and our own.
         Returns the names of the parameters that got some.
         """
-        return _loading.import_momentum(
-            source, form, self._current(), self.param_groups, self.state
-        )
-
-    @torch.no_grad()
-    def _current(self) -> Engines:
-        """The engines, built anew if the parameters are no longer those that they had."""
-        if self._engines is None or not self._engines.follow(self.param_groups, self.state):
-            self.synchronize()
-            self._engines = Engines(self._recipe, self.param_groups, self.state)
-        return self._engines
+        lifecycle, groups = self._lifecycle, self.param_groups
+        with lifecycle.exclusive():
+            engines = lifecycle.current(groups)
+            names = _loading.import_momentum(source, form, engines, groups, lifecycle.state)
+            lifecycle.has_history = True
+            return names
 
     def __getstate__(self) -> dict[str, Any]:
         self.synchronize()
-        own = {"_recipe": self._recipe, "_grouping": self._grouping, "skipped": self.skipped}
-        return {**super().__getstate__(), **own, "_advice": self._advice, "_engines": None}
+        lifecycle, own = self._lifecycle, ("_grouping", "_warnings", "skipped", "skipped_steps")
+        return {
+            **{name: getattr(self, name) for name in ("defaults", "param_groups", *own)},
+            "state": lifecycle.state,
+            "_config": lifecycle.config,
+            "_is_pending": lifecycle.is_pending,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_adamw" in state:
-            state = from_legacy_pickle(state)
+        state = from_legacy_pickle(state) if "_adamw" in state else dict(state)
+        # The inherited `load_state_dict` also calls this, with only the state and the groups.
+        if "_config" in state:
+            self._lifecycle = Lifecycle(state.pop("_config"))
+            self._lifecycle.is_pending = state.pop("_is_pending")
+            if state["state"]:
+                self._lifecycle.adopt(None, state["param_groups"])
+                self._lifecycle.has_history = True
+            self._taken, self._is_constructed = Taken(state["param_groups"]), True
+        self._lifecycle.state = state.pop("state")
         super().__setstate__(state)

@@ -12,60 +12,63 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import ParameterState
-from ._tensors import View, gradient_view, local, view
+from ._tensors import View, gradient_view, unwrapped, view
 
 
 class Partition:
-    """Ranks are numbered as in `team`. With no members, it only shares the guard's verdict."""
+    """Ranks are numbered as in `peers`. With no members, it only shares the guard's verdict."""
 
     def __init__(
         self,
         device: torch.device,
-        team: Sharding,
+        peers: Sharding,
         members: Sequence[tuple[Member, Sharding]],
         groups: Sequence[Group],
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
         time_limit: float | None,
     ) -> None:
-        self.context, self.team = DeviceContext(device), team
-        self.options = {member.group: options_of(groups[member.group]) for member, _ in members}
-        self.weights = [view(local(member.parameter)) for member, _ in members]
+        self.context, self.peers = DeviceContext(device), peers
+        indices = dict.fromkeys(member.group for member, _ in members)
+        self.options = {index: options_of(groups[index]) for index in indices}
+        # Where the engine has the weights, and where they were last seen.
+        self.bound = self.located = [view(unwrapped(member.parameter)) for member, _ in members]
         clip = Clip.find(clip_config, [member for member, _ in members]) if clip_config else None
         self.clip = clip if clip and clip.layers else None
 
-        numbers = {rank: number for number, rank in enumerate(team.ranks)}
-        given: dict[int, list[Any]] = {index: [] for index in self.options}
-        for (member, sharding), weight in zip(members, self.weights, strict=True):
+        numbers = {rank: number for number, rank in enumerate(peers.ranks)}
+        specs: dict[int, list[Any]] = {index: [] for index in self.options}
+        for (member, sharding), weight in zip(members, self.bound, strict=True):
             ranks = [numbers[rank] for rank in sharding.ranks] if len(sharding.ranks) > 1 else [0]
             whole = member.parameter.shape, sharding.axes, ranks
-            given[member.group].append((member.name, weight, member.route, *whole))
+            specs[member.group].append((member.name, weight, member.route, *whole))
         with self.context.in_order():
             self.engine = _native.Engine(
                 self.context.native,
-                [(options, given[index]) for index, options in self.options.items()],
+                [(options, specs[index]) for index, options in self.options.items()],
                 settings,
                 (self.clip.threshold, self.clip.layers) if self.clip else None,
-                team.connect(self.context, time_limit),
+                peers.connect(self.context, time_limit),
             )
-        self.held = [ParameterState(member, sharding, self.engine) for member, sharding in members]
+        self.states = [ParameterState(*member, self.engine) for member in members]
 
-    def follow_weights(self) -> bool:
-        """Rebinds weights that have moved, as FSDP2's do. False if one has changed in more."""
-        now = [view(local(held.parameter)) for held in self.held]
-        if now == self.weights:
+    def locate_weights(self) -> bool:
+        """Weights may move, as FSDP2's do. False if one has another device, type or shape."""
+        weights = [unwrapped(it.parameter) for it in self.states]
+        now = [view(it) for it in weights]
+        if now == self.bound:
+            self.located = self.bound
             return True
-        for held, new, old in zip(self.held, now, self.weights, strict=True):
-            if (local(held.parameter).device, new[3], new[5]) != (
-                self.context.device,
-                old[3],
-                old[5],
-            ):
-                return False
-            held.version = None
-        self.engine.move_weights(now)
-        self.weights = now
-        return True
+        self.located = now
+        return all(
+            (weight.device, new.dtype, new.shape) == (self.context.device, old.dtype, old.shape)
+            for weight, new, old in zip(weights, now, self.bound, strict=True)
+        )
+
+    def rebind_weights(self) -> None:
+        if self.located is not self.bound:
+            self.engine.move_weights(self.located)
+            self.bound = self.located
 
     def follow_options(self, groups: Sequence[Group]) -> None:
         for number, (index, old) in enumerate(self.options.items()):
@@ -73,11 +76,23 @@ class Partition:
                 self.engine.set_options(number, new)
                 self.options[index] = new
 
-    def gradients(self) -> list[View | None]:
-        return [gradient_view(it.name, it.parameter, local(it.parameter)) for it in self.held]
+    def gradients(self, errors: list[Exception]) -> list[View | None]:
+        """Goes on after a bad one, since a later one may need a collective."""
+        views = []
+        for own in self.states:
+            try:
+                views.append(gradient_view(own.name, own.parameter))
+            except Exception as error:
+                errors.append(error)
+        return views
 
-    def logits(self, given: Logits | None) -> list[list[float]] | None:
+    def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
         """Ranks see different batches, so each head takes its largest logit on any of them."""
         if given is None or self.clip is None:
             return None
-        return self.clip.split(self.team.all_reduce_max(self.clip.pick(given, self.context.device)))
+        try:
+            own = self.clip.pick(given, self.context.device)
+        except Exception as error:
+            errors.append(error)
+            own = self.clip.pick({}, self.context.device)
+        return self.clip.split(self.peers.all_reduce_max(own))

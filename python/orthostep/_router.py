@@ -84,8 +84,8 @@ class Router:
         kind = self.kinds.get(name)
         return _native.route(name, parameter.shape, kind, expert_keys(group), ()).is_gain_or_bias
 
-    def members(self, groups: Sequence[Group]) -> Iterator[Member]:
-        for index, group in enumerate(groups):
+    def members(self, groups: Sequence[Group], first_index: int = 0) -> Iterator[Member]:
+        for index, group in enumerate(groups, first_index):
             names, parameters = group["param_names"], group["params"]
             if len(names) != len(parameters):
                 raise ValueError(

@@ -3,18 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from . import _native, _tensors
 from ._ranks import Sharding
 from ._router import Member
-from ._tensors import local
+from ._tensors import local, unwrapped
 
 Entry = dict[str, Any]
 
 MOMENTUM, MASTER, STEP = "momentum_buffer", "master_weight", "step"
+# PyTorch's key for each of the engine's buffers.
+_MUON_KEYS = {"momentum": MOMENTUM, "master": MASTER}
+_ADAMW_KEYS = {"momentum": "exp_avg", "variance": "exp_avg_sq", "master": MASTER}
 _MOTIF_KEYS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
 
 
@@ -25,15 +27,21 @@ class ParameterState:
         self.name, self.parameter, self.member = member.name, member.parameter, member
         self.sharding, self.engine = sharding, engine
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
-        # Of the weight, when its master copy was last known to match it.
-        self.version: tuple[int, int] | None = None
         self.take_views()
 
     def take_views(self) -> None:
-        first = "exp_avg" if STEP in self.entry else MOMENTUM
-        buffers = zip((first, "exp_avg_sq", MASTER), self.engine.state(self.name), strict=True)
-        self.entry |= {key: _tensors.adopt(it, self.parameter) for key, it in buffers if it}
+        keys, buffers = (
+            _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS,
+            self.engine.state(self.name),
+        )
+        for name in sorted(buffers, key=list(keys).index):
+            self.entry[keys[name]] = _tensors.adopt(buffers[name], self.parameter)
         self.addresses = self._addresses()
+
+    def read_steps(self) -> int:
+        """The engine owns the count, and the entry only shows it."""
+        steps = self.entry[STEP] = self.engine.steps(self.name)
+        return steps
 
     def _addresses(self) -> list[int]:
         """They change if the caller gives a view other storage, as `share_memory_` does."""
@@ -68,15 +76,14 @@ class ParameterState:
             for key in keys if local(self.parameter).numel() else ():
                 target, source = local(self.entry[key]), sources.get(key)
                 if source is None:
-                    target.copy_(local(self.parameter)) if key == MASTER else target.zero_()
+                    target.copy_(unwrapped(self.parameter)) if key == MASTER else target.zero_()
                 elif key == MOMENTUM and momentum_gain != 1.0:
                     target.copy_(source.double() * momentum_gain)
                 else:
                     target.copy_(source)
             if STEP in self.entry:
-                self.entry[STEP] = int(steps)
                 self.engine.set_steps(self.name, int(steps))
-            self.version = None
+                self.read_steps()
 
         return write
 
@@ -95,13 +102,3 @@ class ParameterState:
                 "torch.distributed.checkpoint can reshard it"
             )
         return local(value)
-
-    def weight_version(self) -> tuple[int, int]:
-        return self.parameter._version, local(self.parameter)._version
-
-    def follow_weight(self) -> None:
-        """Where the weight is no longer its master copy rounded, the caller has written to it."""
-        weight, master = local(self.parameter), local(self.entry[MASTER])
-        near = master.to(weight.device)
-        master.copy_(torch.where(near.to(weight.dtype) == weight, near, weight))
-        self.version = self.weight_version()

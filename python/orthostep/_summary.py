@@ -2,24 +2,31 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from ._engines import Engines
 from ._fused import by_owner, owner_and_label, suggested_route
+from ._lifecycle import Lifecycle
 from ._router import Member, Source
+from ._tensors import is_trained
 
 # The number of a layer or an expert, as in layers.3 or expert_3.
 _NUMBER = re.compile(r"(?:(?<![^.])|(?<=expert_))(\d+)(?=\.)")
 
 
-def summary(engines: Engines) -> str:
-    frozen = set(engines.frozen)
-    trained = [it for it in engines.members if it.parameter not in frozen]
+def summary(members: Sequence[Member], lifecycle: Lifecycle, skipped_steps: int) -> str:
+    frozen = {
+        it.parameter
+        for it in members
+        if not (is_trained(it.parameter) or it.name in lifecycle.promised)
+    }
+    frozen -= {it for it, entry in lifecycle.state.items() if entry}
+    trained = [it for it in members if it.parameter not in frozen]
     rows = [("parameter", "shape", "group", "route", "because")]
-    guesses, fused, owners = [], [], by_owner(engines.members)
-    for name, it in _repeats(engines.members, frozen):
+    guesses, fused, owners = [], [], by_owner(list(members))
+    for name, it in _repeats(members, frozen):
         route = ("none", "frozen") if it.parameter in frozen else (it.route, it.reason)
         rows.append((name, str(list(it.parameter.shape)), str(it.group), *route))
         if it.parameter in frozen or it.source is Source.OVERRIDE:
@@ -37,16 +44,31 @@ def summary(engines: Engines) -> str:
     if fused:
         lines.append("\nThese look fused, but are left whole. To cut them, add to routes=:")
         lines += dict.fromkeys(fused)
-    for partition in engines.partitions:
-        ranks, transport = len(partition.team.ranks), "NCCL" if partition.context.stream else "gloo"
-        team = f"with {ranks} ranks over {transport}" if ranks > 1 else "alone"
+    if skipped_steps:
+        lines.append(f"\nSteps that the guard has skipped: {skipped_steps}")
+    return "\n".join(lines + _memory(trained, lifecycle))
+
+
+def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
+    lines, engines = [], lifecycle.engines
+    partitions = [] if engines is None else engines.partitions
+    for partition in partitions:
+        ranks, transport = (
+            len(partition.peers.ranks),
+            "NCCL" if partition.context.stream else "gloo",
+        )
+        peers = f"with {ranks} ranks over {transport}" if ranks > 1 else "alone"
         state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
         lines += [
-            f"\n{len(partition.held)} tensors on {partition.context.native}, {team}",
+            f"\n{len(partition.states)} tensors on {partition.context.native}, {peers}",
             f"products: {', '.join(partition.engine.kernels()) or 'none'}",
             f"MiB: {state:.1f} of state, {workspace:.1f} of workspace, {pinned:.1f} offloaded",
         ]
-    return "\n".join(lines)
+    built = {it.parameter for partition in partitions for it in partition.states}
+    waiting = Counter(it.parameter.device for it in trained if it.parameter not in built)
+    for device, count in waiting.items():
+        lines.append(f"\n{count} tensors on {device}, whose state is allocated when first needed")
+    return lines
 
 
 def _share(title: str, uses_muon: bool, trained: Sequence[Member]) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +15,21 @@ from . import _native
 TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
-# The storage, its address and its bytes; then the type, offset, shape and strides.
-View = tuple[torch.UntypedStorage, int, int, str, int, Sequence[int], Sequence[int]]
+
+class View(NamedTuple):
+    """Where a tensor's elements are. The address and the bytes are those of the whole storage."""
+
+    storage: torch.UntypedStorage
+    address: int
+    bytes: int
+    dtype: str
+    offset: int
+    shape: Sequence[int]
+    strides: Sequence[int]
+
+
+def is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -23,14 +37,43 @@ def local(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """This rank's block, from inside any wrapper subclass, such as torchao's float8 weights.
+
+    A wrapper that does not hold exactly one tensor like itself is returned as it is.
+    """
+    block = local(tensor)
+    while _is_wrapper(block):
+        # `__tensor_flatten__` comes second, as torchao's waits for the GPU.
+        inner = _tensors_like(block, list(vars(block)))
+        if not inner and hasattr(block, "__tensor_flatten__"):
+            inner = _tensors_like(block, block.__tensor_flatten__()[0])
+        if len(inner) != 1:
+            break
+        block = inner[0]
+    return block
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _tensors_like(wrapper: Tensor, attributes: Sequence[str]) -> list[Tensor]:
+    kind = wrapper.shape, wrapper.dtype, wrapper.device
+    values = (getattr(wrapper, name) for name in attributes)
+    return [
+        it for it in values if isinstance(it, Tensor) and (it.shape, it.dtype, it.device) == kind
+    ]
+
+
 def view(tensor: Tensor) -> View:
     """Of a tensor that `require_plain` has passed."""
     storage, dtype = tensor.untyped_storage(), TYPE_NAMES.get(tensor.dtype, "")
     if not tensor.numel():
         # An empty shard's address is arbitrary, and must not make it look tied to another.
-        return storage, 0, 0, dtype, 0, tensor.shape, tensor.stride()
+        return View(storage, 0, 0, dtype, 0, tensor.shape, tensor.stride())
     where = storage, storage.data_ptr(), storage.nbytes()
-    return *where, dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+    return View(*where, dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 def require_dense(what: str, tensor: Tensor) -> None:
@@ -39,39 +82,63 @@ def require_dense(what: str, tensor: Tensor) -> None:
         raise TypeError(f"{what} is {kind}, but must be dense")
 
 
-def require_plain(what: str, tensor: Tensor) -> None:
+def require_plain(what: str, tensor: Tensor, may_be_meta: bool = False) -> None:
     """Raises unless the tensor's values are floats that lie in memory as its strides say."""
     require_dense(what, tensor)
     if tensor.dtype not in TYPE_NAMES:
         raise TypeError(f"{what} is {tensor.dtype}, which is not supported")
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if _is_wrapper(tensor):
         raise TypeError(f"{what} is a {type(tensor).__name__}, but must be a Tensor or a DTensor")
-    if not (tensor.is_cuda or tensor.is_cpu):
+    if not (tensor.is_cuda or tensor.is_cpu or (may_be_meta and tensor.is_meta)):
         raise ValueError(f"{what} is on {tensor.device}, but must be on cpu or cuda")
 
 
-def require_weight(name: str, weight: Tensor) -> None:
-    what, block = f"parameter {name}", local(weight)
+def require_weight(name: str, weight: Tensor, may_be_meta: bool = False) -> None:
+    what, block = f"parameter {name}", unwrapped(weight)
     if weight.dtype not in (torch.float32, torch.bfloat16):
         raise TypeError(f"{what} is {weight.dtype}, but must be float32 or bfloat16")
-    require_plain(what, block)
+    if block.is_meta and not may_be_meta:
+        raise ValueError(
+            f"{what} is still on meta; give it memory, as to_empty does, and put the new "
+            "parameter in the optimizer's group unless the optimizer was built from the model"
+        )
+    require_plain(what, block, may_be_meta)
+    if block is not local(weight) and not block.is_meta:
+        _require_same_values(what, local(weight), block)
+    if block.numel() and any(
+        size > 1 and not step for size, step in zip(block.shape, block.stride(), strict=True)
+    ):
+        raise ValueError(f"{what} is an expanded view, whose elements overlap")
     if block.is_neg():
         raise ValueError(f"{what} is a negated view, which cannot be updated")
     if hasattr(weight, "_fsdp_flattened") or hasattr(weight, "ds_id"):
         raise TypeError(
             f"{what} is flattened by FSDP1 or DeepSpeed, which hides its shape; use fully_shard"
         )
-    if isinstance(weight, DTensor) and block.device.type != weight.device_mesh.device_type:
+    if isinstance(weight, DTensor) and block.device.type not in (
+        "meta",
+        weight.device_mesh.device_type,
+    ):
         raise ValueError(
             f"{what} is on {block.device} under a {weight.device_mesh.device_type} mesh, as with "
             "CPUOffloadPolicy; leave parameters on the GPU, and give the optimizer offload="
         )
-    if weight.grad is not None:
-        require_plain(f"the gradient of {name}", local(weight.grad))
 
 
-def gradient_view(name: str, weight: Tensor, block: Tensor) -> View | None:
-    """This rank's part of the gradient, where `block` is its part of the weight."""
+def _require_same_values(what: str, wrapper: Tensor, inner: Tensor) -> None:
+    """The step writes to the inner tensor, which is wrong for a wrapper that, say, scales it."""
+    with torch.no_grad():
+        values = torch.empty_like(inner)
+        values.copy_(wrapper)
+        if not torch.allclose(values, inner, rtol=0, atol=0, equal_nan=True):
+            raise TypeError(
+                f"{what} is a {type(wrapper).__name__} whose values are not those of the tensor "
+                "that it wraps, so it cannot be stepped in place"
+            )
+
+
+def gradient_view(name: str, weight: Tensor) -> View | None:
+    """This rank's part of the gradient."""
     gradient = weight.grad
     if gradient is None:
         return None
@@ -84,6 +151,9 @@ def gradient_view(name: str, weight: Tensor, block: Tensor) -> View | None:
         gradient = local(gradient)
     if isinstance(gradient, AsyncCollectiveTensor):
         gradient = gradient.wait()
+    block = unwrapped(weight)
+    if type(gradient) is type(local(weight)):
+        gradient = unwrapped(gradient)
     require_plain(f"the gradient of {name}", gradient)
     if gradient.device != block.device:
         raise ValueError(f"the gradient of {name} is on {gradient.device}, not {block.device}")

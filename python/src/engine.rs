@@ -1,12 +1,14 @@
 //! The optimizer of the tensors that share a device and a set of ranks.
 
-use orthostep::{Error, Group, Optimizer, Outcome, Parameter, QkClip, State, Tensor};
+use std::collections::HashMap;
+
+use orthostep::{Error, Group, Optimizer, Outcome, Parameter, State, Tensor};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use crate::device::{Device, StateBuffer, View};
 use crate::error::OrRaise;
-use crate::model::{Axis, Layer, sharding};
+use crate::model::{Axis, Layer, qk_clip, sharding};
 use crate::options::{GroupOptions, RunSettings};
 use crate::transport::Transport;
 
@@ -33,6 +35,12 @@ pub struct Engine {
     names: Vec<String>,
 }
 
+impl Engine {
+    fn state_of(&self, name: &str) -> PyResult<&State> {
+        self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
+    }
+}
+
 #[pymethods]
 impl Engine {
     #[new]
@@ -48,15 +56,14 @@ impl Engine {
         let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
         let build = || {
             let mut builder = Optimizer::builder(&device).settings(settings.parse()?);
+            // The builder validates the options, and tells the other ranks if they are bad.
             for (options, given) in groups {
                 let parameters = given.into_iter().map(|given| given.on(&device));
                 builder = builder
-                    .group(Group::new(options.parse()?, parameters.collect::<Result<_, _>>()?));
+                    .group(Group::new(options.translate()?, parameters.collect::<Result<_, _>>()?));
             }
             if let Some((threshold, layers)) = clip {
-                let mut clip = QkClip::new(layers.into_iter().map(Into::into).collect());
-                clip.threshold = threshold;
-                builder = builder.qk_clip(clip);
+                builder = builder.qk_clip(qk_clip(threshold, layers));
             }
             transport
                 .into_iter()
@@ -82,16 +89,22 @@ impl Engine {
         moved.and_then(|moved| self.optimizer.move_weights(&moved)).or_raise()
     }
 
-    /// Momentum, variance and master copy.
-    fn state(&self, name: &str) -> PyResult<[Option<StateBuffer>; 3]> {
-        let state =
-            self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))?;
-        let State { momentum, variance, master, .. } = state.clone();
-        Ok([Some(momentum), variance, master].map(|buffer| buffer.map(StateBuffer)))
+    /// A parameter's buffers, under the library's names for them.
+    fn state(&self, name: &str) -> PyResult<HashMap<&'static str, StateBuffer>> {
+        let buffers = self.state_of(name)?.buffers();
+        Ok(buffers.map(|(name, buffer)| (name, StateBuffer(buffer.clone()))).collect())
+    }
+
+    fn steps(&self, name: &str) -> PyResult<u64> {
+        Ok(self.state_of(name)?.steps)
     }
 
     fn set_steps(&mut self, name: &str, steps: u64) -> PyResult<()> {
         self.optimizer.set_steps(name, steps).or_raise()
+    }
+
+    fn refresh_masters(&mut self, py: Python) -> PyResult<()> {
+        py.detach(|| self.optimizer.refresh_masters()).or_raise()
     }
 
     fn synchronize(&self, py: Python) -> PyResult<()> {
@@ -119,12 +132,12 @@ pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
         let view = |(view, name): (Option<View>, &String)| {
             view.map(|it| it.on(&engine.device, name)).transpose()
         };
-        let own: Result<Vec<Option<Tensor>>, _> =
-            views.into_iter().zip(&engine.names).map(view).collect();
-        tensors.push(own.or_raise()?);
+        tensors.push(views.into_iter().zip(&engine.names).map(view).collect());
         engines.push(engine);
         logits.push(layers);
     }
+    let tensors: Result<Vec<Vec<Option<Tensor>>>, Error> = tensors.into_iter().collect();
+    let tensors = tensors.map_err(|error| refuse_together(py, &mut engines, error)).or_raise()?;
     let gradients: Vec<Vec<_>> =
         tensors.iter().map(|own| own.iter().map(Option::as_ref).collect()).collect();
     let logits: Vec<Option<Vec<&[f32]>>> =
@@ -139,4 +152,18 @@ pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
         Outcome::Skipped { tensor } => Ok(Some(tensor)),
         _ => Ok(None),
     }
+}
+
+/// Stands in for [`step`] on a rank that found bad input, and makes the other ranks' steps fail.
+/// The caller raises its own exception.
+#[pyfunction]
+pub fn refuse(py: Python, mut engines: Vec<PyRefMut<Engine>>, reason: String) {
+    // This kind of error adds no words to the reason. If the other ranks cannot be told, the
+    // transport has failed, and the next step says so.
+    refuse_together(py, &mut engines, Error::Transport(reason));
+}
+
+fn refuse_together(py: Python, engines: &mut [PyRefMut<Engine>], error: Error) -> Error {
+    let mut optimizers: Vec<_> = engines.iter_mut().map(|it| &mut it.optimizer).collect();
+    py.detach(|| Optimizer::refuse_together(&mut optimizers, error))
 }

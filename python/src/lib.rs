@@ -14,9 +14,9 @@ mod _native {
     #[pymodule_export]
     use super::device::{Device, StateBuffer};
     #[pymodule_export]
-    use super::engine::{Engine, step};
+    use super::engine::{Engine, refuse, step};
     #[pymodule_export]
-    use super::model::{Decision, block, lay_out, route, world_size};
+    use super::model::{Decision, block, check_clip, check_route, lay_out, route, world_size};
     #[pymodule_export]
     use super::options::{check_options, preset};
     #[pymodule_export]

@@ -1,7 +1,8 @@
 //! Routes, shardings and attention layers.
 
 use orthostep::{
-    Attention, Block, Error, Heads, Kind, Layout, Placement, Reason, Route, Routing, Rows, Sharding,
+    Attention, Block, Error, Heads, Kind, Layout, Placement, QkClip, Reason, Route, Routing, Rows,
+    Sharding,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -87,6 +88,12 @@ pub fn route(
     })
 }
 
+/// Raises if a tensor of this shape cannot take the route.
+#[pyfunction]
+pub fn check_route(name: &str, shape: Vec<usize>, route: &str) -> PyResult<()> {
+    route.parse().and_then(|route: Route| route.check(name, &shape)).or_raise()
+}
+
 /// A named layout's number of ranks.
 #[pyfunction]
 pub fn world_size(layout: &str) -> PyResult<usize> {
@@ -138,6 +145,22 @@ enum HeadsArgument {
 /// The name and first row of a query and of a key tensor, and their heads.
 #[derive(FromPyObject)]
 pub struct Layer((String, usize), (String, usize), HeadsArgument);
+
+pub fn qk_clip(threshold: f64, layers: Vec<Layer>) -> QkClip {
+    let mut clip = QkClip::new(layers.into_iter().map(Into::into).collect());
+    clip.threshold = threshold;
+    clip
+}
+
+/// Raises if the layers do not fit tensors of these names and shapes.
+#[pyfunction]
+pub fn check_clip(
+    threshold: f64,
+    layers: Vec<Layer>,
+    shapes: Vec<(String, Vec<usize>)>,
+) -> PyResult<()> {
+    qk_clip(threshold, layers).check(&shapes).or_raise()
+}
 
 impl From<Layer> for Attention {
     fn from(Layer(query, key, heads): Layer) -> Self {

@@ -41,6 +41,11 @@ pub struct GroupOptions {
 
 impl GroupOptions {
     pub fn parse(self) -> Result<Options, Error> {
+        self.translate().and_then(|options| options.validate().map(|()| options))
+    }
+
+    /// Leaves it to the caller to check that the values are in range.
+    pub fn translate(self) -> Result<Options, Error> {
         let refuse = |name: &str, reason| Error::Option { name: name.into(), reason };
         let mut options = Options::default();
         options.lr = self.lr;
@@ -72,7 +77,7 @@ impl GroupOptions {
         options.adamw.eps = self.adamw_eps;
         options.momentum_type = self.momentum_dtype.parse()?;
         options.master_weights = self.master_weights;
-        options.validate().map(|()| options)
+        Ok(options)
     }
 }
 
@@ -134,6 +139,8 @@ impl RunSettings {
         settings.staging_bytes = self.staging_bytes;
         settings.tuning = self.tuning;
         settings.kernel_dir = self.kernel_dir;
+        // PyTorch cannot report every write to a weight, such as one through `.data` or a shard.
+        settings.follow_weights = true;
         Ok(settings)
     }
 }

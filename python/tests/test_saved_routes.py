@@ -90,11 +90,11 @@ def test_or_in_shards_once_those_parameters_are_given_their_old_side(tmp_path):
 
 def test_a_refused_old_state_leaves_groups_and_routes_alone():
     (model, optimizer), saved = start("model"), copy.deepcopy(OLD["model"]["optimizer"])
-    before = optimizer.summary(), ending(optimizer, list(model.named_parameters()))
+    before = ending(optimizer, list(model.named_parameters())), optimizer.summary()
     saved["state"][0]["momentum_buffer"] = torch.ones(3)
     with pytest.raises(ValueError, match="has shape"):
         optimizer.load_state_dict(saved)
-    assert (optimizer.summary(), ending(optimizer, list(model.named_parameters()))) == before
+    assert (ending(optimizer, list(model.named_parameters())), optimizer.summary()) == before
 
 
 def test_a_state_records_its_routes_and_an_override_outranks_them():

@@ -135,6 +135,13 @@ impl QkClip {
         Self { threshold: 100.0, layers }
     }
 
+    /// What building an optimizer checks of the layers, for a binding that builds later.
+    #[doc(hidden)]
+    pub fn check(&self, shapes: &[(String, Vec<usize>)]) -> Result<()> {
+        let tensor = |name: &str| shapes.iter().position(|(own, _)| own == name);
+        self.head_rows(|name| tensor(name).map(|index| (index, &shapes[index].1[..]))).map(drop)
+    }
+
     /// Every run of rows with a factor of its own. `find` gives a tensor's index and whole shape.
     pub(crate) fn head_rows<'a>(
         &self,

@@ -74,6 +74,12 @@ impl Route {
         if split.columns == split.transposed { axis == rows } else { axis > rows }
     }
 
+    /// What building an optimizer checks of a tensor's shape, for a binding that builds later.
+    #[doc(hidden)]
+    pub fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
+        self.matrices(name, shape).map(drop)
+    }
+
     /// The tensor's non-empty matrices, in order. AdamW has none.
     pub(crate) fn matrices(&self, name: &str, shape: &[usize]) -> Result<Vec<Matrix>> {
         let refuse = |reason: String| Error::tensor(name, reason);

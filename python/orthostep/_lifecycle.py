@@ -1,0 +1,196 @@
+"""When the engines are built, and when they are built anew or let go."""
+
+import threading
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from ._checks import check_settings
+from ._engines import EngineConfig, Engines, State
+from ._options import Group
+from ._router import Member, name_parts
+from ._signals import signals_deferred
+from ._tensors import is_trained
+
+# More than the state of any one element takes.
+_STATE_BYTES_BOUND = 16
+
+
+class Lifecycle:
+    """Owns the engines and `state`. Until it builds the engines, it holds no parameter."""
+
+    def __init__(self, config: EngineConfig, model: nn.Module | None = None) -> None:
+        self.config = config
+        self.engines: Engines | None = None
+        self.state: State = defaultdict(dict)
+        # Whether some parameter still waits for its state.
+        self.is_pending = True
+        # Those that trained when they were added. Freezing one since does not cancel its state.
+        self.promised: set[str] = set()
+        # Whether the state was stepped or loaded, so that it would be missed.
+        self.has_history = False
+        # By name, the parameters that `state` was made for.
+        self.owners: dict[str, Tensor] = {}
+        self._model = None if model is None else weakref.ref(model)
+        self._lock = threading.RLock()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """No other thread and no signal handler sees what happens inside half done."""
+        with signals_deferred(), self._lock, torch.no_grad():
+            yield
+
+    @property
+    def is_blank(self) -> bool:
+        return self.engines is None and not self.state
+
+    def members(self, groups: Sequence[Group]) -> list[Member]:
+        """Builds nothing, so one rank may call it alone."""
+        self._follow_model(groups)
+        if self.engines is not None and self.engines.has_parameters(groups):
+            return self.engines.members
+        return list(self.config.router.members(groups))
+
+    def is_on_meta(self, groups: Sequence[Group]) -> bool:
+        self._follow_model(groups)
+        return any(it.is_meta and is_trained(it) for group in groups for it in group["params"])
+
+    def build(self, groups: Sequence[Group]) -> Engines:
+        """The engines, built anew if the parameters are no longer those that they had."""
+        self._follow_model(groups)
+        if self.engines is None or not self.engines.fits(groups):
+            self.synchronize()
+            self._drop_swapped(groups)
+            self.adopt(Engines(self.config, groups, self.state, self.promised), groups)
+        assert self.engines is not None
+        self.is_pending = False
+        return self.engines
+
+    def current(self, groups: Sequence[Group]) -> Engines:
+        """The engines, once they have taken in what the caller did to weights and `state`."""
+        engines = self.build(groups)
+        engines.catch_up(self.state)
+        return engines
+
+    def adopt(self, engines: Engines | None, groups: Sequence[Group]) -> None:
+        self.engines, self.owners = engines, _by_name(groups)
+        self.is_pending &= engines is None
+
+    def note_added(self, added: Sequence[Member], groups: Sequence[Group]) -> None:
+        """Builds the engines now if ranks share parameters, and else leaves that for later.
+
+        Building is collective. All ranks are here, but a later reader of the state may be alone.
+        """
+        config, weights = self.config, [it.parameter for it in added]
+        is_shared = (
+            config.process_group is not None
+            or config.guard_group is not None
+            or any(isinstance(it, DTensor) and it.device_mesh.size() > 1 for it in weights)
+            or (self.engines is not None and self.engines.is_shared)
+        )
+        if is_shared and not self.is_on_meta(groups):
+            self.build(groups)
+        else:
+            self.is_pending = True
+        self.promised.update(it.name for it in added if is_trained(it.parameter))
+
+    def try_building(self, groups: Sequence[Group]) -> None:
+        """Where building may well fail, finds that out now, and keeps nothing.
+
+        That is with edited kernels, or a nearly full GPU, unless the model may yet be sharded.
+        """
+        if dist.is_initialized() or self.is_on_meta(groups):
+            return
+        needs: dict[torch.device, int] = defaultdict(int)
+        for weight in (it for group in groups for it in group["params"] if is_trained(it)):
+            if weight.is_cuda and self.offload == "none":
+                needs[weight.device] += _STATE_BYTES_BOUND * weight.numel()
+        may_not_fit = any(size > _room_on(device) for device, size in needs.items())
+        if may_not_fit or self.config.settings.kernel_dir is not None:
+            Engines(self.config, groups, {}, ()).close()
+
+    def note_step(self) -> None:
+        self.has_history, self._model = True, None
+
+    @property
+    def offload(self) -> str:
+        return self.config.settings.offload
+
+    def set_offload(self, mode: str, groups: Sequence[Group]) -> None:
+        settings = replace(self.config.settings, offload=mode)
+        if self.engines is None:
+            check_settings(settings)
+        else:
+            engines = self.current(groups)
+            try:
+                engines.set_offload(mode, self.state)
+            except BaseException:
+                engines.set_offload(self.offload, self.state)
+                raise
+        self.config = replace(self.config, settings=settings)
+
+    def synchronize(self) -> None:
+        if self.engines is not None:
+            self.engines.synchronize()
+
+    def _follow_model(self, groups: Sequence[Group]) -> None:
+        """`to_empty` and `fully_shard` put new parameters in a model. Takes them, until a step.
+
+        Only those two changes count: between forward and backward, a sharded model shows gathered
+        parameters that are not the ones to step.
+        """
+        model = None if self._model is None else self._model()
+        if model is None:
+            return
+        now = {
+            (*name_parts(key),): it for key, it in model.named_parameters(remove_duplicate=False)
+        }
+        for group in groups:
+            named = zip(group["param_names"], group["params"], strict=False)
+            for index, (name, old) in enumerate(named):
+                new = now.get((*name_parts(name),), old)
+                was_sharded, is_sharded = isinstance(old, DTensor), isinstance(new, DTensor)
+                if is_sharded > was_sharded or (old.is_meta and is_sharded == was_sharded):
+                    group["params"][index] = new
+
+    def _drop_swapped(self, groups: Sequence[Group]) -> None:
+        """A parameter whose name has gone to another loses its state, before any new is made."""
+        now = _by_name(groups)
+        kept = set(now.values())
+        swapped = {name: it for name, it in self.owners.items() if name in now and it not in kept}
+        if not swapped:
+            return
+        self.engines, self.owners, self.is_pending = None, {}, True
+        dropped = [name for name, old in swapped.items() if self.state.pop(old, None)]
+        lost = [name for name in dropped if not self.state.get(now[name])]
+        if lost and self.has_history:
+            warnings.warn(
+                f"{len(lost)} parameters, such as {lost[0]}, were replaced, and their state starts "
+                "again from zero; load a saved state after sharding, not before",
+                stacklevel=2,
+            )
+
+
+def _by_name(groups: Sequence[Group]) -> dict[str, Tensor]:
+    return {
+        name: parameter
+        for group in groups
+        for name, parameter in zip(group["param_names"], group["params"], strict=False)
+    }
+
+
+def _room_on(device: torch.device) -> int:
+    """The bytes that PyTorch's allocator can still hand out."""
+    free, total = torch.cuda.mem_get_info(device)
+    limit = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(limit, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(
+        device
+    )
