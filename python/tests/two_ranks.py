@@ -1,0 +1,255 @@
+"""A rank of test_two_ranks.py, under accelerate with DDP: two_ranks.py DEVICE FOLDER."""
+
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from launching import run_cases, share_the_device
+from recipes import HALFWAY, STEPS, batch, final_bits, fresh_model, own_block
+from sharded_model import Model, mesh, shard
+from spies import state_allocations
+from support import bits, ending, feed, named, noise, train
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import orthostep
+from orthostep import Muon
+
+
+def take_steps(model, optimizer, steps):
+    for step in steps:
+        model(batch(step, dist.get_rank()).to(DEVICE)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def sharded(model):
+    return shard(model, mesh(DEVICE, 2))
+
+
+def accelerate_with_ddp_resumes():
+    def run(resumes):
+        model = fresh_model(resumes).to(accelerator.device)
+        optimizer = orthostep.Muon(model, lr=1e-3, offload="state", process_group=dist.group.WORLD)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        assert isinstance(model, nn.parallel.DistributedDataParallel)
+        if resumes:
+            accelerator.load_state(FOLDER / "ddp", map_location="cpu")
+        else:
+            take_steps(model, optimizer, range(HALFWAY))
+            accelerator.save_state(FOLDER / "ddp")
+        take_steps(model, optimizer, range(HALFWAY, STEPS))
+        found = final_bits(model, optimizer)
+        accelerator.free_memory()
+        accelerator.wait_for_everyone()
+        return found
+
+    assert run(resumes=False) == run(resumes=True)
+
+
+def torchtitans_container_resumes():
+    from torchtitan.components.optimizer import OptimizersContainer
+
+    def run(resumes):
+        model = sharded(fresh_model(resumes).to(DEVICE))
+        model_parts = [model]
+        parts = iter(model_parts)
+        optimizers = OptimizersContainer(
+            model_parts,
+            lambda _, **options: orthostep.Muon(next(parts), **options),
+            {"lr": 5 if resumes else 1e-3, "offload": "state"},
+        )
+        if not resumes:
+            take_steps(model, optimizers, range(HALFWAY))
+        state = {"model": model.state_dict(), "optimizer": optimizers}
+        (dcp.load if resumes else dcp.save)(state, checkpoint_id=FOLDER / "titan")
+        take_steps(model, optimizers, range(HALFWAY, STEPS))
+        return final_bits(model, optimizers.optimizers[0])
+
+    assert run(resumes=False) == run(resumes=True)
+
+
+def torchaos_float8_weights_are_stepped():
+    """The twin has plain weights, and is given the gradients of a real float8 pass."""
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def make():
+        # With biases among the weights, FSDP2 gathers bytes. gloo cannot gather float8.
+        model = nn.Sequential(nn.Linear(32, 64), nn.Linear(64, 32))
+        model.load_state_dict({key: noise(it.shape, key) for key, it in model.state_dict().items()})
+        return model.to(DEVICE)
+
+    config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    model = fully_shard(convert_to_float8_training(make(), config=config), mesh=mesh(DEVICE, 2))
+    twin = fully_shard(make(), mesh=mesh(DEVICE, 2))
+    assert all(type(it.weight._local_tensor) is not torch.Tensor for it in model)
+    optimizer, its_optimizer, start = Muon(model, offload="state"), Muon(twin), make()
+    for step in range(2):
+        model(noise((16, 32), step, dist.get_rank()).to(DEVICE)).square().mean().backward()
+        for own, other in zip(model.parameters(), twin.parameters(), strict=True):
+            other.grad = own.grad.clone()
+        optimizer.step()
+        its_optimizer.step()
+        optimizer.zero_grad()
+    for own, other, first in zip(*(it.parameters() for it in (model, twin, start)), strict=True):
+        assert bits(getattr(own._local_tensor, "_tensor", own._local_tensor)) == bits(
+            other.to_local()
+        )
+        assert not torch.equal(other.full_tensor(), first)
+
+
+def built_before_sharding_or_on_meta():
+    def run(way):
+        model = Model("meta" if way == "on meta" else DEVICE)
+        optimizer = None if way == "after" else Muon(model, offload="state")
+        sharded(model)
+        if way == "on meta":
+            model.to_empty(device=DEVICE).load_state_dict(sharded(Model(DEVICE)).state_dict())
+        optimizer = optimizer or Muon(model, offload="state")
+        take_steps(model, optimizer, range(2))
+        return final_bits(model, optimizer, 2)
+
+    with state_allocations() as sizes:
+        assert run("after") == run("before") == run("on meta")
+    assert sizes == [sizes[0]] * 3
+
+
+def gathered_parameters_are_not_taken_for_new_ones():
+    """After a forward pass with no backward, the model shows those of its root gathered."""
+    model = sharded(Model(DEVICE))
+    optimizer, shards = Muon(model, offload="state"), set(model.parameters())
+    with torch.no_grad():
+        model(batch(0).to(DEVICE))
+    assert not shards & set(model.parameters())
+    optimizer.state_dict()
+    assert set(optimizer.state) == shards
+
+
+def one_rank_alone_may_read_a_new_optimizer():
+    optimizer = Muon(sharded(Model(DEVICE)), time_limit=20)
+    if dist.get_rank() == 0:
+        assert len(optimizer.state) == len(optimizer.state_dict()["state"]) == 8
+        assert "with 2 ranks" in optimizer.summary()
+    dist.barrier()
+
+
+def loaded_weights_outrank_their_master_copies():
+    model, other = (sharded(fresh_model(it).to(DEVICE, torch.bfloat16)) for it in (False, True))
+    optimizer = Muon(model, master_weights=True, offload="all")
+    take_steps(model, optimizer, [0])
+    dcp.save(other.state_dict(), checkpoint_id=FOLDER / "weights")
+    dcp.load(model.state_dict(), checkpoint_id=FOLDER / "weights")
+    for group in optimizer.param_groups:
+        group["lr"] = 0
+    take_steps(model, optimizer, [1])
+    found, expected = ([bits(own_block(it)) for it in own.parameters()] for own in (model, other))
+    assert found == expected
+
+
+SHAPES = {"layers.0.wq.weight": (8, 4), "layers.0.wk.weight": (8, 4), "bias": (4,)}
+
+
+def bad_input_on_one_rank_raises_on_all_and_a_retry_works():
+    """Each optimizer has one engine that the ranks share, and one of the rank's own."""
+    rank, grid = dist.get_rank(), mesh(DEVICE, 2)
+    twins, config = named("cpu", SHAPES), {"head_dim": 4}
+
+    def split(tensor):
+        return distribute_tensor(tensor.to(DEVICE, copy=True), grid, [Shard(0)], src_data_rank=None)
+
+    weights = [nn.Parameter(split(it.detach())) for _, it in twins[:2]]
+    weights.append(named(DEVICE, SHAPES)[2][1])
+    optimizer = Muon(list(zip(SHAPES, weights, strict=True)), clip_config=config, time_limit=30)
+    alone, group, logits = Muon(twins, clip_config=config), optimizer.param_groups[0], {}
+
+    def give_sparse():
+        weights[2].grad = weights[2].grad.to_sparse()
+
+    faults = [
+        (lambda: group.update(lr=float("nan")), "option lr"),
+        (lambda: group.update(lr="fast"), "option lr"),
+        (give_sparse, "gradient of bias is sparse"),
+        (lambda: weights[2].grad.untyped_storage().resize_(0), "bias.*reaches past"),
+        (lambda: logits.update({0: torch.ones(3)}), "qk_logits"),
+    ]
+    for step, (spoil, words) in enumerate(faults):
+        feed(twins, step)
+        for is_spoiled in (True, False):
+            group["lr"], logits[0] = 1e-3, torch.tensor([400.0, 1])
+            for index, (_, twin) in enumerate(twins):
+                weights[index].grad = (
+                    split(twin.grad) if index < 2 else twin.grad.to(DEVICE, copy=True)
+                )
+            if not is_spoiled:
+                optimizer.step(qk_logits=logits)
+                continue
+            if rank == 1:
+                spoil()
+            with pytest.raises((TypeError, ValueError, RuntimeError), match=words):
+                optimizer.step(qk_logits=logits)
+        alone.step(qk_logits=logits)
+    found = [it.full_tensor() for it in weights[:2]] + weights[2:]
+    assert [bits(it) for it in found] == [bits(it) for _, it in twins]
+
+
+def a_bad_rate_on_one_rank_raises_on_all_while_they_build():
+    parameters = named(DEVICE, SHAPES)
+    parameters[0][1].requires_grad_(False)
+    optimizer = Muon(parameters, process_group=dist.group.WORLD, time_limit=30)
+    parameters[0][1].requires_grad_(True)
+    optimizer.param_groups[0]["lr"] = float("nan") if dist.get_rank() else 1e-3
+    with pytest.raises((ValueError, RuntimeError), match="option lr"):
+        train(optimizer, parameters, [0])
+    optimizer.param_groups[0]["lr"] = 1e-3
+    train(optimizer, parameters, [0])
+    twins = named("cpu", SHAPES)
+    train(alone := Muon(twins), twins, [0])
+    assert ending(optimizer, parameters) == ending(alone, twins)
+
+
+def signals_between_exchanges_find_everything_of_one_step():
+    """A timer's signals, which also arrive while the ranks exchange through Python's callbacks."""
+    parameters, twins, seen = named(DEVICE, SHAPES), named("cpu", SHAPES), []
+    optimizer, alone = Muon(parameters, process_group=dist.group.WORLD), Muon(twins)
+    signal.signal(signal.SIGALRM, lambda *_: seen.append(ending(optimizer, parameters)))
+    moments, seconds = random.Random(dist.get_rank()), 0.01
+    for step in range(50):
+        before = ending(alone, twins)
+        train(alone, twins, [step])
+        feed(parameters, step)
+        started = time.monotonic()
+        signal.setitimer(signal.ITIMER_REAL, 1e-6 + seconds * moments.random())
+        optimizer.step()
+        seconds = min(seconds, time.monotonic() - started)
+        while not seen:
+            time.sleep(1e-4)
+        assert seen.pop() in (before, ending(alone, twins))
+
+
+CASES = [
+    accelerate_with_ddp_resumes,
+    torchtitans_container_resumes,
+    built_before_sharding_or_on_meta,
+    gathered_parameters_are_not_taken_for_new_ones,
+    one_rank_alone_may_read_a_new_optimizer,
+    loaded_weights_outrank_their_master_copies,
+    torchaos_float8_weights_are_stepped,
+    bad_input_on_one_rank_raises_on_all_and_a_retry_works,
+    a_bad_rate_on_one_rank_raises_on_all_while_they_build,
+    signals_between_exchanges_find_everything_of_one_step,
+]
+
+if __name__ == "__main__":
+    from accelerate import Accelerator
+
+    DEVICE, FOLDER = sys.argv[1], Path(sys.argv[2])
+    share_the_device(DEVICE)
+    accelerator = Accelerator(cpu=DEVICE == "cpu")
+    run_cases(CASES, FOLDER)
