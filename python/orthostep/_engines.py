@@ -117,7 +117,9 @@ class Engines:
     def publish(self, state: State) -> None:
         for own in self.states:
             if not own.is_published(state.get(own.parameter)):
-                state[own.parameter] = ENTRY_TYPES[self.offload](own.entry)
+                # `update` takes each view as it is, wherever the engine keeps that buffer.
+                entry = state[own.parameter] = ENTRY_TYPES[self.offload]()
+                entry.update(own.entry)
 
     def synchronize(self) -> None:
         for partition in self.partitions:

@@ -26,8 +26,9 @@ class OffloadedEntry(dict[str, Any]):
             self[key] = value
 
     def __setitem__(self, key: str, value: object) -> None:
-        if isinstance(value, Tensor) and value.is_cuda and key not in self.resident_keys:
-            old = self.get(key)
+        old = self.get(key)
+        is_resident = key in self.resident_keys or (isinstance(old, Tensor) and old.is_cuda)
+        if isinstance(value, Tensor) and value.is_cuda and not is_resident:
             if isinstance(old, Tensor) and _kind(old) == _kind(value):
                 # A new tensor would double the state on the host until the next step.
                 local(old).copy_(local(value).detach())
