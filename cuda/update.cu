@@ -13,13 +13,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) update(const Items<Upda
   const UpdateItem& item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);
   const Elements source(list.bindings, item.extent, item.source);
-  const StepScalars scalars = list.bindings.scalars[item.span.tensor];
-  const float rate = float(scalars.lr * item.scale);
+  const StepScalars rates = list.bindings.scalars[item.span.tensor];
+  const float rate = float(rates.lr * item.scale);
   follow_previous_kernel();
 
   Values w, u;
   weights.load(w);
   source.load_halves(u);
-  EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * scalars.decay);
+  EACH_VALUE(i) w[i] = fmaf(-rate, u[i], w[i] * rates.decay);
   weights.store(w);
 }

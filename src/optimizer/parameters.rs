@@ -6,7 +6,7 @@ use super::Group;
 use crate::error::require;
 use crate::model::MAX_TENSORS;
 use crate::plan::TensorSpec;
-use crate::{Device, Error, Options, Parameter, Reason, Result, Tensor};
+use crate::{Device, Error, Options, Parameter, Reason, Result, Route, Tensor};
 
 pub(super) type Gradient<'a> = Option<&'a Tensor>;
 
@@ -18,8 +18,8 @@ pub(super) struct ParameterTable {
     pub specs: Vec<TensorSpec>,
     pub weights: Vec<Tensor>,
     pub groups: Vec<usize>,
-    /// Whether the built-in rules chose its route, and not the caller.
-    pub routed_by_rule: Vec<bool>,
+    /// Why it has its route.
+    pub reasons: Vec<Reason>,
     /// Each parameter's name and tensor.
     parameters: Vec<(String, usize)>,
     by_name: HashMap<String, usize>,
@@ -50,15 +50,15 @@ impl ParameterTable {
                 let alias = same_place.iter().copied().find(is_alias).filter(|_| identifiable);
                 let tensor = alias.unwrap_or(table.specs.len());
                 if alias.is_some() {
-                    table.check_alias(tensor, &spec, group)?;
+                    table.add_alias(tensor, spec, reason, group)?;
                 } else {
                     same_place.push(tensor);
                     table.specs.push(spec);
                     table.weights.push(weight);
                     table.groups.push(group);
-                    table.routed_by_rule.push(true);
+                    table.reasons.push(reason);
                 }
-                table.routed_by_rule[tensor] &= reason != Reason::Override;
+
                 if table.by_name.insert(name.clone(), tensor).is_some() {
                     return Err(Error::tensor(&name, "two parameters have this name"));
                 }
@@ -97,9 +97,17 @@ impl ParameterTable {
         &self.options[self.groups[tensor]]
     }
 
-    fn check_alias(&self, tensor: usize, spec: &TensorSpec, group: usize) -> Result<()> {
-        let first = &self.specs[tensor];
-        let conflict = if first.route != spec.route {
+    /// Two names must agree on a route, unless the rules only guessed at one of them.
+    fn add_alias(
+        &mut self,
+        tensor: usize,
+        spec: TensorSpec,
+        reason: Reason,
+        group: usize,
+    ) -> Result<()> {
+        let (first, earlier) = (&mut self.specs[tensor], &mut self.reasons[tensor]);
+        let is_guessed = reason.is_guess() || earlier.is_guess();
+        let conflict = if first.route != spec.route && !is_guessed {
             let (own, other) = (&spec.route, &first.route);
             format!("goes to {own} while that goes to {other}; give both one route")
         } else if self.groups[tensor] != group {
@@ -107,6 +115,12 @@ impl ParameterTable {
         } else if (&first.shape, &first.sharding) != (&spec.shape, &spec.sharding) {
             "is sharded differently".into()
         } else {
+            // A route that was given wins, and then AdamW: a weight that is tied to a head is a table.
+            let precedence =
+                |reason, route: &Route| (reason == Reason::Override, *route == Route::AdamW);
+            if precedence(reason, &spec.route) > precedence(*earlier, &first.route) {
+                (*first, *earlier) = (TensorSpec { name: first.name.clone(), ..spec }, reason);
+            }
             return Ok(());
         };
         let reason = format!("is the same buffer as {}, but {conflict}", first.name);

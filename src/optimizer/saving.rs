@@ -7,7 +7,7 @@ use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::{self, LoadScope, LocalTensor, Ranks, Reader};
 use crate::memory::Store;
 use crate::plan::TensorSpec;
-use crate::{Error, Options, Result, Route};
+use crate::{Error, Options, Reason, Result, Route};
 
 impl Optimizer {
     /// Writes the weights, master weights, state, step counts and options to a folder that all ranks
@@ -118,7 +118,8 @@ impl Rank {
     fn with_saved_routes(&self, folder: &Path) -> Result<Option<(Vec<TensorSpec>, Store)>> {
         let (Self { table, settings, programs, .. }, mut specs) = (self, None);
         for saved in Manifest::read(folder).map(|read| read.0.tensors).unwrap_or_default() {
-            let tensor = table.find(&saved.name).filter(|&tensor| table.routed_by_rule[tensor]);
+            let tensor =
+                table.find(&saved.name).filter(|&tensor| table.reasons[tensor] != Reason::Override);
             let (Some(tensor), Ok(route @ (Route::AdamW | Route::Matrix | Route::Stack))) =
                 (tensor, saved.route.parse())
             else {

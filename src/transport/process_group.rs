@@ -119,6 +119,9 @@ impl ProcessGroup {
         let own = fingerprint.map(|fingerprint| fingerprint.lines().join("\n"));
         let own = own.unwrap_or_else(|error| format!("{FAILED}{error}"));
         let texts = self.share(&own)?;
+        // A rank may close its transport as soon as it has its error. So none leaves before all have
+        // the texts, and it does not matter how this last exchange ends.
+        self.all_gather(&self.records, &vec![RECORD_BYTES; self.size]).ok();
         fingerprint.map_err(Clone::clone)?;
         Err(explain(&texts))
     }

@@ -111,7 +111,7 @@ fn one_buffer_under_two_names_is_updated_once(device: &Device) {
     let [first, second] = ["encoder.w", "decoder.w"].map(|name| optimizer.state(name).unwrap());
     assert_eq!((first.momentum.address(), first.steps), (second.momentum.address(), 1));
     assert_refused(
-        tied(["embed_tokens.weight", "head.weight"]),
+        tied(["embed_tokens.weight", "layers.0.head.weight"]),
         &["head.weight", "embed_tokens.weight", "one route"],
     );
 }

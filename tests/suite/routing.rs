@@ -97,3 +97,13 @@ fn a_checkpoint_resumes_with_the_routes_that_the_rules_once_gave() {
     let (mut insistent, _) = build(|parameter, _| parameter.route(Route::AdamW));
     assert_refused(insistent.load(folder.path()), &["head.weight", "saved with route matrix"]);
 }
+
+#[rstest]
+#[case(["shared.weight", "projection.weight"])]
+#[case(["projection.weight", "shared.weight"])]
+fn a_guess_at_one_name_of_a_tied_weight_is_no_conflict(#[case] names: [&str; 2]) {
+    let weight = Tensor::zeros(&Device::cpu(), DType::F32, &[12, 8]).unwrap();
+    let tied = optimizer(&Device::cpu(), names.map(|name| Parameter::new(name, &weight)).into());
+    let tied = tied.unwrap();
+    assert_eq!(names.map(|name| tied.route(name)), [Some(&Route::AdamW); 2]);
+}

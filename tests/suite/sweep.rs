@@ -100,7 +100,7 @@ fn every_case_equals_the_oracle_on_cuda() {
             ParityTarget::Oracle,
             |_| true
         ),
-        33
+        36
     );
 }
 

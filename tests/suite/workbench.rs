@@ -147,7 +147,7 @@ fn findings(finished: &Finished) -> Vec<Value> {
 #[case("normalise", "factors[matrix]", "factors[0]", "normalise")]
 #[case("copy", "canonical(values[i])", "fabsf(values[i])", "copy")]
 #[case("transpose", "= tile[row][column];", "= tile[row][column ^ 1];", "transpose")]
-#[case("update", "w[i] * scalars.decay", "w[i]", "update")]
+#[case("update", "w[i] * rates.decay", "w[i]", "update")]
 #[case("adamw", "sqrtf(v[i])", "v[i]", "adamw")]
 #[case("qk_clip", "w[i] *= factor", "w[i] /= factor", "qk_clip")]
 #[case("reduce", "u32 rank = 1", "u32 rank = 2", "reduce")]
