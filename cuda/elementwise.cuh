@@ -59,10 +59,10 @@ ASSERT_LAYOUT(BindingPointers);
 
 // Items
 
-struct Extent {  // The first member of every item.
+struct BlockRange {  // The first member of every item.
   u32 first_block, count;
 };
-ASSERT_LAYOUT(Extent);
+ASSERT_LAYOUT(BlockRange);
 
 struct PlaceRef {  // Rows of `columns` elements, `stride` apart. Equal values mean no gaps.
   u64 start, slot;
@@ -88,7 +88,7 @@ struct SpanRef {  // The same elements of a tensor's weight, gradient and state.
 ASSERT_LAYOUT(SpanRef);
 
 struct SpanItem {  // The item of a kernel that needs nothing but a span.
-  Extent extent;
+  BlockRange extent;
   SpanRef span;
 };
 ASSERT_LAYOUT(SpanItem);
@@ -102,7 +102,7 @@ struct Items {
   DEVICE u32 item_index() const {
     // Items are often of one size, and then this guess saves the search.
     const u32 guess = min(blockIdx.x / max(gridDim.x / u32(item_count), 1u), u32(item_count) - 1);
-    const Extent there = items[guess].extent;
+    const BlockRange there = items[guess].extent;
     if (blockIdx.x - there.first_block < (there.count + BLOCK - 1) / BLOCK) return guess;
 
     u32 low = 0, high = item_count;
@@ -113,7 +113,7 @@ struct Items {
     return low;
   }
 };
-using ItemList = Items<Extent>;  // The type of the items makes no difference to the layout.
+using ItemList = Items<BlockRange>;  // The type of the items makes no difference to the layout.
 ASSERT_LAYOUT(ItemList);
 
 // Loads and stores
@@ -136,14 +136,14 @@ DEVICE u64 strided_offset(const Strides* strides, u64 index) {
 // This thread's share of one place. Elements past the item's end load as zero and are not stored.
 class Elements {
  public:
-  DEVICE Elements(const BindingPointers& bindings, Extent extent, PlaceRef place)
+  DEVICE Elements(const BindingPointers& bindings, BlockRange extent, PlaceRef place)
       : view(bindings.views[place.slot]),
         strides(view.strides ? bindings.strides + (view.strides - 1) : nullptr),
         place(place),
         first((blockIdx.x - extent.first_block) * BLOCK + 4 * threadIdx.x),
         count(extent.count) {}
 
-  DEVICE Elements(const BindingPointers& bindings, Extent extent, SpanRef span, Role role)
+  DEVICE Elements(const BindingPointers& bindings, BlockRange extent, SpanRef span, Role role)
       : Elements(bindings, extent, span.place(role)) {}
 
   DEVICE void load(Values& values) const {
@@ -284,7 +284,7 @@ DEVICE float canonical(float value) { return value == value ? value : __uint_as_
 // A weight, read from its master copy if it has one, and written to both.
 class Weights {
  public:
-  DEVICE Weights(const BindingPointers& bindings, Extent extent, SpanRef span)
+  DEVICE Weights(const BindingPointers& bindings, BlockRange extent, SpanRef span)
       : bindings(bindings),
         extent(extent),
         span(span),
@@ -308,7 +308,7 @@ class Weights {
 
  private:
   const BindingPointers& bindings;
-  const Extent extent;
+  const BlockRange extent;
   const SpanRef span;
   const bool has_master;
   const Elements precise;

@@ -8,7 +8,7 @@ struct MomentumScalars {
 ASSERT_LAYOUT(MomentumScalars);
 
 struct MomentumItem {
-  Extent extent;
+  BlockRange extent;
   SpanRef span;
   PlaceRef direction;  // Its start is NOWHERE if another replica supplies d.
   u64 sums;            // NOWHERE for a shard.

@@ -2,7 +2,7 @@
 #include "elementwise.cuh"
 
 struct MoveItem {
-  Extent extent;
+  BlockRange extent;
   PlaceRef source, target;
 };
 ASSERT_LAYOUT(MoveItem);

@@ -2,7 +2,7 @@
 #include "elementwise.cuh"
 
 struct QkClipItem {
-  Extent extent;
+  BlockRange extent;
   SpanRef span;
   u64 factor;
 };

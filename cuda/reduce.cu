@@ -2,7 +2,7 @@
 #include "elementwise.cuh"
 
 struct ReduceItem {
-  Extent extent;
+  BlockRange extent;
   PlaceRef source, target;  // Rank r's term is r·stride elements after the source.
   u64 stride;
   u32 terms;

@@ -2,7 +2,7 @@
 #include "tree_sum.cuh"
 
 struct SumSquaresItem {
-  Extent extent;
+  BlockRange extent;
   PlaceRef source;
   u64 sums;
 };

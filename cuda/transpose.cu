@@ -6,7 +6,7 @@ constexpr u32 SIDE = 64;
 static_assert(SIDE * SIDE == BLOCK);
 
 struct TransposeItem {
-  Extent extent;
+  BlockRange extent;
   PlaceRef source, target;
   u32 rows, columns;  // Of the source.
 };

@@ -28,7 +28,7 @@ struct LaneSum {
   }
 
   // Writes the block's sum to its place among the matrix's sums.
-  DEVICE void write(double* sums, Extent extent) const {
+  DEVICE void write(double* sums, BlockRange extent) const {
     const double block_sum = tree_sum(sum);
     if (threadIdx.x == 0) sums[blockIdx.x - extent.first_block] = block_sum;
   }

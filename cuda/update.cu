@@ -2,7 +2,7 @@
 #include "elementwise.cuh"
 
 struct UpdateItem {
-  Extent extent;
+  BlockRange extent;
   SpanRef span;
   PlaceRef source;
   double scale;

@@ -31,7 +31,8 @@ impl Split {
     pub(crate) fn pieces(&self, shape: &[usize]) -> impl Iterator<Item = Array2<usize>> {
         let (batch, matrix) = shape.split_at(if self.stack { shape.len() - 2 } else { 0 });
         let (rows, columns): (usize, usize) = (matrix[0], matrix[1..].iter().product());
-        (0..batch.iter().product()).flat_map(move |index: usize| {
+        let count = if shape.contains(&0) { 0 } else { batch.iter().product() };
+        (0..count).flat_map(move |index: usize| {
             let stored =
                 Array2::from_shape_fn((rows, columns), |(i, j)| (index * rows + i) * columns + j);
             let whole = if self.transposed { stored.reversed_axes() } else { stored };
@@ -63,4 +64,12 @@ fn transposed_and_interleaved() {
     let split = Split { stack: false, transposed: true, columns: false, bands };
     let first = ndarray::array![[0, 6], [1, 7], [3, 9], [4, 10]];
     assert_eq!(Vec::from_iter(split.pieces(&[2, 6])), [first, ndarray::array![[2, 8], [5, 11]]]);
+}
+
+#[test]
+fn an_empty_tensor_has_no_pieces_however_long_its_axes() {
+    for (stack, shape) in [(false, &[1 << 40, 0][..]), (true, &[1 << 40, 0, 4])] {
+        let split = Split { stack, transposed: true, columns: false, bands: Bands::Whole };
+        assert_eq!(split.pieces(shape).count(), 0);
+    }
 }

@@ -47,3 +47,11 @@ fn every_rank_has_it_whole_and_it_survives_another_layout(#[case] extent: Extent
         assert_eq!(held[0].state.momentum.to_f32().unwrap(), values);
     });
 }
+
+#[test]
+fn a_split_has_it_for_each_piece() {
+    let (route, whole) =
+        ("matrix:transposed:4,6".parse().unwrap(), Sharding::replicated(1).unwrap());
+    let spec = TensorSpec::new("w", &[3, 10], DType::F32, route, whole, &Options::default());
+    assert_eq!([Extent::Row, Extent::Column].map(|it| spec.state_shape(it, &[])), [[10], [6]]);
+}

@@ -21,15 +21,31 @@ impl Store {
         old: Option<&Self>,
     ) -> Result<Self> {
         let map = StateMap::new(specs, |tensor| weights[tensor].shape().into(), offload);
+        // A bank on the device has all of its kind or nothing, so one that stays is unchanged.
+        let stays =
+            |bank| old.filter(|_| bank != Bank::Pinned).map(|old| &old.banks[bank as usize]);
+        let mut store = Self::arrange(device, &map, stays)?;
+        old.map_or(Ok(()), |old| store.copy_from(old, device)).map(|()| store)
+    }
+
+    /// Room for other state, in this store's own banks where they are large enough. Nothing is
+    /// written to those, so this store is whole until the caller writes to the new one.
+    pub fn overlaid(&self, device: &Device, map: &StateMap) -> Result<Self> {
+        Self::arrange(device, map, |bank| Some(&self.banks[bank as usize]))
+    }
+
+    fn arrange<'a>(
+        device: &Device,
+        map: &StateMap,
+        spare: impl Fn(Bank) -> Option<&'a Memory>,
+    ) -> Result<Self> {
         let mut banks = Bank::ALL.map(|_| Memory::empty(device));
         for (bank, memory) in Bank::ALL.into_iter().zip(&mut banks) {
             let bytes = map.bytes[bank as usize];
-            // A bank on the device has all of its kind or nothing, so one that stays is unchanged.
-            let kept = old.map(|old| &old.banks[bank as usize]).filter(|old| !old.is_empty());
-            *memory = match (bank, kept) {
+            *memory = match (bank, spare(bank).filter(|spare| spare.len() >= bytes)) {
                 _ if bytes == 0 => continue,
-                (Bank::Pinned, _) => zeroed(device.allocate_pinned(bytes)?)?,
-                (_, Some(kept)) => kept.clone(),
+                (_, Some(spare)) => spare.clone(),
+                (Bank::Pinned, None) => zeroed(device.allocate_pinned(bytes)?)?,
                 (_, None) => zeroed(device.allocate(bytes)?)?,
             };
         }
@@ -42,9 +58,11 @@ impl Store {
             };
             State::new(locations.iter().map(view).collect::<Result<_>>()?, 0)
         };
-        let mut store =
-            Self { states: map.locations.iter().map(state).collect::<Result<_>>()?, banks };
-        old.map_or(Ok(()), |old| store.copy_from(old, device)).map(|()| store)
+        Ok(Self { states: map.locations.iter().map(state).collect::<Result<_>>()?, banks })
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        self.banks.iter().try_for_each(|bank| bank.device().fill(bank, 0))
     }
 
     fn copy_from(&mut self, old: &Self, device: &Device) -> Result<()> {

@@ -31,7 +31,7 @@ impl Item for AdamWStep {
         self.span.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> SpanItem {
+    fn arguments(&self, extent: BlockRange) -> SpanItem {
         SpanItem { extent, span: SpanRef::new(&self.span, &self.moments) }
     }
 

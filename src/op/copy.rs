@@ -11,7 +11,7 @@ pub(crate) struct Move {
 
 cuda_struct! {
     pub(crate) struct MoveItem {
-        extent: Extent,
+        extent: BlockRange,
         source: PlaceRef,
         target: PlaceRef,
     }
@@ -25,7 +25,7 @@ impl Item for Move {
         self.count
     }
 
-    fn arguments(&self, extent: Extent) -> MoveItem {
+    fn arguments(&self, extent: BlockRange) -> MoveItem {
         MoveItem { extent, source: self.source.into(), target: self.target.into() }
     }
 

@@ -49,7 +49,7 @@ cuda_struct! {
 
 cuda_struct! {
     /// The first field of every item.
-    pub(crate) struct Extent {
+    pub(crate) struct BlockRange {
         first_block: u32,
         count: u32,
     }
@@ -90,7 +90,7 @@ cuda_struct! {
 cuda_struct! {
     /// The item of a kernel that needs nothing but a span.
     pub(crate) struct SpanItem {
-        extent: Extent,
+        extent: BlockRange,
         span: SpanRef,
     }
 }

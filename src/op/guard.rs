@@ -13,7 +13,7 @@ impl Item for Guard {
         self.0.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> SpanItem {
+    fn arguments(&self, extent: BlockRange) -> SpanItem {
         SpanItem { extent, span: SpanRef::new(&self.0, &[]) }
     }
 

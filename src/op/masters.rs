@@ -14,7 +14,7 @@ impl Item for FollowWeights {
         self.0.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> SpanItem {
+    fn arguments(&self, extent: BlockRange) -> SpanItem {
         SpanItem { extent, span: SpanRef::new(&self.0, &[]) }
     }
 

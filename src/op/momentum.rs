@@ -23,7 +23,7 @@ cuda_struct! {
 
 cuda_struct! {
     pub(crate) struct MomentumItem {
-        extent: Extent,
+        extent: BlockRange,
         span: SpanRef,
         direction: PlaceRef,
         sums: u64,
@@ -38,7 +38,7 @@ impl Item for Momentum {
         self.span.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> MomentumItem {
+    fn arguments(&self, extent: BlockRange) -> MomentumItem {
         let nowhere = PlaceRef { start: NOWHERE, slot: 0, columns: 0, stride: 0 };
         let direction = self.direction.map_or(nowhere, PlaceRef::from);
         let sums = self.sums.map_or(NOWHERE, |sums| sums as u64);

@@ -57,7 +57,7 @@ pub(crate) trait Item: Clone + 'static {
 
     fn len(&self) -> usize;
 
-    fn arguments(&self, extent: Extent) -> Self::Arguments;
+    fn arguments(&self, extent: BlockRange) -> Self::Arguments;
 
     /// The kernel's second parameter, if it has one.
     fn second_parameter(_at: &Addresses) -> Option<u64> {
@@ -120,8 +120,9 @@ pub(super) fn launch_items<T: Item>(
 ) -> Launch {
     let (mut blocks, mut arguments) = (0, Vec::new());
     for item in items {
-        arguments
-            .push(item.arguments(Extent { first_block: blocks as u32, count: item.len() as u32 }));
+        arguments.push(
+            item.arguments(BlockRange { first_block: blocks as u32, count: item.len() as u32 }),
+        );
         blocks += item.len().div_ceil(BLOCK);
     }
     let start = tables.add(&bytemuck::pod_collect_to_vec(&arguments)) as u64;

@@ -11,7 +11,7 @@ pub(crate) struct ClipRows {
 
 cuda_struct! {
     pub(crate) struct QkClipItem {
-        extent: Extent,
+        extent: BlockRange,
         span: SpanRef,
         factor: u64,
     }
@@ -25,7 +25,7 @@ impl Item for ClipRows {
         self.span.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> QkClipItem {
+    fn arguments(&self, extent: BlockRange) -> QkClipItem {
         QkClipItem { extent, span: SpanRef::new(&self.span, &[]), factor: self.factor as u64 }
     }
 

@@ -15,7 +15,7 @@ pub(crate) struct Reduce {
 
 cuda_struct! {
     pub(crate) struct ReduceItem {
-        extent: Extent,
+        extent: BlockRange,
         source: PlaceRef,
         target: PlaceRef,
         stride: u64,
@@ -38,7 +38,7 @@ impl Item for Reduce {
         self.count
     }
 
-    fn arguments(&self, extent: Extent) -> ReduceItem {
+    fn arguments(&self, extent: BlockRange) -> ReduceItem {
         let (source, target, divisor) = (self.source.into(), self.target.into(), self.divisor);
         let (stride, terms) = (self.stride as u64, self.terms as u32);
         ReduceItem { extent, source, target, stride, terms, divisor }

@@ -17,7 +17,7 @@ pub(crate) struct SumSquares {
 
 cuda_struct! {
     pub(crate) struct SumSquaresItem {
-        extent: Extent,
+        extent: BlockRange,
         source: PlaceRef,
         sums: u64,
     }
@@ -31,7 +31,7 @@ impl Item for SumSquares {
         self.count
     }
 
-    fn arguments(&self, extent: Extent) -> SumSquaresItem {
+    fn arguments(&self, extent: BlockRange) -> SumSquaresItem {
         SumSquaresItem { extent, source: self.source.into(), sums: self.sums as u64 }
     }
 

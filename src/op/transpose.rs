@@ -15,7 +15,7 @@ pub(crate) struct Transpose {
 
 cuda_struct! {
     pub(crate) struct TransposeItem {
-        extent: Extent,
+        extent: BlockRange,
         source: PlaceRef,
         target: PlaceRef,
         rows: u32,
@@ -32,7 +32,7 @@ impl Item for Transpose {
         self.size.iter().map(|side| side.next_multiple_of(SIDE)).product()
     }
 
-    fn arguments(&self, extent: Extent) -> TransposeItem {
+    fn arguments(&self, extent: BlockRange) -> TransposeItem {
         let (source, target) = (self.source.into(), self.target.into());
         let [rows, columns] = self.size.map(|side| side as u32);
         TransposeItem { extent, source, target, rows, columns }

@@ -12,7 +12,7 @@ pub(crate) struct Update {
 
 cuda_struct! {
     pub(crate) struct UpdateItem {
-        extent: Extent,
+        extent: BlockRange,
         span: SpanRef,
         source: PlaceRef,
         scale: f64,
@@ -27,7 +27,7 @@ impl Item for Update {
         self.span.elements.len()
     }
 
-    fn arguments(&self, extent: Extent) -> UpdateItem {
+    fn arguments(&self, extent: BlockRange) -> UpdateItem {
         let span = SpanRef::new(&self.span, &[]);
         UpdateItem { extent, span, source: self.source.into(), scale: self.scale }
     }

@@ -27,9 +27,10 @@ pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
             [$(format!("'{}: {:?}' in settings", stringify!($field), $field)),+]
         }};
     }
-    lines.extend(settings! { workspace_bytes, guard, product, mode, chunk_size, warmup_step, offload, staging_bytes,
-    inexact, follow_weights
-});
+    lines.extend(settings! {
+        workspace_bytes, guard, product, mode, chunk_size, warmup_step,
+        offload, staging_bytes, inexact, follow_weights
+    });
     lines.extend(clip.iter().map(|clip| format!("QK-clip at {}", clip.threshold)));
     let layers = clip.iter().flat_map(|clip| &clip.layers);
     lines.extend(layers.map(|layer| format!("QK-clip of {layer:?}")));

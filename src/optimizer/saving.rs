@@ -6,7 +6,7 @@ use super::{Optimizer, Rank};
 use crate::checkpoint::manifest::Manifest;
 use crate::checkpoint::{self, LoadScope, LocalTensor, Ranks, Reader};
 use crate::memory::Store;
-use crate::plan::TensorSpec;
+use crate::plan::{StateMap, TensorSpec};
 use crate::{Error, Options, Reason, Result, Route};
 
 impl Optimizer {
@@ -39,7 +39,9 @@ impl Optimizer {
         let options = rank.options_by_group(&reader.saved);
         let options = ranks.all.together(options.map_err(|error| Error::file(folder, error)))?;
         let steps: Vec<u64> = reader.saved.iter().map(|&(_, steps)| steps).collect();
-        let read = ranks.all.together(reader.read());
+        // No checkpoint has the padding, which may lie where other state was.
+        let cleared = rerouted.iter().try_for_each(|(_, store)| store.clear());
+        let read = ranks.all.together(cleared.and_then(|()| reader.read()));
         self.inexact = reader.inexact || rank.settings.inexact;
         if let Some(rerouted) = rerouted {
             (self.rank.table.specs, self.rank.store) = rerouted;
@@ -113,13 +115,13 @@ impl Rank {
         (0..specs.len()).map(of_tensor).collect()
     }
 
-    /// The tensors with the routes that the rules once gave them, and new state to match. `None` if
+    /// The tensors with the routes that the rules once gave them, and room for their state. `None` if
     /// no route has changed. Whatever is wrong with the checkpoint is left for its reader to report.
     fn with_saved_routes(&self, folder: &Path) -> Result<Option<(Vec<TensorSpec>, Store)>> {
         let (Self { table, settings, programs, .. }, mut specs) = (self, None);
+        let is_given = |reason| matches!(reason, Reason::Override | Reason::Experts);
         for saved in Manifest::read(folder).map(|read| read.0.tensors).unwrap_or_default() {
-            let tensor =
-                table.find(&saved.name).filter(|&tensor| table.reasons[tensor] != Reason::Override);
+            let tensor = table.find(&saved.name).filter(|&tensor| !is_given(table.reasons[tensor]));
             let (Some(tensor), Ok(route @ (Route::AdamW | Route::Matrix | Route::Stack))) =
                 (tensor, saved.route.parse())
             else {
@@ -133,9 +135,8 @@ impl Rank {
             }
         }
         let Some(specs) = specs else { return Ok(None) };
-        let store =
-            Store::new(&programs.engine.device, &specs, &table.weights, settings.offload, None)?;
-        Ok(Some((specs, store)))
+        let map = StateMap::new(&specs, |at| table.weights[at].shape().into(), settings.offload);
+        Ok(Some((specs, self.store.overlaid(&programs.engine.device, &map)?)))
     }
 
     /// From each tensor's saved options. A group with no tensors keeps its own.

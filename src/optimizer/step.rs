@@ -12,7 +12,7 @@ use crate::{Error, QkClip, Result, Tensor};
 type Logits<'a> = Option<&'a [&'a [f32]]>;
 
 /// One optimizer of several, with its gradients and any logits.
-type Part<'a> = (&'a mut Optimizer, &'a [Option<&'a Tensor>], Logits<'a>);
+type Arguments<'a> = (&'a mut Optimizer, &'a [Option<&'a Tensor>], Logits<'a>);
 
 /// The first tensor that the guard refuses, if any.
 type Verdict = Result<Option<String>>;
@@ -55,7 +55,7 @@ impl Optimizer {
     /// Steps several optimizers, each with its gradients and any logits, as one: if one skips or
     /// refuses, all do. They may differ in their devices and their ranks, as when some tensors are
     /// sharded and others are each rank's own. Ranks must list the ones that they share in one order.
-    pub fn step_together(parts: &mut [Part]) -> Result<Outcome> {
+    pub fn step_together(parts: &mut [Arguments]) -> Result<Outcome> {
         let skipped = step(parts, None)?;
         Ok(skipped.map_or(Outcome::Stepped, |tensor| Outcome::Skipped { tensor }))
     }
@@ -64,7 +64,7 @@ impl Optimizer {
     /// The other ranks' steps then fail at once, nothing changes, and all may try again. Returns
     /// `error`, unless the ranks could not be told.
     pub fn refuse_together(optimizers: &mut [&mut Self], error: Error) -> Error {
-        let mut parts: Vec<Part> =
+        let mut parts: Vec<Arguments> =
             optimizers.iter_mut().map(|it| (&mut **it, &[][..], None)).collect();
         step(&mut parts, Some(&error)).err().unwrap_or(error)
     }
@@ -76,7 +76,7 @@ impl Optimizer {
     }
 }
 
-fn step(parts: &mut [Part], refusal: Option<&Error>) -> Verdict {
+fn step(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     parts.iter().try_for_each(|(optimizer, ..)| optimizer.broken.clone().map_or(Ok(()), Err))?;
 
     // A rank whose checks fail goes on as far as the agreement, which is how the others learn of it.
@@ -133,7 +133,7 @@ struct Step<'a> {
 type Guarded = Option<Result<Posted>>;
 
 impl<'a> Step<'a> {
-    fn bind((optimizer, gradients, logits): &'a mut Part, refusal: Option<&Error>) -> Self {
+    fn bind((optimizer, gradients, logits): &'a mut Arguments, refusal: Option<&Error>) -> Self {
         let (Optimizer { rank, world, guard_group, broken, .. }, logits) =
             (&mut **optimizer, *logits);
         let checked =

@@ -14,7 +14,7 @@ use crate::op::{Arena, Move, Place, Slot, SumSquares, Transpose, Work};
 use crate::{DType, Error, Result, Scale};
 
 /// Bounds the launch tables, which have an item for each run of elements that has a scale of its own.
-const MAX_RUNS: usize = 1 << 22;
+const MAX_RUNS: usize = 1 << 20;
 
 /// Where the matrix at this position of a batch is put together, as d and later as U.
 pub(super) fn stored(class: &JobClass, position: usize, dtype: DType) -> Place {
@@ -105,7 +105,7 @@ pub(super) fn check_runs(jobs: &[Job], tensors: &[TensorSpec]) -> Result<()> {
         let pieces = job.distribution.pieces.iter().flatten();
         runs += pieces.map(|piece| job.matrix().len() / piece.period).sum::<usize>();
         if runs > MAX_RUNS {
-            let reason = "its pieces differ in scale, and such pieces make over 2^22 separate runs \
+            let reason = "its pieces differ in scale, and such pieces make over 2^20 separate runs \
                 of elements; make them equal, or cut rows instead of stored columns";
             return Err(Error::tensor(&tensors[job.tensor].name, reason));
         }

@@ -1,6 +1,6 @@
 //! What the planner is given.
 
-use crate::model::HeadRows;
+use crate::model::{HeadRows, Matrix, Piece};
 use crate::rule::{self, Extent, MASTER, Rule, StateBuffer};
 use crate::{DType, Iteration, Options, Route, Scale, Settings, Sharding};
 
@@ -45,11 +45,15 @@ impl TensorSpec {
 
     /// The shape of a state buffer on a rank whose block of the weight has this one.
     pub fn state_shape(&self, extent: Extent, block: &[usize]) -> Vec<usize> {
+        let sizes = |matrix: Matrix| match self.route.pieces(&matrix) {
+            Some(pieces) => pieces.iter().map(Piece::size).collect(),
+            None => vec![[matrix.rows, matrix.columns]],
+        };
         let matrices = || self.route.matrices(&self.name, &self.shape).into_iter().flatten();
         match extent {
             Extent::Element => block.into(),
-            Extent::Row => vec![matrices().map(|matrix| matrix.rows).sum()],
-            Extent::Column => vec![matrices().map(|matrix| matrix.columns).sum()],
+            Extent::Row => vec![matrices().flat_map(sizes).map(|[rows, _]| rows).sum()],
+            Extent::Column => vec![matrices().flat_map(sizes).map(|[_, columns]| columns).sum()],
         }
     }
 }

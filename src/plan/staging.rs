@@ -28,9 +28,9 @@ pub(super) struct Load {
 }
 
 /// Some elements of one of a kernel's items, with that item's index.
-type Part = (usize, Span);
+type ItemSpan = (usize, Span);
 
-type Filled = (Vec<Part>, Vec<Transfer>);
+type Filled = (Vec<ItemSpan>, Vec<Transfer>);
 
 impl StagingRing {
     /// `None` if nothing is offloaded.
@@ -60,7 +60,7 @@ impl StagingRing {
         if uses.is_empty() {
             return vec![Load { work, transfers: Vec::new() }];
         }
-        let mut waiting: Vec<Part> =
+        let mut waiting: Vec<ItemSpan> =
             uses.iter().map(|it| it.span.clone()).enumerate().rev().collect();
         let mut loads = Vec::new();
         while !waiting.is_empty() {
@@ -72,7 +72,7 @@ impl StagingRing {
     }
 
     /// Takes parts from the end of `waiting` until the buffer is full, and cuts the last to fit.
-    fn fill(&self, buffer: usize, uses: &[StateUse], waiting: &mut Vec<Part>) -> Filled {
+    fn fill(&self, buffer: usize, uses: &[StateUse], waiting: &mut Vec<ItemSpan>) -> Filled {
         let (mut parts, mut transfers) = (Vec::new(), Vec::<Transfer>::new());
         let (mut cursor, end) = (buffer * self.buffer_bytes, (buffer + 1) * self.buffer_bytes);
         while let Some((item, mut span)) = waiting.pop() {

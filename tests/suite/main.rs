@@ -23,6 +23,7 @@ mod processes;
 mod products;
 mod reference_data;
 mod reports;
+mod rerouting;
 mod routing;
 mod safety;
 mod splits;

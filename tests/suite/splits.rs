@@ -118,7 +118,7 @@ fn a_split_that_does_not_fit_is_refused() {
     for (route, words) in [
         ("matrix:blocks=1000", "8192 rows are not whole blocks of 1000"),
         ("matrix:transposed:4096,4096", "do not add up to its 6144 rows"),
-        ("matrix:columns:interleaved=1,2 --scale ratio", "over 2^22 separate runs"),
+        ("matrix:columns:interleaved=1,2 --scale ratio", "over 2^20 separate runs"),
     ] {
         let finished = folder.run(&format!("plan --model model.json --route w={route}"));
         assert_says(finished.stderr, &["tensor w", words]);

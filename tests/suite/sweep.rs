@@ -110,9 +110,6 @@ fn a_card_that_rounds_otherwise_is_held_to_one_rank_and_to_f64() {
     assert_eq!(
         assert_equal(&sweep, &world, ParityTarget::SingleRank, |case| [
             "uneven/fsdp8",
-            "splits/single",
-            "splits/fsdp3",
-            "splits/fsdp2_tp2",
             "more/zero3"
         ]
         .contains(&case)),
