@@ -38,6 +38,8 @@ impl KindArgument {
         Ok(match name.as_str() {
             "linear" => Kind::Linear,
             "last linear" => Kind::LastLinear,
+            "inner linear" => Kind::InnerLinear,
+            "likely head" => Kind::LikelyHead,
             "transposed linear" => Kind::TransposedLinear,
             "convolution" => Kind::Convolution,
             "depthwise" => Kind::Depthwise,

@@ -8,6 +8,10 @@ pub enum Kind {
     Linear,
     /// The same, in the model's last layer, which may be an output head.
     LastLinear,
+    /// The same, in a layer that is known to feed another, and so is no output head.
+    InnerLinear,
+    /// The same, in a layer whose shape suggests an output head.
+    LikelyHead,
     /// A linear layer's weight, as (inputs, outputs).
     TransposedLinear,
     /// A convolution's filters, which mix channels.

@@ -36,12 +36,20 @@ impl<'a> Name<'a> {
         has_word(self.label.rsplit('_').next().unwrap_or_default(), wanted)
     }
 
-    pub fn is_in_hidden_layer(&self) -> bool {
-        let is_layer = |pair: &[&str]| {
+    pub fn is_in_numbered_layer(&self) -> bool {
+        self.parts.windows(2).any(|pair| {
             is_number(pair[1]) && has_word(pair[0], "h layer layers block blocks experts")
-        };
+        })
+    }
+
+    pub fn is_in_hidden_layer(&self) -> bool {
         let is_sublayer = |part: &&str| has_word(part, "attention attn mlp ffn forward");
-        self.parts.windows(2).any(is_layer) || self.path.last().is_some_and(is_sublayer)
+        self.is_in_numbered_layer() || self.path.last().is_some_and(is_sublayer)
+    }
+
+    pub fn hints_at_stack(&self) -> bool {
+        self.label_is("input_linear output_linear")
+            || (self.has("expert experts moe") && !self.has("shared"))
     }
 
     pub fn is_elementwise(&self) -> bool {
@@ -78,7 +86,9 @@ impl<'a> Name<'a> {
         let is_head = self.label_ends_in("head heads classifier logits unembed")
             || self.label_is("score qa_outputs lm_loss embed_out output_layer output_projection")
             || (self.label_is("decoder proj_out") && !is_numbered);
-        let is_outside = !self.is_in_hidden_layer() && !self.path.iter().any(|it| is_number(it));
+        // Numbers at the start come from a list that wraps the model.
+        let mut path = self.path.iter().skip_while(|it| is_number(it));
+        let is_outside = !self.is_in_hidden_layer() && !path.any(|it| is_number(it));
         is_outside && (is_head || self.parts.iter().any(|part| part.starts_with("patch_embed")))
     }
 }

@@ -8,8 +8,8 @@ use super::{Kind, Reason, Route, Split};
 const WRAPPERS: [&str; 2] = ["_orig_mod", "_checkpoint_wrapped_module"];
 /// Most kernels of convolutions are narrower than this, and most matrices are not.
 const WIDE: usize = 8;
-/// Words in the names of weights that are not convolutions, and so with three axes are stacks.
-const STACKS: &str = "expert experts moe linear mlp ffn gate";
+/// Words in the names of feed-forward weights, which have no axis of attention heads.
+const FEED_FORWARD: &str = "expert experts moe linear mlp ffn gate";
 
 /// The rules that route tensors by name. Names are split on dots, and whole parts are matched.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,6 +57,7 @@ impl Routing {
             Some(Kind::Depthwise) => adamw(Reason::Depthwise),
             Some(Kind::Stack | Kind::TransposedStack)
                 if name.is_elementwise()
+                    || shape.len() == 2
                     || shape.ends_with(&[1])
                     || shape[shape.len() - 2] == 1 =>
             {
@@ -70,8 +71,12 @@ impl Routing {
                 adamw(Reason::Embedding)
             }
             _ if name.label_is("lm_head") => adamw(Reason::Embedding),
+            Some(Kind::InnerLinear) => (Route::Matrix, Reason::Linear),
             _ if name.hints_at_end() => adamw(Reason::LikelyEmbedding),
-            Some(Kind::LastLinear) if name.label_is("fc out fc_out") => {
+            Some(Kind::LikelyHead) => adamw(Reason::LikelyEmbedding),
+            Some(Kind::LastLinear)
+                if name.label_is("fc out fc_out") && !name.is_in_numbered_layer() =>
+            {
                 adamw(Reason::LikelyEmbedding)
             }
             Some(Kind::LastLinear) => (Route::Matrix, Reason::LikelyHidden),
@@ -112,13 +117,19 @@ fn by_name(
         }
         _ if is_convolution => (Route::Matrix, Reason::Convolution),
         // A projection that keeps its heads on an axis of their own.
-        [width, heads, size] if heads.checked_mul(size) == Some(width) && !name.has(STACKS) => {
+        [width, heads, size]
+            if heads.checked_mul(size) == Some(width) && !name.has(FEED_FORWARD) =>
+        {
             (Route::Matrix, Reason::LikelyMatrix)
         }
-        [count, .., columns] if is_bare && columns >= WIDE.min(count) => {
+        [count, .., columns]
+            if is_bare
+                && columns >= WIDE.min(count)
+                && (shape.len() == 3 || name.hints_at_stack()) =>
+        {
             (Route::Stack, Reason::LikelyStack)
         }
-        [_, rows, columns] if rows.min(columns) >= WIDE && name.has(STACKS) => {
+        [_, rows, columns] if rows.min(columns) >= WIDE && name.hints_at_stack() => {
             (Route::Stack, Reason::LikelyStack)
         }
         _ => (Route::Matrix, Reason::LikelyMatrix),
