@@ -59,7 +59,7 @@ def check_added(config: EngineConfig, added: Sequence[Member], groups: Sequence[
 
 
 def _check_clip(config: EngineConfig, members: Sequence[Member]) -> None:
-    clip = Clip.find(config.clip_config or {}, members)
+    clip = Clip.find(config.clip_config or {}, members, members)
     if clip.layers:
         shapes = [(it.name, it.parameter.shape) for it in members]
         _native.check_clip(clip.threshold, clip.layers, shapes)

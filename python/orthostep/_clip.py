@@ -1,6 +1,7 @@
 """QK-clip, as Motif's optimizer describes it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from . import _native
 from ._fused import QKV_IS_GROUPED, by_owner, is_transposed, query_rows
 from ._router import Member, name_parts
 
@@ -27,6 +29,12 @@ _KEY_OF = {"wq": "wk", "q_proj": "k_proj"}
 _LATENT_KEY_OF = {"wq_b": "wkv_b", "wq": "wkv_b", "q_b_proj": "kv_b_proj", "q_proj": "kv_b_proj"}
 _LATENT_ROWS = ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
 _KEYS = ("q_indices", "k_indices", "head_dim", "threshold", "is_mla", *_LATENT_ROWS, "qkv_grouped")
+_LAYER_LISTS = ("h", "layer", "layers", "block", "blocks")
+_CROSS_ATTENTION = re.compile(r"cross|multihead_attn|encoder_attn|xattn")
+_UNKNOWN_HEADS = (
+    "; no output projection beside it shows where its queries end, so list all its heads in "
+    "clip_config's q_indices and k_indices"
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,10 @@ class Clip:
     layers: list[Layer] = field(default_factory=list)
     # For each of them, where its logits are in what `pick` returns.
     places: list[slice] = field(default_factory=list)
+    # Those of them whose rows take all of a head's factor, where the engine gives its square root.
+    squared: set[int] = field(default_factory=set)
+    # The fused weights whose number of query heads only the number of logits can confirm.
+    unconfirmed: set[str] = field(default_factory=set)
     # Each layer's number, the name of one of its weights, and how many logits it has.
     counts: list[tuple[int, str, int]] = field(default_factory=list)
 
@@ -51,7 +63,10 @@ class Clip:
         return Clip(float(config.get("threshold", 100)), vectors)
 
     @staticmethod
-    def find(config: Mapping[str, Any], members: Sequence[Member]) -> "Clip":
+    def find(
+        config: Mapping[str, Any], members: Sequence[Member], everyone: Sequence[Member]
+    ) -> "Clip":
+        """Only `members` are clipped. The frozen ones in `everyone` help to show shapes."""
         clip, latent = Clip._empty(config, members), config.get("is_mla")
         rows = {it.name: it.parameter.shape[0] for it in members if it.parameter.ndim == 2}
         by_parts = {("", *name_parts(name)): name for name in rows}
@@ -80,61 +95,115 @@ class Clip:
         if not clip.layers and not latent:
             # The optimizer raises this if it is ever given logits.
             with suppress(ValueError):
-                return Clip.find_fused(config, members)
+                return Clip.find_fused(config, members, everyone)
         return clip
 
     @staticmethod
-    def find_fused(config: Mapping[str, Any], members: Sequence[Member]) -> "Clip":
-        clip = Clip._empty(config, members)
-        for owner, siblings in by_owner(list(members)).items():
-            numbers = [int(part) for part in owner if part.isdecimal()]
+    def find_fused(
+        config: Mapping[str, Any], members: Sequence[Member], everyone: Sequence[Member]
+    ) -> "Clip":
+        clip, names = Clip._empty(config, members), {it.name for it in members}
+        for owner, siblings in by_owner(list(everyone)).items():
+            number = _layer_number(owner)
+            if number is None or _CROSS_ATTENTION.search(".".join(owner)):
+                continue
             for label, it in siblings.items():
-                if numbers and label in QKV_IS_GROUPED and it.parameter.ndim == 2:
+                if label in QKV_IS_GROUPED and it.parameter.ndim == 2 and it.name in names:
                     grouped = config.get("qkv_grouped", QKV_IS_GROUPED[label])
-                    clip._add_fused(config, numbers[-1], it, query_rows(it, siblings), grouped)
+                    clip._add_fused(config, number, it, siblings, grouped)
+        if clip.layers:
+            shapes = [(it.name, it.parameter.shape) for it in members]
+            _native.check_clip(clip.threshold, clip.layers, shapes)
         return clip
 
     def _add_fused(
-        self, config: Mapping[str, Any], number: int, member: Member, rows: int, grouped: bool
+        self,
+        config: Mapping[str, Any],
+        number: int,
+        member: Member,
+        siblings: Mapping[str, Member],
+        grouped: bool,
     ) -> None:
         name, size = member.name, _size(config, "head_dim")
-        if is_transposed(member) or member.parameter.shape[0] <= rows:
+        for other in (it[1] for it in self.counts if it[0] == number):
+            raise ValueError(f"QK-clip: {other} and {name} would both take qk_logits[{number}]")
+        query_heads, key_heads = self._fused_heads(config, member, query_rows(siblings))
+        queries, keys = _listed(config, query_heads, key_heads)
+        if max(queries, default=0) >= query_heads or max(keys, default=0) >= key_heads:
+            raise ValueError(
+                f"option clip_config: the indices go beyond the {query_heads} query heads "
+                f"and {key_heads} key heads of {name}"
+            )
+        self.counts.append((number, name, max(len(queries), len(keys))))
+        if not grouped:
+            self._add((name, 0), (name, query_heads * size), (queries, keys, size), 0)
+        elif config.keys() & {"q_indices", "k_indices"}:
+            raise ValueError(f"option clip_config: the grouped rows of {name} take no indices")
+        sharing = query_heads // key_heads
+        for group in range(key_heads if grouped else 0):
+            start, heads = group * (sharing + 2) * size, (list(range(sharing)), [0] * sharing, size)
+            self._add((name, start), (name, start + sharing * size), heads, group * sharing)
+        for label, listed in (("q_bias", queries), ("k_bias", keys)):
+            if label in siblings and siblings[label].name in self.vectors:
+                self._add_alone((siblings[label].name, 0), listed, size, 0)
+
+    def _fused_heads(
+        self, config: Mapping[str, Any], member: Member, rows: int | None
+    ) -> tuple[int, int]:
+        """Its query heads and key heads. `rows` are the queries', if those are known."""
+        name, size, (outputs, inputs) = member.name, config["head_dim"], member.parameter.shape
+        if is_transposed(member) or outputs <= (rows or 0):
             raise ValueError(
                 f"QK-clip scales rows, but {name} is stored as (inputs, outputs), with its heads "
                 "in columns; make that layer an nn.Linear"
             )
-        query_heads = _heads(name, rows, size)
-        key_heads, odd = divmod(_heads(name, member.parameter.shape[0], size) - query_heads, 2)
-        if odd or not key_heads:
-            raise ValueError(f"QK-clip: {name} is not {query_heads} query heads, keys and values")
-        queries, keys = _listed(config, query_heads, key_heads)
-        self.counts.append((number, name, max(len(queries), len(keys))))
-        if not grouped:
-            self._add((name, 0), (name, rows), (queries, keys, size), 0)
-            return
-        if config.keys() & {"q_indices", "k_indices"}:
-            raise ValueError(f"option clip_config: the grouped rows of {name} take no indices")
-        sharing = query_heads // key_heads
-        for group in range(key_heads):
-            start, heads = group * (sharing + 2) * size, (list(range(sharing)), [0] * sharing, size)
-            self._add((name, start), (name, start + sharing * size), heads, group * sharing)
+        total, lists = _heads(name, outputs, size), ("q_indices", "k_indices")
+        queries, keys = (int(max(config.get(it, ()), default=-1)) + 1 for it in lists)
+        if queries and keys and queries + 2 * keys == total:
+            return queries, keys
+        if rows is None and config.keys() & lists:
+            raise ValueError(f"QK-clip: the indices are not the heads of {name}{_UNKNOWN_HEADS}")
+        if rows is None:
+            self.unconfirmed.add(name)
+        queries, rest = divmod(rows or inputs, size)
+        keys, odd = divmod(total - queries, 2)
+        if rest or odd or keys < 1:
+            raise ValueError(
+                f"QK-clip: {name} is not {rows or inputs} rows of queries, then keys and values, "
+                f"in heads of {size}{self._advice(name)}"
+            )
+        return queries, keys
+
+    def _advice(self, name: str) -> str:
+        return _UNKNOWN_HEADS if name in self.unconfirmed else ""
 
     def _add(self, query: Rows, key: Rows, heads: Heads, first_logit: int) -> None:
         """A bias is part of its projection, so it takes the factors of the weight's rows."""
-        layers: list[Layer] = [(query, key, heads)]
+        self._place((query, key, heads), first_logit)
         query_bias, key_bias = self._bias_of(query), self._bias_of(key)
+        bias = query_bias or key_bias
         if query_bias and key_bias:
-            layers.append((query_bias, key_bias, heads))
-        elif bias := query_bias or key_bias:
-            if len(heads) != 3:
-                raise ValueError(f"QK-clip: latent attention needs a partner for {bias[0]}")
-            layers.append((bias, bias, (heads[0] if query_bias else heads[1], [], heads[2])))
-        for layer in layers:
-            own = layer[2]
-            count = max(len(own[0]), len(own[1])) if len(own) == 3 else own[0]
-            start = sum(it[2] for it in self.counts[:-1]) + first_logit
-            self.layers.append(layer)
-            self.places.append(slice(start, start + count))
+            self._place((query_bias, key_bias, heads), first_logit)
+        elif bias and len(heads) == 3:
+            self._add_alone(bias, heads[0] if query_bias else heads[1], heads[2], first_logit)
+        elif bias and len(heads) == 4:
+            count, plain, rotary, value = heads
+            for head in range(count):
+                start = head * (plain + (rotary if query_bias else value))
+                self._add_alone((bias[0], start), [0], plain, head)
+                if query_bias:
+                    self.squared.add(len(self.layers))
+                    self._add_alone((bias[0], start + plain), [0], rotary, head)
+
+    def _add_alone(self, bias: Rows, listed: list[int], size: int, first_logit: int) -> None:
+        self._place((bias, bias, (listed, [], size)), first_logit)
+
+    def _place(self, layer: Layer, first_logit: int) -> None:
+        heads = layer[2]
+        count = max(len(heads[0]), len(heads[1])) if len(heads) == 3 else heads[0]
+        start = sum(it[2] for it in self.counts[:-1]) + first_logit
+        self.layers.append(layer)
+        self.places.append(slice(start, start + count))
 
     def _bias_of(self, rows: Rows) -> Rows | None:
         name = rows[0].removesuffix("weight") + "bias"
@@ -153,7 +222,7 @@ class Clip:
             if values.shape != (count,):
                 raise ValueError(
                     f"qk_logits[{number}] has shape {tuple(values.shape)}, "
-                    f"but {name} needs ({count},)"
+                    f"but {name} needs ({count},){self._advice(name)}"
                 )
             picked.append(values.to(device, torch.float32))
         # Either makes the guard skip the step, but only infinity is sure to win a maximum.
@@ -161,7 +230,18 @@ class Clip:
 
     def split(self, values: Tensor) -> list[list[float]]:
         logits = values.tolist()
-        return [logits[place] for place in self.places]
+        split = [logits[place] for place in self.places]
+        for index in self.squared:
+            split[index] = [it * max(it / self.threshold, 1) for it in split[index]]
+        return split
+
+
+def _layer_number(owner: Sequence[str]) -> int | None:
+    """The last that follows a word such as `layers`, or else any word: 1 in `layers.1.0`."""
+    pairs = zip(("", *owner), owner, strict=False)
+    found = [(word, int(it)) for word, it in pairs if it.isdecimal() and not word.isdecimal()]
+    found = [it for it in found if it[0] in _LAYER_LISTS] or found
+    return found[-1][1] if found else None
 
 
 def _size(config: Mapping[str, Any], key: str) -> int:

@@ -75,7 +75,7 @@ class Engines:
             layouts.append(
                 (self.members[0].parameter.device, Sharding.over(config.guard_group), [])
             )
-        common = groups, config.settings, config.clip_config, config.time_limit
+        common = self.members, groups, config.settings, config.clip_config, config.time_limit
         self.partitions = [Partition(device, peers, own, *common) for device, peers, own in layouts]
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
@@ -167,7 +167,7 @@ class Engines:
             return
         if self.clip_config:
             # Says why, if fused weights are there but cannot be clipped.
-            Clip.find_fused(self.clip_config, self.members)
+            Clip.find_fused(self.clip_config, [it.member for it in self.states], self.members)
         raise ValueError(
             "qk_logits need a clip_config, and parameters named as layers.0.wq.weight, "
             "layers.0.q_proj.weight or layers.0.qkv_proj.weight is"

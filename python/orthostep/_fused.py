@@ -12,13 +12,15 @@ QKV_IS_GROUPED = {
     "linear_qkv": True,
 }
 _GATE_AND_UP = ("gate_up_proj", "w13", "w12")
-_OUTPUTS = ("o_proj", "out_proj", "c_proj", "wo", "proj", "dense")
+_OUTPUTS = ("o_proj", "out_proj", "c_proj", "wo", "proj", "dense", "to_out", "linear_proj")
 
 
 def owner_and_label(name: str) -> tuple[tuple[str, ...], str]:
     """The module that holds a projection, and what it calls the projection."""
     parts = name_parts(name)
-    *owner, label = (parts[:-1] if parts[1:] and parts[-1] == "weight" else parts) or [""]
+    parts = parts[:-1] if parts[1:] and parts[-1] == "weight" else parts
+    # An output projection often shares a Sequential with its dropout.
+    *owner, label = (parts[:-1] if parts[-2:] == ["to_out", "0"] else parts) or [""]
     return tuple(owner), label
 
 
@@ -31,10 +33,10 @@ def is_transposed(member: Member) -> bool:
     return "transposed" in member.route.split(":")
 
 
-def query_rows(member: Member, siblings: Mapping[str, Member]) -> int:
-    """As many as the output projection has inputs, or failing that, as this one has."""
+def query_rows(siblings: Mapping[str, Member]) -> int | None:
+    """As many as the output projection has inputs, if there is one."""
     found = (siblings[it] for it in _OUTPUTS if it in siblings)
-    return outputs_and_inputs(next((it for it in found if it.parameter.ndim == 2), member))[1]
+    return next((outputs_and_inputs(it)[1] for it in found if it.parameter.ndim == 2), None)
 
 
 def suggested_route(member: Member, siblings: Mapping[str, Member]) -> str | None:
@@ -43,7 +45,7 @@ def suggested_route(member: Member, siblings: Mapping[str, Member]) -> str | Non
     whole = route.removesuffix(":transposed")
     if whole != "stack" and (whole != "matrix" or member.parameter.ndim != 2):
         return None
-    outputs, _ = outputs_and_inputs(member)
+    outputs, inputs = outputs_and_inputs(member)
     if label in _GATE_AND_UP and outputs % 2 == 0:
         # gpt-oss's experts, which are known by their biases, alternate gate and up.
         if f"{label}_bias" in siblings and is_transposed(member):
@@ -53,7 +55,7 @@ def suggested_route(member: Member, siblings: Mapping[str, Member]) -> str | Non
         return None
     if QKV_IS_GROUPED[label]:
         return f"{route}:interleaved=Q,K,V"
-    queries = query_rows(member, siblings)
+    queries = query_rows(siblings) or inputs
     keys, odd = divmod(outputs - queries, 2)
     return f"{route}:Q,K,V" if odd or keys < 1 else f"{route}:{queries},{keys},{keys}"
 

@@ -23,6 +23,7 @@ class Partition:
         device: torch.device,
         peers: Sharding,
         members: Sequence[tuple[Member, Sharding]],
+        everyone: Sequence[Member],
         groups: Sequence[Group],
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
@@ -33,7 +34,8 @@ class Partition:
         self.options = {index: options_of(groups[index]) for index in indices}
         # Where the engine has the weights, and where they were last seen.
         self.bound = self.located = [view(unwrapped(member.parameter)) for member, _ in members]
-        clip = Clip.find(clip_config, [member for member, _ in members]) if clip_config else None
+        own = [member for member, _ in members]
+        clip = Clip.find(clip_config, own, everyone) if clip_config else None
         self.clip = clip if clip and clip.layers else None
 
         numbers = {rank: number for number, rank in enumerate(peers.ranks)}
