@@ -1,12 +1,13 @@
 """From what the caller passes as parameters to groups."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from ._kinds import Kind, kinds_of, refuse_sparse
+from ._kinds import Kind, kinds_by_name, kinds_of, refuse_sparse
 from ._options import Group
 from ._router import Member, Router, Source
 
@@ -42,11 +43,25 @@ class Grouping:
             own = with_parameters(group, named)
             if apart:
                 exempt = exempt or group.get("weight_decay") == 0
-                own |= {"use_muon": False, **self.adamw}
+                own |= {"use_muon": False, **self.adamw, **self._kept_rate(own)}
             elif use_muon is not None and not use_muon:
                 own = {**self.adamw, **own}
             made.append(own | {"weight_decay": 0.0} if exempt else own)
         return made
+
+    def _kept_rate(self, share: Group) -> Group:
+        """`adamw_lr` outranks the rate of a group that it divides, unless that is 0."""
+        if "lr" not in share or "lr" not in self.adamw or share["lr"] == self.adamw["lr"]:
+            return {}
+        if share["lr"] == 0:
+            return {"lr": share["lr"]}
+        warnings.warn(
+            f"{share['param_names'][0]} and the rest of its group that goes to AdamW take "
+            f"adamw_lr={self.adamw['lr']}, not the group's lr={share['lr']}; to give them a rate "
+            "of their own, put them in a group with use_muon=False",
+            stacklevel=2,
+        )
+        return {}
 
 
 def with_parameters(group: Group, named: Named) -> Group:
@@ -69,12 +84,11 @@ def as_groups(
     if not items or isinstance(items[0], dict):
         if len(items) == 1 and grouping.adamw and "weight_decay" not in items[0]:
             items = [_one_rate(items[0], router, defaults)]
-        # A flattened distributed checkpoint cannot load into an optimizer with an empty group.
-        return [it for it in items if not _is_empty_default(it)] or items, router
+        return items, router
     if router.strict:
         return [{"params": items}], router
     named, by_shape = name_all({"params": items}, 0, router, defaults)
-    router = replace(router, kinds={**router.kinds, **by_shape})
+    router = replace(router, kinds={**kinds_by_name(named), **router.kinds, **by_shape})
     halves: dict[bool, Named] = {True: [], False: []}
     for name, parameter in named:
         member = router.member(name, parameter, defaults)
@@ -82,7 +96,7 @@ def as_groups(
             raise ValueError(
                 f"parameter {name} has shape {tuple(parameter.shape)}, which may be a stack of "
                 "experts or a convolution; pass the model or model.named_parameters(), "
-                f'or routes={{"{name}": "stack"}}'
+                f'or routes={{"{name}": "stack"}} for experts and "matrix" for a convolution'
             )
         halves[member.uses_muon].append((name, parameter))
     return [{"params": named, "use_muon": muon} for muon, named in halves.items() if named], router
@@ -123,7 +137,7 @@ def get_default_muon_param_groups(
     """Two groups of the model's trainable parameters: Muon's, with `names`, and AdamW's.
 
     `is_muon_func(name, parameter)` replaces the built-in rules. Under `expert_keys`, tensors of
-    three or more axes are stacks of matrices. The optimizer leaves out a group that is empty.
+    three or more axes are stacks of matrices.
     """
     refuse_sparse(model)
     kinds, keys = kinds_of(model), {"expert_keys": expert_keys}
@@ -182,10 +196,6 @@ def _one_rate(group: Group, router: Router, defaults: Group) -> Group:
                 "with Muon; pass the parameters without a group, or use one with use_muon=False"
             )
     return group
-
-
-def _is_empty_default(group: object) -> bool:
-    return isinstance(group, dict) and KINDS_KEY in group and not group["params"]
 
 
 def _is_named(item: object) -> bool:

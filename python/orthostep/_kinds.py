@@ -1,6 +1,9 @@
 """What each parameter of a model is, from its module. The library turns that into a route."""
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 
@@ -9,6 +12,11 @@ Kind = str | int
 
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "moe_num_experts", "n_experts")
 _CLASS_COUNTS = ("num_labels", "num_classes", "vocab_size")
+_BIAS = re.compile(r"b(\d|_|$)|.*bias")
+# No head gives a score for each row of these tables, and no head lies in these sublayers.
+_POSITIONS = re.compile(r"(^|[._])(pos|wpe)[^.]*$")
+_SUBLAYER = re.compile(r"attn|attention|qkv|mlp|ffn")
+_IN_HEAD = re.compile(r"(.*(?:classifier|head))\.\d+\.weight")
 
 
 def kinds_of(model: nn.Module) -> dict[str, Kind]:
@@ -19,11 +27,28 @@ def kinds_of(model: nn.Module) -> dict[str, Kind]:
             kind = _kind(module, key, parameter)
             if parameter not in kinds or kind == "embedding":
                 kinds[parameter] = kind
-    last = next((it for it in reversed(kinds) if kinds[it] not in ("embedding", "norm")), None)
-    if last is not None and kinds[last] == "linear" and last not in _in_repeated_layers(model):
-        kinds[last] = "last linear"
-    kinds |= dict.fromkeys(list(_heads(model, kinds)), "embedding")
+    repeated = _in_repeated_layers(model)
+    for weight in _inner_layers(model, kinds):
+        if kinds.get(weight) == "linear":
+            kinds[weight] = "inner linear"
+    for weight in _last_layers(model, kinds):
+        if kinds[weight] == "linear" and weight not in repeated:
+            kinds[weight] = "last linear"
+    kinds |= dict(_heads_by_shape(model, kinds, repeated))
+    for weight in _declared_heads(model):
+        if kinds.get(weight) not in (None, "inner linear"):
+            kinds[weight] = "embedding"
     return {name: kinds[it] for name, it in model.named_parameters() if it in kinds}
+
+
+def kinds_by_name(named: Sequence[tuple[str, Tensor]]) -> dict[str, Kind]:
+    """Without a model: the numbered layers of a head whose outputs the next one takes."""
+    found = [(m, it) for name, it in named if it.ndim == 2 and (m := _IN_HEAD.fullmatch(name))]
+    return {
+        name[0]: "inner linear"
+        for (name, weight), (later, its_weight) in pairwise(found)
+        if name[1] == later[1] and weight.shape[0] == its_weight.shape[1]
+    }
 
 
 def refuse_sparse(model: nn.Module) -> None:
@@ -65,6 +90,9 @@ def _kind(module: nn.Module, key: str, parameter: Tensor) -> Kind:
         return "transposed linear" if getattr(module, "nf", None) == shape[1] else "bare"
     if title.endswith(("Convolution", "Conv1d")) and min(shape) < 8:
         return "depthwise"
+    stacks = (it.shape for it in module.parameters(recurse=False) if it.ndim == 3)
+    if _BIAS.match(key) and any(shape[0] == it[0] and shape[1] in it[1:] for it in stacks):
+        return "stack"
     rows = getattr(module, "ffn_hidden_size", None)
     if isinstance(rows, int) and any(count > 1 and count * rows == shape[0] for count in counts):
         return rows
@@ -82,19 +110,55 @@ def _is_transposed(experts: nn.Module, stack: Tensor) -> bool:
 
 
 def _in_repeated_layers(model: nn.Module) -> set[Tensor]:
-    """The parameters of the modules that a list holds, or that a Sequential holds as blocks."""
+    """The parameters of the blocks that lists hold. A list may also hold a head, or a model."""
     found: set[Tensor] = set()
+    total = len(list(model.parameters()))
     for module in model.modules():
-        for key, child in module.named_children():
-            is_block = next(child.children(), None) is not None
-            if key.isdecimal() and (is_block or not isinstance(module, nn.Sequential)):
-                found.update(child.parameters())
+        items = [it for key, it in module.named_children() if key.isdecimal()]
+        blocks = [it for it in items if next(it.children(), None) is not None]
+        makes = Counter(map(_make, blocks))
+        for block in blocks:
+            own, is_chain = list(block.parameters()), isinstance(block, nn.Sequential)
+            has_several = sum(it.ndim > 1 for it in own) > 1
+            if makes[_make(block)] > 1:
+                is_layer = has_several or not is_chain
+            else:
+                has_table = any(isinstance(it, nn.Embedding) for it in block.modules())
+                is_layer = has_several and not (is_chain or has_table or len(own) == total)
+            found.update(own if is_layer else ())
     return found
 
 
-def _heads(model: nn.Module, kinds: dict[Tensor, Kind]) -> Iterator[Tensor]:
-    """Those that the model declares, and the layers that give a score for each token or class."""
-    tables, classes = set(), set()
+def _make(block: nn.Module) -> tuple[type, ...]:
+    """What a block has in common with its repeats."""
+    return (*map(type, block),) if isinstance(block, nn.Sequential) else (type(block),)
+
+
+def _inner_layers(model: nn.Module, kinds: dict[Tensor, Kind]) -> Iterator[Tensor]:
+    """The weights of the layers that a Sequential runs before another one."""
+    for chain in (it for it in model.modules() if isinstance(it, nn.Sequential)):
+        layers = [
+            it for it in chain if any(kinds.get(p, "norm") != "norm" for p in it.parameters())
+        ]
+        for layer in layers[:-1]:
+            yield from layer.parameters() if isinstance(layer, nn.Linear) else ()
+
+
+def _last_layers(model: nn.Module, kinds: dict[Tensor, Kind]) -> Sequence[Tensor]:
+    """The last weight, or all of its list if none of those could feed another."""
+    last = next((it for it in reversed(kinds) if kinds[it] not in ("embedding", "norm")), None)
+    if last is None:
+        return []
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            own = [it for it in module.parameters() if kinds.get(it, "norm") != "norm"]
+            are_parallel = all(it.shape[0] != it.shape[1] == last.shape[1] for it in own)
+            if are_parallel and any(it is last for it in own):
+                return own
+    return [last]
+
+
+def _declared_heads(model: nn.Module) -> Iterator[Tensor]:
     for module in model.modules():
         for getter in ("get_output_embeddings", "get_classifier"):
             try:
@@ -102,18 +166,30 @@ def _heads(model: nn.Module, kinds: dict[Tensor, Kind]) -> Iterator[Tensor]:
             except (AttributeError, NotImplementedError, TypeError):
                 continue
             if isinstance(head, nn.Module):
-                yield from (it for it in head.parameters() if it in kinds)
-        if isinstance(module, nn.Embedding):
-            tables.add((module.num_embeddings, module.embedding_dim))
-            classes.add(module.num_embeddings)
+                yield from head.parameters()
+
+
+def _heads_by_shape(
+    model: nn.Module, kinds: dict[Tensor, Kind], repeated: set[Tensor]
+) -> Iterator[tuple[Tensor, Kind]]:
+    """The layers that give a score for each token or class."""
+    tables = {
+        (it.num_embeddings, it.embedding_dim)
+        for name, it in model.named_modules()
+        if isinstance(it, nn.Embedding) and not _POSITIONS.search(name)
+    }
+    classes = {rows for rows, _ in tables}
     for holder in (model, getattr(model, "config", None)):
         classes |= {it for key in _CLASS_COUNTS if isinstance(it := getattr(holder, key, 0), int)}
-    inputs = {it.shape[1] for it, kind in kinds.items() if kind in ("linear", "last linear")}
-    repeated = _in_repeated_layers(model)
-    for weight, kind in kinds.items():
+    linear = ("linear", "inner linear", "last linear")
+    inputs = {it.shape[1] for it, kind in kinds.items() if kind in linear}
+    for name, weight in model.named_parameters():
+        if (kind := kinds.get(weight)) not in linear:
+            continue
         rows, columns = weight.shape[:2]
         if kind == "last linear" and rows != columns and rows in classes:
-            yield weight
+            yield weight, "embedding"
         is_like_a_table = (rows, columns) in tables and rows not in inputs
-        if kind == "linear" and is_like_a_table and weight not in repeated:
-            yield weight
+        is_outside = weight not in repeated and not _SUBLAYER.search(name)
+        if kind == "linear" and is_like_a_table and is_outside:
+            yield weight, "likely head"

@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +9,13 @@ from dataclasses import replace
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ._checks import check_settings
 from ._engines import EngineConfig, Engines, State
 from ._options import Group
-from ._router import Member, name_parts
+from ._router import Member
 from ._signals import signals_deferred
 from ._tensors import is_trained
 
@@ -27,7 +26,7 @@ _STATE_BYTES_BOUND = 16
 class Lifecycle:
     """Owns the engines and `state`. Until it builds the engines, it holds no parameter."""
 
-    def __init__(self, config: EngineConfig, model: nn.Module | None = None) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.engines: Engines | None = None
         self.state: State = defaultdict(dict)
@@ -39,7 +38,6 @@ class Lifecycle:
         self.has_history = False
         # By name, the parameters that `state` was made for.
         self.owners: dict[str, Tensor] = {}
-        self._model = None if model is None else weakref.ref(model)
         self._lock = threading.RLock()
 
     @contextmanager
@@ -54,18 +52,15 @@ class Lifecycle:
 
     def members(self, groups: Sequence[Group]) -> list[Member]:
         """Builds nothing, so one rank may call it alone."""
-        self._follow_model(groups)
         if self.engines is not None and self.engines.has_parameters(groups):
             return self.engines.members
         return list(self.config.router.members(groups))
 
     def is_on_meta(self, groups: Sequence[Group]) -> bool:
-        self._follow_model(groups)
         return any(it.is_meta and is_trained(it) for group in groups for it in group["params"])
 
     def build(self, groups: Sequence[Group]) -> Engines:
         """The engines, built anew if the parameters are no longer those that they had."""
-        self._follow_model(groups)
         if self.engines is None or not self.engines.fits(groups):
             self.synchronize()
             self._drop_swapped(groups)
@@ -117,9 +112,6 @@ class Lifecycle:
         if may_not_fit or self.config.settings.kernel_dir is not None:
             Engines(self.config, groups, {}, ()).close()
 
-    def note_step(self) -> None:
-        self.has_history, self._model = True, None
-
     @property
     def offload(self) -> str:
         return self.config.settings.offload
@@ -140,26 +132,6 @@ class Lifecycle:
     def synchronize(self) -> None:
         if self.engines is not None:
             self.engines.synchronize()
-
-    def _follow_model(self, groups: Sequence[Group]) -> None:
-        """`to_empty` and `fully_shard` put new parameters in a model. Takes them, until a step.
-
-        Only those two changes count: between forward and backward, a sharded model shows gathered
-        parameters that are not the ones to step.
-        """
-        model = None if self._model is None else self._model()
-        if model is None:
-            return
-        now = {
-            (*name_parts(key),): it for key, it in model.named_parameters(remove_duplicate=False)
-        }
-        for group in groups:
-            named = zip(group["param_names"], group["params"], strict=False)
-            for index, (name, old) in enumerate(named):
-                new = now.get((*name_parts(name),), old)
-                was_sharded, is_sharded = isinstance(old, DTensor), isinstance(new, DTensor)
-                if is_sharded > was_sharded or (old.is_meta and is_sharded == was_sharded):
-                    group["params"][index] = new
 
     def _drop_swapped(self, groups: Sequence[Group]) -> None:
         """A parameter whose name has gone to another loses its state, before any new is made."""

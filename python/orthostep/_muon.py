@@ -17,8 +17,11 @@ from ._checks import Taken, check_added, check_settings
 from ._clip import Logits
 from ._deferred import DeferredState, awaits_accelerate
 from ._devices import Settings, outside_graphs
+from ._empty_groups import as_the_caller_needs, with_empty_groups
 from ._engines import EngineConfig, Engines, State
+from ._following import Follower
 from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
+from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
 from ._lifecycle import Lifecycle
 from ._options import Group, check_keys, defaults_of, options_of, steps_of, type_name
@@ -124,7 +127,8 @@ class Muon(torch.optim.Optimizer):
         groups, router = as_groups(params, router, defaults, self._grouping)
         config = EngineConfig(router, settings, clip_config, process_group, guard_group, time_limit)
         model = params if isinstance(params, torch.nn.Module) else None
-        self._lifecycle = Lifecycle(config, model)
+        self._lifecycle = Lifecycle(config)
+        self._follower = Follower()
         #: The tensor whose gradient made the guard skip the last step, or None if it was taken.
         self.skipped: str | None = None
         #: How many steps the guard has skipped since this optimizer was made.
@@ -137,7 +141,8 @@ class Muon(torch.optim.Optimizer):
         self._lifecycle.try_building(self.param_groups)
         self._is_constructed = True
         router.warn_of_unused(self._lifecycle.members(self.param_groups))
-        if router.kinds and model is None:
+        self._follower = Follower(model)
+        if "bare" in router.kinds.values() and model is None:
             self._warnings.give(UNNAMED)
 
     @property  # type: ignore[override]
@@ -149,7 +154,20 @@ class Muon(torch.optim.Optimizer):
 
     @state.setter
     def state(self, state: State) -> None:
-        self._lifecycle.state = state
+        # Wrappers that copy an optimizer's attributes look for it there.
+        vars(self)["state"] = self._lifecycle.state = state
+
+    @property
+    def param_groups(self) -> list[Group]:
+        """Until the first step, they take what `to_empty` or `fully_shard` puts in the model."""
+        groups: list[Group] = vars(self)["param_groups"]
+        if self._follower.follow(groups):
+            self._taken = Taken(groups)
+        return as_the_caller_needs(groups)
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        vars(self)["param_groups"] = groups
 
     @outside_graphs
     def _allocate(self) -> None:
@@ -181,7 +199,10 @@ class Muon(torch.optim.Optimizer):
         check_keys(given, index)
         router = config.router
         named, by_shape = name_all(given, index, router, self.defaults)
-        if kinds := {**given.pop(KINDS_KEY, {}), **by_shape}:
+        by_name = {
+            name: it for name, it in kinds_by_name(named).items() if name not in router.kinds
+        }
+        if kinds := {**by_name, **given.pop(KINDS_KEY, {}), **by_shape}:
             router = replace(router, kinds={**router.kinds, **kinds})
             self._lifecycle.config = replace(config, router=router)
         if "momentum_dtype" in given:
@@ -235,11 +256,13 @@ class Muon(torch.optim.Optimizer):
     def _step(self, logits: Logits | None) -> None:
         lifecycle = self._lifecycle
         with lifecycle.exclusive():
-            engines = lifecycle.build(self.param_groups)
-            self.skipped = engines.step(self.param_groups, lifecycle.state, logits)
+            groups = self.param_groups
+            self._follower.require_ties(groups)
+            engines = lifecycle.build(groups)
+            self.skipped = engines.step(groups, lifecycle.state, logits)
             self.skipped_steps += self.skipped is not None
-            lifecycle.note_step()
-            for group in self.param_groups:
+            lifecycle.has_history, self._follower = True, Follower()
+            for group in groups:
                 for parameter in group["params"] if group["none_grad"] else ():
                     parameter.grad = None
         self._warnings.check_betas(engines.members, self.param_groups)
@@ -335,7 +358,9 @@ class Muon(torch.optim.Optimizer):
             after(self)
 
     def _load(self, saved: Mapping[str, Any]) -> None:
-        lifecycle, theirs = self._lifecycle, _loading.saved_groups(saved)
+        lifecycle = self._lifecycle
+        theirs = with_empty_groups(_loading.saved_groups(saved), self.param_groups)
+        saved = {**saved, "param_groups": theirs}
         config, members = lifecycle.config, lifecycle.members(self.param_groups)
         restored = _saved_routes.restore(theirs, self.param_groups, members, config.router)
         groups, router = restored or (self.param_groups, config.router)
@@ -386,6 +411,8 @@ class Muon(torch.optim.Optimizer):
         lifecycle, own = self._lifecycle, ("_grouping", "_warnings", "skipped", "skipped_steps")
         return {
             **{name: getattr(self, name) for name in ("defaults", "param_groups", *own)},
+            # After the groups, since its copy looks for theirs.
+            "_follower": self._follower,
             "state": lifecycle.state,
             "_config": lifecycle.config,
             "_is_pending": lifecycle.is_pending,
@@ -395,11 +422,12 @@ class Muon(torch.optim.Optimizer):
         state = from_legacy_pickle(state) if "_adamw" in state else dict(state)
         # The inherited `load_state_dict` also calls this, with only the state and the groups.
         if "_config" in state:
+            self._follower = state.pop("_follower", Follower())
             self._lifecycle = Lifecycle(state.pop("_config"))
             self._lifecycle.is_pending = state.pop("_is_pending")
             if state["state"]:
                 self._lifecycle.adopt(None, state["param_groups"])
                 self._lifecycle.has_history = True
             self._taken, self._is_constructed = Taken(state["param_groups"]), True
-        self._lifecycle.state = state.pop("state")
+        self.state = state.pop("state")
         super().__setstate__(state)

@@ -78,7 +78,15 @@ class Router:
             return "matrix", "two axes", Source.RULE
         if fits_group(rule.route):
             return rule.route, rule.reason, Source.GUESS if rule.is_guess else Source.RULE
-        return "matrix" if use_muon else "adamw", "its group", Source.GROUP
+        if not use_muon:
+            return "adamw", "its group", Source.GROUP
+        is_stack = parameter.ndim > 2 and self._is_among_experts(name, group)
+        return "stack" if is_stack else "matrix", "its group", Source.GROUP
+
+    def _is_among_experts(self, name: str, group: Group) -> bool:
+        keys = [(key, "stack") for key in expert_keys(group)]
+        is_under_key = _native.route(name, (), None, (), keys).is_override
+        return is_under_key or self.kinds.get(name) in ("stack", "transposed stack")
 
     def is_gain_or_bias(self, name: str, parameter: Tensor, group: Group) -> bool:
         kind = self.kinds.get(name)

@@ -11,6 +11,7 @@ from test_routing import routes
 from torch import nn
 
 from orthostep import Muon, get_default_muon_param_groups
+from orthostep._router import Source
 
 
 @pytest.mark.parametrize("wrap", [lambda it: it, get_default_muon_param_groups])
@@ -105,3 +106,70 @@ def test_a_group_that_is_refused_leaves_none_of_its_parts():
         warnings.simplefilter("error")
         optimizer.step()
     assert len(optimizer.param_groups) == 2
+
+
+def sides(model):
+    """Each weight's optimizer, with a question mark if the summary calls its route a guess."""
+    optimizer = Muon(model)
+    members = optimizer._lifecycle.members(optimizer.param_groups)
+    return {
+        it.name.removesuffix(".weight"): it.route + "?" * (it.source is Source.GUESS)
+        for it in members
+    }
+
+
+def block():
+    return holder(up=linear(8, 16), down=linear(16, 8))
+
+
+def test_hidden_layers_are_not_taken_for_heads():
+    vgg = holder(classifier=nn.Sequential(linear(8, 16), nn.ReLU(), linear(16, 16), linear(16, 3)))
+    expected = {"classifier.0": "matrix", "classifier.2": "matrix", "classifier.3": "adamw?"}
+    assert sides(vgg) == expected
+    assert sides(vgg.named_parameters()) == sides([{"params": vgg.named_parameters()}]) == expected
+    vgg.get_classifier = lambda: vgg.classifier
+    assert sides(vgg) == expected | {"classifier.3": "adamw"}
+    for table, layer in [("pos", "mix"), ("tokens", "qkv")]:
+        layers = {table: nn.Embedding(24, 8), layer: linear(8, 24), "out": linear(8, 8)}
+        assert sides(holder(**layers))[layer] == "matrix"
+
+
+def test_a_head_in_a_list_is_found_or_flagged():
+    head = nn.Sequential(nn.LayerNorm(8), linear(8, 10))
+    assert sides(nn.Sequential(nn.Embedding(10, 8), block(), head))["2.1"] == "adamw"
+    mlp = holder(layers=nn.ModuleList([linear(8, 16), linear(16, 16), linear(16, 3)]))
+    assert list(sides(mlp).values()) == ["matrix", "matrix", "matrix?"]
+    for outputs, expected in [(10, "adamw"), (3, "matrix?")]:
+        ends = nn.ModuleList(linear(8, outputs) for _ in range(2))
+        found = sides(holder(table=nn.Embedding(10, 8), body=block(), ends=ends))
+        assert found["ends.0"] == found["ends.1"] == expected
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, lambda it: nn.ModuleList([it])])
+def test_a_list_around_a_model_changes_no_route(wrap):
+    model = holder(blocks=nn.ModuleList([block()]), head=linear(8, 3), other=linear(8, 8))
+    assert sides(wrap(model))["0.head"] == "adamw?"
+    assert list(sides(wrap(model)).values()) == list(sides(model).values())
+
+
+def test_the_biases_of_a_stack_go_to_adamw():
+    bank = holder(w1=(4, 8, 16), b1=(4, 16), router=(4, 8))
+    assert sides(bank) == {"w1": "stack?", "b1": "adamw", "router": "matrix?"}
+
+
+@pytest.mark.filterwarnings("ignore:parameters without names")
+def test_an_unnamed_convolution_is_one_matrix_or_is_asked_about():
+    assert routes(Muon(nn.Conv2d(3, 768, 16, bias=False).parameters())) == {"group0[0]": "matrix"}
+    with pytest.raises(ValueError, match='"stack".*"matrix" for a convolution'):
+        Muon(nn.Conv1d(16, 16, 9).parameters())
+
+
+def test_a_groups_own_rate_stays_0_or_gives_way_with_a_warning():
+    parameters = named("cpu", SHAPES)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer = Muon([{"params": parameters, "lr": 0, "weight_decay": 0.1}], adamw_lr=0.25)
+    assert [it["lr"] for it in optimizer.param_groups] == [0, 0]
+    with pytest.warns(UserWarning, match="gain .* adamw_lr=0.25, not the group's lr=0.5"):
+        optimizer = Muon([{"params": parameters, "lr": 0.5, "weight_decay": 0.1}], adamw_lr=0.25)
+    assert [it["lr"] for it in optimizer.param_groups] == [0.5, 0.25]
