@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _native
 from ._engines import Engines, State
-from ._options import Group, options_of
+from ._options import OPTIONAL, Group, options_of
 from ._saved_routes import FORMAT_KEY, recorded
 from ._state import MOMENTUM, STEP
 
@@ -56,6 +56,7 @@ def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Gro
     changes = []
     for own, other in zip(groups, theirs, strict=True):
         change = copy.deepcopy({key: it for key, it in other.items() if key not in _OWN_KEYS})
+        change |= {key: None for key in OPTIONAL if key in own and key not in other}
         change["inexact"] = own["inexact"] or other.get("inexact", False)
         _native.check_options(options_of(own | change))
         _form_of(other)  # Refuses a later format, and an unknown optimizer's.

@@ -24,7 +24,7 @@ from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_para
 from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
 from ._lifecycle import Lifecycle
-from ._options import Group, check_keys, defaults_of, options_of, steps_of, type_name
+from ._options import Group, check_keys, defaults_of, operand_name, options_of, steps_of, type_name
 from ._ranks import Sharding
 from ._router import Router
 from ._summary import summary
@@ -84,6 +84,8 @@ class Muon(torch.optim.Optimizer):
         kernel_dir: str | os.PathLike[str] | None = None,
         inexact: bool = False,
         decay_norms_and_biases: bool = True,
+        ns_restarts: Sequence[int] | None = None,
+        ns_operand: torch.dtype | None = None,
     ) -> None:
         defaults = defaults_of(
             preset,
@@ -97,6 +99,8 @@ class Muon(torch.optim.Optimizer):
             adjust_lr_fn=adjust_lr_fn,
             momentum_form=momentum_form,
             ns_method=ns_method,
+            ns_restarts=ns_restarts,
+            ns_operand=operand_name(ns_operand),
             adamw_betas=adamw_betas,
             adamw_eps=adamw_eps,
             momentum_dtype=type_name(momentum_dtype),
@@ -207,6 +211,8 @@ class Muon(torch.optim.Optimizer):
             self._lifecycle.config = replace(config, router=router)
         if "momentum_dtype" in given:
             given["momentum_dtype"] = type_name(given["momentum_dtype"])
+        if "ns_operand" in given:
+            given["ns_operand"] = operand_name(given["ns_operand"])
         if "ns_coefficients" in given and self._grouping.ns_steps is None:
             given.setdefault("ns_steps", steps_of(given["ns_coefficients"]))
         groups = self._grouping.divide(with_parameters(given, named), router, self.defaults)

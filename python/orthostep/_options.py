@@ -34,6 +34,22 @@ def type_name(dtype: object) -> str:
     return TYPE_NAMES.get(dtype, str(dtype)) if isinstance(dtype, torch.dtype) else str(dtype)
 
 
+def _steps(steps: Sequence[Any] | None) -> list[int] | None:
+    if steps is None:
+        return None
+    numbers = [operator.index(step) for step in steps]
+    if not all(0 <= step < 2**32 for step in numbers):
+        raise ValueError("it needs numbers of steps")
+    return numbers
+
+
+def operand_name(dtype: object) -> str | None:
+    return None if dtype is None else type_name(dtype)
+
+
+# A group has these only if they were given. A distributed checkpoint must have every key that the
+# optimizer has, and those of release 0.1 lack these.
+OPTIONAL = ("ns_restarts", "ns_operand")
 _PLAIN: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("lr", "weight_decay", "momentum", "eps", "adamw_eps"), float),
     **dict.fromkeys(("nesterov", "master_weights"), bool),
@@ -44,6 +60,8 @@ _PLAIN: dict[str, Callable[[Any], object]] = {
     # None is how torch.optim.Muon says "original".
     "adjust_lr_fn": lambda name: str(name or "original"),
     "momentum_dtype": type_name,
+    "ns_restarts": _steps,
+    "ns_operand": operand_name,
 }
 # Arguments that a group cannot set for itself.
 _OF_THE_WHOLE: tuple[str, ...] = (
@@ -90,7 +108,7 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
     for name, plain in _PLAIN.items():
         try:
-            options[name] = plain(group[name])
+            options[name] = plain(group.get(name) if name in OPTIONAL else group[name])
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"option {name}: cannot be {group[name]!r}") from error
     return options

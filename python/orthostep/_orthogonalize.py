@@ -29,6 +29,8 @@ def orthogonalize(
     ns_method: Literal["auto", "standard", "gram"] | None = None,
     eps: float | None = None,
     dtype: torch.dtype | None = None,
+    ns_restarts: Sequence[int] | None = None,
+    ns_operand: torch.dtype | None = None,
 ) -> Tensor:
     """Normalises and iterates each matrix of the last two axes, exactly as a step does.
 
@@ -36,7 +38,9 @@ def orthogonalize(
     A DTensor is gathered, iterated on every rank and sharded again.
     """
     given = {"ns_coefficients": ns_coefficients, "ns_steps": ns_steps, "ns_method": ns_method}
-    options = options_of(defaults_of(preset, eps=eps, **given))
+    options = options_of(
+        defaults_of(preset, eps=eps, ns_restarts=ns_restarts, ns_operand=ns_operand, **given)
+    )
     if not isinstance(tensor, Tensor):
         raise TypeError(f"a {type(tensor).__name__} cannot be orthogonalized; pass a tensor")
     if dtype is not None and dtype not in TYPE_NAMES:

@@ -32,6 +32,8 @@ pub struct GroupOptions {
     ns_coefficients: Table,
     ns_steps: i64,
     ns_method: String,
+    ns_restarts: Option<Vec<usize>>,
+    ns_operand: Option<String>,
     eps: f64,
     adamw_betas: [f64; 2],
     adamw_eps: f64,
@@ -72,6 +74,11 @@ impl GroupOptions {
             refuse("ns_steps", format!("must be from 1 to 100, not {}", self.ns_steps))
         })?;
         options.iteration.method = self.ns_method.parse()?;
+        options.iteration.restarts = self.ns_restarts;
+        if let Some(name) = self.ns_operand {
+            let unknown = |_| refuse("ns_operand", format!("must be f16 or bf16, not {name}"));
+            options.iteration.operand = name.parse().map_err(unknown)?;
+        }
         options.iteration.eps = self.eps;
         options.adamw.betas = self.adamw_betas.into();
         options.adamw.eps = self.adamw_eps;
