@@ -38,11 +38,15 @@ impl<'a> Bindings<'a> {
     }
 
     /// Binds the next tensor.
-    pub fn push(&mut self, buffers: impl Iterator<Item = (Role, &'a Tensor)>, own: StepScalars) {
+    pub fn push(
+        &mut self,
+        buffers: impl Iterator<Item = (Role, &'a Tensor)>,
+        scalars: StepScalars,
+    ) {
         let mut slots = [None; Role::COUNT];
         buffers.for_each(|(role, buffer)| slots[role.index()] = Some(buffer));
         self.tensors.push(slots);
-        self.scalars.push(own);
+        self.scalars.push(scalars);
     }
 
     pub(super) fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {

@@ -36,12 +36,17 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Has room to bind `count` tensors and `clips` clip factors.
-    pub fn new(device: &Device, kernels: KernelConfig, count: usize, clips: usize) -> Result<Self> {
+    /// Has room to bind this many tensors and clip factors.
+    pub fn new(
+        device: &Device,
+        kernels: KernelConfig,
+        tensors: usize,
+        clip_factors: usize,
+    ) -> Result<Self> {
         if let (Some(folder), None) = (&kernels.sources.folder, device.stream()) {
             return Err(Error::file(folder, "its kernels need the cuda backend"));
         }
-        let table = || cuda::BindingTable::new(device, count, clips);
+        let table = || cuda::BindingTable::new(device, tensors, clip_factors);
         let cuda = device.stream().map(|stream| Ok(cuda::Runner::new(device, stream, table()?)));
         let (cuda, workspace) = (cuda.transpose()?, std::array::from_fn(|_| Memory::empty(device)));
         let asked_bytes = [0; Arena::COUNT];

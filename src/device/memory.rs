@@ -170,23 +170,31 @@ impl Memory {
         Ok(self.address() + range.start as u64)
     }
 
-    /// Lends out host bytes, once any queued copies of them are done. `f` must not touch this
+    /// Lends out host bytes, once any queued copies of them are done. `look` must not touch this
     /// memory in any other way.
-    pub(crate) fn with_host<T>(&self, at: Range<usize>, f: impl FnOnce(&[u8]) -> T) -> Result<T> {
-        let Some(start) = self.host_pointer(&at)? else { return Ok(f(&[])) };
+    pub(crate) fn with_host<T>(
+        &self,
+        range: Range<usize>,
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let Some(start) = self.host_pointer(&range)? else { return Ok(look(&[])) };
         let _shared = self.0.host_access.read().unwrap_or_else(PoisonError::into_inner);
         self.device().synchronize()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps writers out, a GPU too.
-        Ok(f(unsafe { std::slice::from_raw_parts(start, at.len()) }))
+        Ok(look(unsafe { std::slice::from_raw_parts(start, range.len()) }))
     }
 
     /// As [`Self::with_host`], to write.
-    pub(crate) fn with_host_mut(&self, at: Range<usize>, f: impl FnOnce(&mut [u8])) -> Result<()> {
-        let Some(start) = self.host_pointer(&at)? else { return Ok(()) };
+    pub(crate) fn with_host_mut(
+        &self,
+        range: Range<usize>,
+        change: impl FnOnce(&mut [u8]),
+    ) -> Result<()> {
+        let Some(start) = self.host_pointer(&range)? else { return Ok(()) };
         let _exclusive = self.0.host_access.write().unwrap_or_else(PoisonError::into_inner);
         self.device().synchronize()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps everyone else out.
-        f(unsafe { std::slice::from_raw_parts_mut(start, at.len()) });
+        change(unsafe { std::slice::from_raw_parts_mut(start, range.len()) });
         Ok(())
     }
 

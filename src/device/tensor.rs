@@ -71,6 +71,11 @@ impl Tensor {
         Ok(tensor)
     }
 
+    /// All of the memory, as a vector.
+    pub(crate) fn flat(memory: &Memory, dtype: DType) -> Result<Self> {
+        Self::view(memory, dtype, 0, &[memory.len() / dtype.bytes()], None)
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         self.dtype

@@ -19,7 +19,12 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    pub fn new(shape: &[usize], sharding: &Sharding, rank: usize, size: usize) -> Result<Self> {
+    pub fn new(
+        shape: &[usize],
+        sharding: &Sharding,
+        rank: usize,
+        element_bytes: usize,
+    ) -> Result<Self> {
         let replica_of = |rank| sharding.replica_and_piece(rank).0;
         let members =
             (0..sharding.world_size()).filter(|&other| replica_of(other) == replica_of(rank));
@@ -33,7 +38,7 @@ impl Paths {
         for (index, (member, block)) in blocks.iter().enumerate().filter(|(_, (_, b))| b.len() > 0)
         {
             let start = if in_place { block.whole_index(shape, 0) } else { index * largest };
-            let bytes = start * size..(start + block.len()) * size;
+            let bytes = start * element_bytes..(start + block.len()) * element_bytes;
             landings.push(Message { peer: *member, bytes });
             if !in_place {
                 let own = block.stripes(shape, 0..block.len()).into_iter();
@@ -46,7 +51,7 @@ impl Paths {
         let peers =
             blocks.iter().map(|&(peer, _)| peer).filter(|&peer| peer != rank && !own.is_empty());
         let sends = peers.map(|peer| Message { peer, bytes: own.clone() }).collect();
-        let buffer_bytes = blocks.len() * largest * size;
+        let buffer_bytes = blocks.len() * largest * element_bytes;
         Ok(Self { buffer_bytes, own, sends, receives: landings, stripes })
     }
 }

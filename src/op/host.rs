@@ -40,7 +40,11 @@ impl dyn Host + '_ {
     }
 
     /// As `Weights` in `cuda/elementwise.cuh`: reads the master copy if there is one, and writes both.
-    pub fn change_weights(&self, span: &Span, mut to: impl FnMut(usize, f32) -> f32) -> Result<()> {
+    pub fn change_weights(
+        &self,
+        span: &Span,
+        mut new_value: impl FnMut(usize, f32) -> f32,
+    ) -> Result<()> {
         let has_master = self.is_bound(span.place(Role::Master));
         let mut w = self.load_span(span, if has_master { Role::Master } else { Role::Weight })?;
         if has_master && self.scalars(span.tensor).follow_weights != 0 {
@@ -49,7 +53,7 @@ impl dyn Host + '_ {
                 pairs.filter(|(master, weight)| bf16::from_f32(**master).to_f32() != *weight);
             written.for_each(|(master, weight)| *master = weight);
         }
-        w.iter_mut().enumerate().for_each(|(index, w)| *w = to(index, *w));
+        w.iter_mut().enumerate().for_each(|(index, w)| *w = new_value(index, *w));
         if has_master {
             self.store(span.place(Role::Master), &w)?;
         }

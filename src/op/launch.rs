@@ -34,7 +34,7 @@ impl Variant {
         Self { name, threads: LANES, ..Self::default() }
     }
 
-    /// `shape` says in words what `numbers` define.
+    /// A product kernel. `numbers` become `-D` options, and `shape` says the same in words.
     pub fn product(
         (name, shape): (&'static str, String),
         operand: DType,

@@ -55,8 +55,9 @@ impl Operation for Norms {
         let parameters = Box::new(move |at: &Addresses| {
             let [sums, factors] = [sums, factors].map(|byte| at.scratch + byte as u64);
             let arguments = NormsArguments { sums, factors, blocks: blocks as u64, eps };
-            // In folders exported by release 0.1, the kernel takes the fields as four parameters. The
-            // driver reads only as many as a kernel has, so each is also passed as the tail from it on.
+            // The shipped kernel takes one struct, but one exported by release 0.1 takes its fields as
+            // four parameters. The driver reads only the parameters and the bytes that a kernel
+            // declares, so parameter i is the struct from field i on, which suits both.
             let bytes = bytemuck::bytes_of(&arguments);
             Ok((0..bytes.len()).step_by(8).map(|start| bytes[start..].to_vec()).collect())
         });

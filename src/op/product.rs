@@ -111,9 +111,14 @@ impl ProductArguments {
 }
 
 impl Product {
-    /// D = A·B, of D, A and B.
-    pub fn new(label: Label, form: Form, operand: DType, batch: usize, of: [Matrices; 3]) -> Self {
-        let [d, a, b] = of;
+    /// D = A·B
+    pub fn new(
+        label: Label,
+        form: Form,
+        operand: DType,
+        batch: usize,
+        [d, a, b]: [Matrices; 3],
+    ) -> Self {
         Self { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
     }
 

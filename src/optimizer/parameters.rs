@@ -141,7 +141,11 @@ impl ParameterTable {
     }
 
     /// From one gradient a parameter to one a tensor.
-    pub fn gradients<'a>(&self, given: &[Gradient<'a>], on: &Device) -> Result<Vec<Gradient<'a>>> {
+    pub fn gradients<'a>(
+        &self,
+        given: &[Gradient<'a>],
+        device: &Device,
+    ) -> Result<Vec<Gradient<'a>>> {
         if given.len() != self.parameters.len() {
             let reason =
                 format!("{} were given for {} parameters", given.len(), self.parameters.len());
@@ -151,7 +155,8 @@ impl ParameterTable {
         for ((name, tensor), gradient) in self.parameters.iter().zip(given) {
             let (Some(gradient), weight) = (*gradient, &self.weights[*tensor]) else { continue };
             let earlier = gradients[*tensor].replace(gradient);
-            let fault = if gradient.shape() != weight.shape() || !on.reaches(gradient.memory()) {
+            let fault = if gradient.shape() != weight.shape() || !device.reaches(gradient.memory())
+            {
                 format!("its gradient is {gradient:?}, but it is {weight:?}")
             } else if gradient.overlaps(weight) {
                 "its gradient overlaps it in memory".into()

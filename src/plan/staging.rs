@@ -30,8 +30,6 @@ pub(super) struct Load {
 /// Some elements of one of a kernel's items, with that item's index.
 type ItemSpan = (usize, Span);
 
-type Filled = (Vec<ItemSpan>, Vec<Transfer>);
-
 impl StagingRing {
     /// `None` if nothing is offloaded.
     pub fn new(map: StateMap, budget_bytes: Option<usize>) -> Option<Self> {
@@ -72,7 +70,12 @@ impl StagingRing {
     }
 
     /// Takes parts from the end of `waiting` until the buffer is full, and cuts the last to fit.
-    fn fill(&self, buffer: usize, uses: &[StateUse], waiting: &mut Vec<ItemSpan>) -> Filled {
+    fn fill(
+        &self,
+        buffer: usize,
+        uses: &[StateUse],
+        waiting: &mut Vec<ItemSpan>,
+    ) -> (Vec<ItemSpan>, Vec<Transfer>) {
         let (mut parts, mut transfers) = (Vec::new(), Vec::<Transfer>::new());
         let (mut cursor, end) = (buffer * self.buffer_bytes, (buffer + 1) * self.buffer_bytes);
         while let Some((item, mut span)) = waiting.pop() {

@@ -235,10 +235,16 @@ impl Planner<'_> {
     }
 
     /// Gives each rule the shards of its own tensors, and adds the kernels that it asks for.
-    fn by_rule<T>(&mut self, mut all: Vec<T>, of: fn(&T) -> usize, phase: fn(&Rule) -> Phase<T>) {
+    fn by_rule<T>(
+        &mut self,
+        mut shards: Vec<T>,
+        tensor_of: fn(&T) -> usize,
+        phase: fn(&Rule) -> Phase<T>,
+    ) {
         let tensors = self.schedule.request.tensors;
         for rule in rule::ALL {
-            let own = all.extract_if(.., |shard| std::ptr::eq(tensors[of(shard)].rule, rule));
+            let own =
+                shards.extract_if(.., |shard| std::ptr::eq(tensors[tensor_of(shard)].rule, rule));
             phase(rule)(own.collect()).into_iter().for_each(|work| self.builder.kernel(work));
         }
     }

@@ -132,8 +132,12 @@ impl ProcessGroup {
     }
 
     /// This rank's result, or an error if any rank's is one, or their fingerprints differ.
-    pub fn agree_on<T>(&self, result: Result<T>, of: impl FnOnce(&T) -> Vec<String>) -> Result<T> {
-        let lines = result.as_ref().map(of);
+    pub fn agree_on<T>(
+        &self,
+        result: Result<T>,
+        describe: impl FnOnce(&T) -> Vec<String>,
+    ) -> Result<T> {
+        let lines = result.as_ref().map(describe);
         let fingerprint =
             lines.as_ref().map(|lines| lines as &dyn Fingerprint).map_err(|error| *error);
         self.agree(fingerprint, Self::NO_VERDICT).and(result)

@@ -8,10 +8,7 @@ impl Bound<'_> {
     fn tensor(&self, slot: Slot) -> Result<Tensor> {
         match slot {
             Slot::Tensor(tensor, role) => self.bindings.get(tensor, role).cloned(),
-            Slot::Workspace(arena, dtype) => {
-                let memory = &self.workspace[arena as usize];
-                Tensor::view(memory, dtype, 0, &[memory.len() / dtype.bytes()], None)
-            }
+            Slot::Workspace(arena, dtype) => Tensor::flat(&self.workspace[arena as usize], dtype),
         }
     }
 }

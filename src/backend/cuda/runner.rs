@@ -37,12 +37,18 @@ impl Runner {
         launches.lowered.guard.iter().try_for_each(|it| self.launch(launches, it, false, bound))
     }
 
-    pub fn execute(&self, plan: &Plan, all: &Launches, bound: &Bound, mover: Mover) -> Result<()> {
+    pub fn execute(
+        &self,
+        plan: &Plan,
+        launches: &Launches,
+        bound: &Bound,
+        mover: Mover,
+    ) -> Result<()> {
         let [compute, others @ ..] = &self.queues;
         let others = others.iter().zip(&Queue::ALL[1..]).filter(|(_, queue)| plan.uses(**queue));
         let others: Vec<&Device> = others.map(|(other, _)| other).collect();
         others.iter().try_for_each(|other| other.follow(compute))?;
-        let issued = self.issue(plan, all, bound, mover);
+        let issued = self.issue(plan, launches, bound, mover);
         // After an error too: an allocator knows only the caller's stream, and would hand out memory
         // that the others still use.
         others.iter().map(|other| compute.follow(other)).fold(issued, Result::and)
@@ -71,14 +77,20 @@ impl Runner {
         Ok(())
     }
 
-    fn launch(&self, all: &Launches, one: &Launch, dependent: bool, bound: &Bound) -> Result<()> {
+    fn launch(
+        &self,
+        launches: &Launches,
+        launch: &Launch,
+        dependent: bool,
+        bound: &Bound,
+    ) -> Result<()> {
         let Bound { bindings, workspace, verdict } = bound;
-        let parameters = (one.parameters)(&Addresses {
+        let parameters = (launch.parameters)(&Addresses {
             bindings: self.table.pointers(),
             scratch: workspace[Arena::Scratch as usize].address(),
-            tables: all.address_of(0),
-            counters: all.address_of(all.lowered.counters),
-            spare: all.address_of(all.lowered.spare),
+            tables: launches.address_of(0),
+            counters: launches.address_of(launches.lowered.counters),
+            spare: launches.address_of(launches.lowered.spare),
             verdict: verdict.map_or(Ok(0), |verdict| verdict.address_of(&(0..4)))?,
             slot: &|slot| match slot {
                 Slot::Workspace(arena, _) => Ok(workspace[arena as usize].address()),
@@ -86,8 +98,8 @@ impl Runner {
             },
             tensor_map: &|at, sizes, strides| self.compute.gpu().tensor_map(at, sizes, strides),
         })?;
-        let grid = Grid { blocks: one.blocks, threads: one.variant.threads };
-        let function = all.functions[&one.variant];
+        let grid = Grid { blocks: launch.blocks, threads: launch.variant.threads };
+        let function = launches.functions[&launch.variant];
         // SAFETY: the kernel's source asserts the layouts of its parameters. A plan stays within its
         // workspace and within the shapes that it was made for, and the bound tensors were checked
         // against those. Memory is freed only when the GPU is idle, or in stream order.

@@ -83,8 +83,13 @@ impl Stream {
 
 impl Gpu {
     /// Describes a batch of 16-bit matrices to Hopper's copy engine, in swizzled boxes of 64 by 64.
-    /// `sizes` are columns, rows and matrices; `steps` the bytes of a row and of a matrix.
-    pub fn tensor_map(&self, address: u64, sizes: [u64; 3], steps: [u64; 2]) -> Result<[u64; 16]> {
+    /// `sizes` are columns, rows and matrices; `strides_bytes` those of a row and of a matrix.
+    pub fn tensor_map(
+        &self,
+        address: u64,
+        sizes: [u64; 3],
+        strides_bytes: [u64; 2],
+    ) -> Result<[u64; 16]> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: this only fills in `map`, from live arrays of the lengths that three axes need.
         self.enter(|| unsafe {
@@ -94,7 +99,7 @@ impl Gpu {
                 3,
                 address as *mut c_void,
                 sizes.as_ptr(),
-                steps.as_ptr(),
+                strides_bytes.as_ptr(),
                 [64, 64, 1].as_ptr(),
                 [1, 1, 1].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,

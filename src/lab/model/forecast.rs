@@ -37,17 +37,17 @@ pub struct Setup<'a> {
 impl Setup<'_> {
     /// A forecast for every rank on the CPU, of a step where every tensor has a gradient.
     pub fn totals(&self) -> Result<Vec<RankForecast>> {
-        self.on(None, None)
+        self.totals_for_card(None, None)
     }
 
     /// The same on a device, which has launch tables if it is a GPU.
     pub fn totals_on(&self, device: &Device, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
-        self.on(device.gpu().map(device_info), clip)
+        self.totals_for_card(device.gpu().map(device_info), clip)
     }
 
     /// The same on a card that need not be here.
     pub fn totals_on_hopper(&self, multiprocessors: usize) -> Result<Vec<RankForecast>> {
-        self.on(Some(DeviceInfo { capability: (9, 0), multiprocessors }), None)
+        self.totals_for_card(Some(DeviceInfo { capability: (9, 0), multiprocessors }), None)
     }
 
     /// [`Self::totals_on_hopper`] for each mode of `Offload::ALL`.
@@ -67,7 +67,11 @@ impl Setup<'_> {
         require_host_bytes(host_bytes(self.model, &self.totals()?, on_cpu), "")
     }
 
-    fn on(&self, card: Option<DeviceInfo>, clip: Option<&QkClip>) -> Result<Vec<RankForecast>> {
+    fn totals_for_card(
+        &self,
+        card: Option<DeviceInfo>,
+        clip: Option<&QkClip>,
+    ) -> Result<Vec<RankForecast>> {
         let (size, kernels) = (self.layout.stage_size(), KernelConfig::load(self.settings)?);
         let lowering = card.map(|card| Lowering::new(card, &kernels));
         let guard_group = (self.layout.stages() > 1).then(|| self.layout.world_size());

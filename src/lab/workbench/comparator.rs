@@ -81,24 +81,28 @@ impl Comparator<'_> {
     }
 
     /// Compares the candidate with the reference on the group that was last given to `advance`.
-    pub fn group(&mut self, tested: &mut Candidate, ops: Range<usize>) -> Result<Option<Finding>> {
-        tested.run(&self.before, ops.clone())?;
-        let Some((output, summary)) = self.compare(tested, ops.end - 1)? else {
+    pub fn group(
+        &mut self,
+        candidate: &mut Candidate,
+        ops: Range<usize>,
+    ) -> Result<Option<Finding>> {
+        candidate.run(&self.before, ops.clone())?;
+        let Some((output, summary)) = self.compare(candidate, ops.end - 1)? else {
             return Ok(None);
         };
         let mut finding = self.describe(ops.end - 1, &output, summary)?;
         if self.test.plan.ops[ops.start].product().is_none() {
             return Ok(Some(finding));
         }
-        let accuracy = || self.accuracy(tested, ops.start - 1, &output, summary);
+        let accuracy = || self.accuracy(candidate, ops.start - 1, &output, summary);
         let accuracy = self.inexact.then(accuracy).transpose()?;
 
         // The products may be one launch. To find the first that differs, run ever longer prefixes.
         self.after.copy_from(&self.before)?;
         for op in ops.clone() {
             self.after.run(self.test.subplan(op..op + 1))?;
-            tested.run(&self.before, ops.start..op + 1)?;
-            if let Some((output, summary)) = self.compare(tested, op)? {
+            candidate.run(&self.before, ops.start..op + 1)?;
+            if let Some((output, summary)) = self.compare(candidate, op)? {
                 finding = self.describe(op, &output, summary)?;
                 self.after.run(self.test.subplan(op + 1..ops.end))?;
                 break;
@@ -107,11 +111,15 @@ impl Comparator<'_> {
         Ok(Some(Finding { accuracy, ..finding }))
     }
 
-    fn compare(&mut self, other: &Candidate, op: usize) -> Result<Option<(OpOutput, DiffSummary)>> {
+    fn compare(
+        &mut self,
+        candidate: &Candidate,
+        op: usize,
+    ) -> Result<Option<(OpOutput, DiffSummary)>> {
         for output in outputs_of(self.test, &self.test.plan.ops[op].work) {
-            if (output.quantity != Quantity::Shifted || other.resident.is_none())
+            if (output.quantity != Quantity::Shifted || candidate.resident.is_none())
                 && let Some(summary) =
-                    output.compare(&self.after, &other.harness, &mut self.readback)?
+                    output.compare(&self.after, &candidate.harness, &mut self.readback)?
             {
                 return Ok(Some((output, summary)));
             }

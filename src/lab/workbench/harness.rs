@@ -6,7 +6,7 @@ use super::test_plan::{CLIP_FACTOR, TestPlan};
 use crate::inspect::{
     Arena, Bindings, Engine, KernelConfig, NO_BAD_TENSOR, Place, Plan, Program, Role, Run, Slot,
 };
-use crate::{DType, Device, Memory, Result, Tensor};
+use crate::{Device, Memory, Result, Tensor};
 
 pub(super) struct KernelHarness<'a> {
     test: &'a TestPlan,
@@ -48,24 +48,28 @@ impl<'a> KernelHarness<'a> {
         pairs.try_for_each(|(own, other)| self.engine.device.copy(own, 0, other, 0..other.len()))
     }
 
-    fn bound(&mut self, ready: &Program, f: impl FnOnce(Run, &Memory) -> Result<()>) -> Result<()> {
+    fn with_run(
+        &mut self,
+        program: &Program,
+        work: impl FnOnce(Run, &Memory) -> Result<()>,
+    ) -> Result<()> {
         let mut bindings = Bindings::default();
         bindings.clip_factors.push(CLIP_FACTOR);
         for (tensor, buffers) in self.tensors.iter().enumerate() {
             bindings.push(buffers.iter().map(|(&role, it)| (role, it)), self.test.scalars(tensor));
         }
-        f(self.engine.bind(ready, bindings)?, &self.verdict)
+        work(self.engine.bind(program, bindings)?, &self.verdict)
     }
 
     pub fn run(&mut self, plan: Plan) -> Result<()> {
         let program = self.engine.prepare(plan)?;
-        self.bound(&program, |run, _| run.execute(None))?;
+        self.with_run(&program, |run, _| run.execute(None))?;
         self.engine.device.synchronize()
     }
 
     /// Launches the guard and then the operations, without waiting for them.
     pub fn issue(&mut self, program: &Program) -> Result<()> {
-        self.bound(program, |run, verdict| run.guard(verdict).and_then(|()| run.execute(None)))
+        self.with_run(program, |run, verdict| run.guard(verdict).and_then(|()| run.execute(None)))
     }
 
     /// The tensor that the guard names, while one gradient has this value at this element.
@@ -84,11 +88,8 @@ impl<'a> KernelHarness<'a> {
 
     /// The whole slot, as a vector.
     pub fn tensor(&self, slot: Slot) -> Result<Tensor> {
-        let whole = |memory: &Memory, dtype: DType| {
-            Tensor::view(memory, dtype, 0, &[memory.len() / dtype.bytes()], None)
-        };
         match slot {
-            Slot::Workspace(arena, dtype) => whole(self.engine.arena(arena), dtype),
+            Slot::Workspace(arena, dtype) => Tensor::flat(self.engine.arena(arena), dtype),
             Slot::Tensor(tensor, role) => Ok(self.tensors[tensor][&role].clone()),
         }
     }

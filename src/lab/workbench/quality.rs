@@ -68,7 +68,11 @@ pub fn made_up(spectrum: Spectrum, shape: &str) -> Result<(String, Array2<f64>)>
 }
 
 /// Matrix `index` of a tensor in a file, and a name for it. The only tensor need not be named.
-pub fn from_file(path: &Path, tensor: Option<&String>, at: usize) -> Result<(String, Array2<f64>)> {
+pub fn from_file(
+    path: &Path,
+    tensor: Option<&String>,
+    index: usize,
+) -> Result<(String, Array2<f64>)> {
     let (file, refuse) = (TensorFile::open(path)?, |reason: String| Error::file(path, reason));
     let matrices = file.tensors().into_iter().filter(|(_, info)| info.shape.len() > 1);
     let names: Vec<String> = matrices.map(|(name, _)| name).collect();
@@ -80,9 +84,9 @@ pub fn from_file(path: &Path, tensor: Option<&String>, at: usize) -> Result<(Str
     require_affordable(rows, columns)?;
     let (all, len) = (array.values(), rows * columns);
     let too_few = || refuse(format!("tensor {name} has {} matrices", all.len() / len));
-    let values = all.chunks(len).nth(at).ok_or_else(too_few)?;
+    let values = all.chunks(len).nth(index).ok_or_else(too_few)?;
     require_finite_as_bf16(&file, name, values)?;
-    let name = if array.shape.len() > 2 { format!("{name}[{at}]") } else { name.clone() };
+    let name = if array.shape.len() > 2 { format!("{name}[{index}]") } else { name.clone() };
     Ok((name, widened(values, rows, columns)))
 }
 

@@ -61,12 +61,17 @@ fn chain(products: &[&Product], mut index: impl FnMut(usize, usize, Matrices) ->
 }
 
 impl Unbound {
-    /// `at` has, for each product, the words of the tables that list its tiles. All the launches
+    /// `tile_lists` has, for each product, the words of the tables that list its tiles. All the launches
     /// of an iteration must agree on whether its symmetric matrices are `folded`.
-    pub fn tiled(products: &[&Product], at: &[Range<usize>], window: usize, folded: bool) -> Self {
+    pub fn tiled(
+        products: &[&Product],
+        tile_lists: &[Range<usize>],
+        window: usize,
+        folded: bool,
+    ) -> Self {
         let (mut buffers, mut tiles_before) = (Vec::new(), 0);
         let mut chain = chain(products, |_, _, matrices| index_in(&mut buffers, matrices));
-        for (product, list) in chain.products.iter_mut().zip(at) {
+        for (product, list) in chain.products.iter_mut().zip(tile_lists) {
             let (first_tile, tiles) = (list.start as u32, list.len() as u32);
             *product = ProductArguments { tiles_before, tiles, first_tile, ..*product };
             tiles_before += tiles;
