@@ -101,7 +101,7 @@ impl Drop for PendingSave {
     }
 }
 
-pub(super) fn cannot_write(path: &Path, reason: impl ToString) -> Error {
+pub(crate) fn cannot_write(path: &Path, reason: impl ToString) -> Error {
     Error::file(path, format!("cannot be written: {}", reason.to_string()))
 }
 

@@ -75,7 +75,7 @@ impl<'a> Reader<'a> {
             let name = held.spec.name.as_str();
             let tensor =
                 tensors.get(name).ok_or_else(|| Error::tensor(name, "it was not saved"))?;
-            saved.push((manifest.options[tensor.options].to_options()?, tensor.steps));
+            saved.push((manifest.options[tensor.options].0.clone(), tensor.steps));
             let wanted = |part: &Part| scope == LoadScope::Everything || part.name == WEIGHT;
             let parts = held.parts()?.into_iter().filter(wanted);
             for Part { name: part, buffer, shape, sharding } in parts {

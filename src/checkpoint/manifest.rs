@@ -150,7 +150,7 @@ impl Manifest {
 
     /// A digest shows damage, but anyone can write a manifest with a good one.
     fn check(&self) -> Result<()> {
-        self.options.iter().try_for_each(|options| options.to_options().map(drop))?;
+        self.options.iter().try_for_each(|saved| saved.0.validate())?;
         let mut names = HashSet::new();
         for SavedTensor { name, shape, route, options, steps, .. } in &self.tensors {
             crate::model::checked_len(name, shape).and(route.parse::<Route>())?;

@@ -9,7 +9,7 @@ use super::LocalTensor;
 use super::manifest::{Manifest, SavedTensor};
 use super::options::SavedOptions;
 use crate::transport::ProcessGroup;
-use crate::{Error, Result};
+use crate::{Error, Options, Result};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Ranks<'a> {
@@ -32,9 +32,7 @@ impl Ranks<'_> {
     pub(super) fn roll_call(&self, held: &[LocalTensor]) -> Result<Manifest> {
         let mut own = Manifest::default();
         if self.own.rank() == 0 {
-            held.iter().for_each(|held| {
-                own.add(SavedTensor::of(held, 0), &SavedOptions::of(held.options))
-            });
+            held.iter().for_each(|held| own.add(SavedTensor::of(held, 0), held.options));
         }
         let optimizers = self.share((self.own.rank() == 0).then_some((self.own.size(), own)))?;
         if optimizers.iter().map(|(size, _)| size).sum::<usize>() != self.all.size() {
@@ -48,7 +46,7 @@ impl Ranks<'_> {
                     let reason = "two optimizers of the guard group have this name";
                     return Err(Error::tensor(&tensor.name, reason));
                 }
-                all.add(tensor.clone(), &options[tensor.options]);
+                all.add(tensor.clone(), &options[tensor.options].0);
             }
         }
         Ok(all)
@@ -56,10 +54,10 @@ impl Ranks<'_> {
 }
 
 impl Manifest {
-    fn add(&mut self, tensor: SavedTensor, options: &SavedOptions) {
+    fn add(&mut self, tensor: SavedTensor, options: &Options) {
         let index =
-            self.options.iter().position(|known| known == options).unwrap_or(self.options.len());
-        self.options.extend((index == self.options.len()).then(|| options.clone()));
+            self.options.iter().position(|known| known.0 == *options).unwrap_or(self.options.len());
+        self.options.extend((index == self.options.len()).then(|| SavedOptions(options.clone())));
         self.tensors.push(SavedTensor { options: index, ..tensor });
     }
 }

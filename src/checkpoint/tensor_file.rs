@@ -6,6 +6,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -59,9 +60,7 @@ impl TensorFile {
 
     /// In the order of their names.
     pub fn tensors(&self) -> Vec<(String, &TensorInfo)> {
-        let mut tensors: Vec<_> = self.header.tensors().into_iter().collect();
-        tensors.sort_by(|a, b| a.0.cmp(&b.0));
-        tensors
+        self.header.tensors().into_iter().sorted_by(|a, b| a.0.cmp(&b.0)).collect()
     }
 
     /// Bytes of the data that follows the header.

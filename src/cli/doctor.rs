@@ -13,7 +13,7 @@ pub(super) fn run(output: Output) -> u8 {
         let detail = finding.unwrap_or_else(|error| error.to_string());
         output.record(&json!({"component": component, "found": found, "detail": detail}));
         let usable = if found { "ok" } else { "no" };
-        Row::new().text("component", component).text("usable", usable).text("detail", detail)
+        Row::default().text("component", component).text("usable", usable).text("detail", detail)
     }));
     SUCCESS
 }

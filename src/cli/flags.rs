@@ -193,8 +193,9 @@ impl KernelFlags {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Execution (no effect on the bits)")]
-pub(super) struct PipelineFlags {
+pub(super) struct StepFlags {
+    #[command(flatten)]
+    pub options: OptionFlags,
     #[command(flatten)]
     kernel: KernelFlags,
     /// Who iterates a matrix: pipeline (one rank), per-replica, or all-gather (every rank)
@@ -213,7 +214,7 @@ pub(super) struct PipelineFlags {
     staging: StagingFlag,
 }
 
-impl PipelineFlags {
+impl StepFlags {
     pub fn settings(&self) -> Result<Settings> {
         let Self { mode, chunk_size, warmup_step, offload, .. } = *self;
         require("chunk size", chunk_size, chunk_size == -1 || chunk_size > 0, "at least 1, or -1")?;
@@ -240,7 +241,7 @@ impl StagingFlag {
 #[derive(Args)]
 pub(super) struct GpuFlag {
     /// auto or cuda: both need a GPU
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
 }
 

@@ -117,11 +117,11 @@ fn show(
         passed &= verdict != CheckVerdict::Differs;
         let mut record = json!(report);
         [record["workload"], record["build"], record["verdict"]] =
-            [workload, BUILDS[build], verdict.name()].map(|text| json!(text));
+            [workload, BUILDS[build], &verdict.to_string()].map(|text| json!(text));
         outputs[build].measured("kernel", device, &record);
         let ms = report.timing.map(|timing| timing.ms);
         let share = report.floor_ms.zip(ms).map(|(floor, ms)| 100.0 * floor / ms);
-        Row::new()
+        Row::default()
             .text("kernel", report.kernel)
             .text("build", BUILDS[build])
             .fixed("ms", ms, 4)

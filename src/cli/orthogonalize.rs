@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use super::flags::{IterationFlags, KernelFlags, parse};
+use super::flags::{IterationFlags, KernelFlags};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::table::Row;
 use crate::Result;
@@ -25,7 +25,7 @@ pub(super) struct Orthogonalize {
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
     /// auto, cuda, cpu or oracle
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
     iteration: IterationFlags,
@@ -56,8 +56,8 @@ impl Orthogonalize {
 let [rows, columns] = shape.last_chunk().copied().unwrap_or_default();
 let method = if iteration.uses_gram(rows, columns) { "gram" } else { "standard" };
 let digest = &digest(&[bytes])[..32];
-output.record(&json!({"tensor": name, "shape": shape, "backend": backend, "method": method, "digest": digest}));
-let row = Row::new().text("tensor", name).text("shape", format!("{shape:?}"));
+output.record(&json!({"tensor": name, "shape": shape, "backend": backend.to_string(), "method": method, "digest": digest}));
+let row = Row::default().text("tensor", name).text("shape", format!("{shape:?}"));
 row.text("method", method).text("digest", digest)
 }));
         Ok(SUCCESS)

@@ -8,7 +8,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::flags::{OptionFlags, PipelineFlags, parse};
+use super::flags::{StepFlags, parse};
 use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
 use super::ranks::{RankFlags, run_on_ranks};
 use super::table::{Row, mib};
@@ -41,9 +41,7 @@ pub(super) struct Parity {
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
     #[command(flatten)]
     ranks: RankFlags,
 }
@@ -51,9 +49,9 @@ pub(super) struct Parity {
 impl Parity {
     pub fn run(&self, output: Output) -> Result<u8> {
         self.ranks.backend.require_engine()?;
-        let (options, settings) = (self.options.options()?, self.pipeline.settings()?);
+        let (options, settings) = (self.step.options.options()?, self.step.settings()?);
         let output = output.marked(&settings)?;
-        let model = self.options.model(&self.model, None)?;
+        let model = self.step.options.model(&self.model, None)?;
         let mut sweep =
             Sweep { model, options, settings, steps: self.steps as usize, seed: self.seed.into() };
         let ranks = self.ranks.resolve()?;
@@ -140,8 +138,8 @@ impl Parity {
                 "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
                 "ranks": size,
                 "registration": outcome.registration,
-                "backend": ranks.backend,
-                "transport": ranks.transport,
+                "backend": ranks.backend.to_string(),
+                "transport": ranks.transport.to_string(),
                 "simulated": runner.is_simulated(size),
                 "against": if target == ParityTarget::Oracle { "oracle" } else { "single" },
                 "steps": self.steps,
@@ -153,7 +151,7 @@ impl Parity {
             });
             progress.suspend(|| output.measured("parity", &runner.device, &record));
             let result = if outcome.mismatch.is_none() { "equal" } else { "DIFFERENT" };
-            let row = Row::new()
+            let row = Row::default()
                 .text("case", &case.name)
                 .number("ranks", size)
                 .text("result", result)

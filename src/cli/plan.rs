@@ -1,11 +1,10 @@
 //! `orthostep plan`
 
-use std::collections::HashMap;
-
 use clap::Args;
+use indexmap::IndexMap;
 use serde_json::{Value, json};
 
-use super::flags::{OptionFlags, PipelineFlags, parse};
+use super::flags::{StepFlags, parse};
 use super::output::{Output, SUCCESS, count, note};
 use super::table::{Row, mib};
 use crate::inspect::require;
@@ -34,16 +33,14 @@ pub(super) struct Plan {
     #[arg(long, value_name = "N", default_value_t = h100::MULTIPROCESSORS as u16, value_parser = clap::value_parser!(u16).range(1..))]
     multiprocessors: u16,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
 }
 
 impl Plan {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (options, settings, layout) =
-            (self.options.options()?, self.pipeline.settings()?, &self.layout);
-        let model = self.options.model(&self.model, self.weight_type)?;
+            (self.step.options.options()?, self.step.settings()?, &self.layout);
+        let model = self.step.options.model(&self.model, self.weight_type)?;
         let wanted = format!("below {}", layout.world_size());
         for &rank in &self.ranks {
             require("ranks", rank, rank < layout.world_size(), &wanted)?;
@@ -71,7 +68,7 @@ impl Plan {
     /// In text, tensors that differ only in their numbers share a line.
     fn print_tensors(&self, model: &Model, output: Output) -> Result<()> {
         let placed = model.place(&self.layout)?;
-        let (mut lines, mut alike) = (Vec::new(), HashMap::new());
+        let mut lines = IndexMap::new();
         for (entry, placed) in model.tensors.iter().zip(&placed) {
             if output.json {
                 let blocks = self.blocks(entry, placed)?;
@@ -86,19 +83,17 @@ impl Plan {
                 }));
             }
             let key = (entry.pattern(), &entry.shape, &entry.route, placed.stage, &placed.sharding);
-            let line = *alike.entry(key).or_insert(lines.len());
-            lines.extend((line == lines.len()).then_some((entry, placed, 0)));
-            lines[line].2 += 1;
+            lines.entry(key).or_insert((entry, placed, 0)).2 += 1;
         }
 
         let (mut routes, mut blocks) = (Vec::new(), Vec::new());
-        for (entry, placed, copies) in lines {
+        for (entry, placed, copies) in lines.into_values() {
             let name = if copies > 1 { entry.pattern() } else { entry.name.clone() };
             let route = match &entry.route {
                 Route::AdamW => "AdamW".into(),
                 muon => format!("Muon {muon}"),
             };
-            let row = Row::new()
+            let row = Row::default()
                 .text("tensor", &name)
                 .number("count", copies)
                 .text("shape", format!("{:?}", entry.shape))
@@ -151,7 +146,7 @@ fn print_totals(modes: &[Vec<RankForecast>], offload: Offload, output: Output) {
             record["modes"][mode.name()] = json!({"device_bytes": ledger.device_bytes(), "driver_bytes": ledger.driver_bytes(), "pinned_bytes": ledger.pinned_bytes});
         }
         output.record(&record);
-        Row::new()
+        Row::default()
             .number("rank", rank.rank)
             .number("stage", rank.stage)
             .number("matrices", rank.matrices)
@@ -181,7 +176,7 @@ fn print_modes(modes: &[Vec<RankForecast>], output: Output) {
     output.table(Offload::ALL.iter().zip(modes).map(|(mode, ranks)| {
         let device = ranks.iter().map(|rank| rank.ledger.driver_bytes());
         let pinned = ranks.iter().map(|rank| rank.ledger.pinned_bytes);
-        Row::new()
+        Row::default()
             .text("offload", mode)
             .mib("device, fullest rank", device.max().unwrap_or(0))
             .mib("pinned, fullest rank", pinned.clone().max().unwrap_or(0))

@@ -26,7 +26,7 @@ pub(super) struct Quality {
     #[arg(long, value_name = "N", default_value_t = 0, requires = "file")]
     index: usize,
     /// gaussian, flat, power-law, geometric or low-rank
-    #[arg(long, default_value = "power-law", conflicts_with = "file", value_parser = parse::<Spectrum>)]
+    #[arg(long, default_value = "power-law", conflicts_with = "file", hide_possible_values = true)]
     spectrum: Spectrum,
     /// Of the made-up matrix
     #[arg(long, value_name = "ROWSxCOLUMNS", default_value = "192x576", conflicts_with = "file")]
@@ -44,7 +44,7 @@ pub(super) struct Quality {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// auto, cuda or cpu
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
     kernel: KernelFlags,
@@ -99,7 +99,7 @@ fn row(record: &quality::Record, step: usize) -> Row {
             format!("{:.3}%", 100.0 * record.error[step - 1]),
         ),
     };
-    Row::new()
+    Row::default()
         .text("table", table)
         .text("method", method)
         .text("operand", operand)

@@ -2,7 +2,6 @@
 
 use clap::Args;
 
-use super::flags::parse;
 use super::output::{BAD_INPUT, announce, count, note};
 use crate::lab::launch::{Backend, RankConfig, RankRunner, TransportKind};
 use crate::{Error, Result};
@@ -11,10 +10,10 @@ use crate::{Error, Result};
 #[command(next_help_heading = "Ranks")]
 pub(super) struct RankFlags {
     /// auto, cuda or cpu; for step also oracle
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    #[arg(long, default_value = "auto", hide_possible_values = true)]
     pub backend: Backend,
     /// local (threads), nccl (a process a rank) or tcp (the same, with no GPU) [default: local; under torchrun or srun, nccl or tcp]
-    #[arg(long, value_parser = parse::<TransportKind>)]
+    #[arg(long, hide_possible_values = true)]
     transport: Option<TransportKind>,
     /// Seconds that a rank waits for another before all fail [default: 120 on GPUs, 3600 on CPUs]
     #[arg(long, value_name = "SECONDS",  value_parser = clap::value_parser!(u32).range(1..))]

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
-use super::flags::{OptionFlags, PipelineFlags, parse};
+use super::flags::{StepFlags, parse};
 use super::inputs::Inputs;
 use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
 use super::ranks::{RankFlags, run_on_ranks};
+use crate::inspect::PendingSave;
 use crate::lab::launch::{Backend, RankRunner};
-use crate::lab::model::{Problem, RunResult, SavedModel, files};
+use crate::lab::model::{Problem, RunResult, files};
 use crate::lab::parity::reference;
 use crate::lab::workbench::require_exact;
 use crate::{Error, Layout, Offload, Result, Route, Settings};
@@ -33,9 +34,7 @@ pub(super) struct Step {
     #[arg(long)]
     no_guard: bool,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
     #[command(flatten)]
     ranks: RankFlags,
 }
@@ -43,15 +42,16 @@ pub(super) struct Step {
 impl Step {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (layout, mut problem) =
-            (&self.layout, self.inputs.problem(&self.options, self.save.is_some())?);
-        let settings = Settings { guard: !self.no_guard, ..self.pipeline.settings()? };
+            (&self.layout, self.inputs.problem(&self.step.options, self.save.is_some())?);
+        let settings = Settings { guard: !self.no_guard, ..self.step.settings()? };
         let ranks = self.ranks.resolve()?;
         let output = output.marked(&settings)?.inexact_if(problem.resumes_inexact);
         problem.save = self.save.clone().map(|folder| (folder, None));
         if ranks.is_leader() {
             self.out.as_deref().map_or(Ok(()), files::check_writable)?;
             if let Some((folder, extra)) = &mut problem.save {
-                SavedModel::check_writable(folder)?;
+                // Fails now if a checkpoint could not be saved there later.
+                PendingSave::begin(folder)?;
                 *extra = self.inputs.untouched(&problem.model)?;
             }
             problem.setup(layout, &settings).require_host_memory(ranks.backend != Backend::Cuda)?;
@@ -130,7 +130,7 @@ impl Step {
         output.text(format!("{taken} by Muon and {adamw} by AdamW, under {}", self.layout));
         output.text(format!("digest of weights and state: {digest}"));
         output.record(&json!({
-            "backend": backend.name(),
+            "backend": backend.to_string(),
             "layout": self.layout.to_string(),
             "offload": offload,
             "kernels": result.product_kernels,

@@ -12,10 +12,6 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     pub fn text(self, heading: &'static str, value: impl Display) -> Self {
         self.cell(heading, CellAlignment::Left, value)
     }

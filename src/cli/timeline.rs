@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use orthostep_reports::{Report, chrome_trace};
 
-use super::flags::{OptionFlags, PipelineFlags, parse};
+use super::flags::{StepFlags, parse};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::pictures::publish;
 use super::table::Row;
@@ -30,21 +30,19 @@ pub(super) struct Timeline {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// auto, cuda or cpu
-    #[arg(long, default_value = "auto", value_parser = parse::<Backend>)]
+    #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
 }
 
 impl Timeline {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (options, settings, layout) =
-            (&[self.options.options()?], &self.pipeline.settings()?, &self.layout);
+            (&[self.step.options.options()?], &self.step.settings()?, &self.layout);
         require("layout", layout, layout.world_size() <= MAX_RANKS, "one of at most 256 ranks")?;
         self.backend.require_engine()?;
-        let model = &self.options.model(&self.model, None)?;
+        let model = &self.step.options.model(&self.model, None)?;
         let (setup, output) =
             (Setup { model, layout, options, settings }, output.marked(settings)?);
         let (backend, device) = open_device(self.backend)?;
@@ -65,7 +63,7 @@ impl Timeline {
                     record.spans.iter().filter(|span| span.stream == stream).collect();
                 let Some(last) = spans.last() else { continue };
                 let busy: f64 = spans.iter().map(|span| span.end_ms - span.start_ms).sum();
-                let row = Row::new()
+                let row = Row::default()
                     .number("rank", record.rank)
                     .text("stream", stream)
                     .number("operations", spans.len())

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use super::flags::{GpuFlag, OptionFlags, PipelineFlags, parse};
+use super::flags::{GpuFlag, StepFlags, parse};
 use super::output::{Output, SUCCESS, note};
 use super::table::Row;
 use crate::inspect::{Choice, KernelConfig, Tuning};
@@ -31,16 +31,15 @@ pub(super) struct Tune {
     #[command(flatten)]
     gpu: GpuFlag,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
 }
 
 impl Tune {
     pub fn run(&self, output: Output) -> Result<u8> {
         let (options, settings) =
-            (&[self.options.options()?], &Settings { tuning: None, ..self.pipeline.settings()? });
-        let model = self.model.as_ref().map(|name| self.options.model(name, None)).transpose()?;
+            (&[self.step.options.options()?], &Settings { tuning: None, ..self.step.settings()? });
+        let model =
+            self.model.as_ref().map(|name| self.step.options.model(name, None)).transpose()?;
         let (iteration, layout) = (&options[0].iteration, &self.layout);
         let setup = model.as_ref().map(|model| Setup { model, layout, options, settings });
         let batches = batches_to_tune(&self.shapes, setup, iteration, settings)?;
@@ -62,7 +61,7 @@ impl Tune {
             output.record(&tuned);
             let is_default = tuned.choice == Choice::default();
             let choice = if is_default { "default".into() } else { tuned.choice.to_string() };
-            let row = Row::new()
+            let row = Row::default()
                 .text("batch", shape)
                 .fixed("default ms", tuned.default_ms, 4)
                 .fixed("ms tuned", tuned.ms, 4)

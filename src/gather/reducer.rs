@@ -1,7 +1,6 @@
 //! The reduce-scatter of gradients.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use crate::backend::{Bindings, Engine, KernelConfig, Program};
@@ -59,14 +58,11 @@ impl Reducer {
                     let Parameter { name, shape, .. } = parameter;
                     let (sharding, block) = parameter.place(device, rank, ranks)?;
                     fingerprint.push(parameter.describe(&sharding));
-                    let program = match known.entry((shape, sharding)) {
-                        Entry::Occupied(entry) => *entry.get(),
-                        Entry::Vacant(entry) => {
-                            let plan = plan_reduce(shape, &entry.key().1, rank, dtype, divisor)?;
-                            programs.push(engine.prepare(plan)?);
-                            *entry.insert(programs.len() - 1)
-                        }
-                    };
+                    let program = *known.entry((shape, sharding.clone())).or_insert(programs.len());
+                    if program == programs.len() {
+                        let plan = plan_reduce(shape, &sharding, rank, dtype, divisor)?;
+                        programs.push(engine.prepare(plan)?);
+                    }
                     let target = Target { shape: shape.clone(), block, program };
                     if targets.insert(name.clone(), target).is_some() {
                         return Err(Error::tensor(name, "two parameters have this name"));

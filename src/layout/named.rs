@@ -1,7 +1,6 @@
 //! The layouts that have names, such as `hsdp2x4_ep2`.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::str::FromStr;
 
 use super::{MAX_RANKS, Placement, Sharding, split};
@@ -15,7 +14,8 @@ const ROW_PARALLEL: [&str; 4] = ["wo", "o_proj", "w2", "down_proj"];
 const INPUT_EMBEDDINGS: [&str; 5] = ["embed_tokens", "tok_embeddings", "embeddings", "wte", "wpe"];
 
 /// A rule that gives every tensor of a model its sharding. Parse one from its name.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{name}")]
 pub struct Layout {
     name: String,
     stages: usize,
@@ -143,11 +143,5 @@ impl FromStr for Layout {
             return Err(refuse(&format!("has more than {MAX_RANKS} ranks")));
         }
         Ok(layout)
-    }
-}
-
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(&self.name)
     }
 }

@@ -68,7 +68,7 @@ impl Fingerprint for AtStep<'_> {
 /// A line for each option, under its name in a checkpoint, so that a difference names it.
 fn options(table: &ParameterTable) -> impl Iterator<Item = String> {
     table.options.iter().enumerate().flat_map(|(group, options)| {
-        let fields = json!(SavedOptions::of(options)).as_object().cloned().unwrap_or_default();
+        let fields = json!(SavedOptions(options.clone())).as_object().cloned().unwrap_or_default();
         let line =
             move |(name, value)| format!("'{name}: {value}' in the options of group {group}");
         fields.into_iter().map(line)

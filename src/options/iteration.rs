@@ -1,8 +1,9 @@
 //! The options of the Newton-Schulz iteration.
 
-use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
+
+use itertools::Itertools;
 
 use super::{DType, named};
 use crate::error::require;
@@ -31,8 +32,10 @@ const POLAR_EXPRESS_MARGIN: [f64; 3] = [1.05, 1.157625, 1.2762815625];
 /// The quintic whose fixed point at 1 is flattest.
 const CONVERGING: [f64; 3] = [1.875, -1.25, 0.375];
 
-/// The (a, b, c) of each step's polynomial a·x + b·x³ + c·x⁵.
-#[derive(Clone, Debug, PartialEq)]
+/// The (a, b, c) of each step's polynomial a·x + b·x³ + c·x⁵. `Display` writes what [`FromStr`]
+/// reads, with no loss.
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Coefficients {
     /// Keller Jordan's one row, repeated.
@@ -42,6 +45,7 @@ pub enum Coefficients {
     /// The Polar Express (arXiv 2505.16932), with a margin of 5%.
     PolarExpress,
     /// The caller's rows. Past their end the last is repeated.
+    #[display("{}", _0.iter().map(|row| row.iter().join(",")).join(";"))]
     Custom(Vec<[f64; 3]>),
 }
 
@@ -54,22 +58,6 @@ impl Coefficients {
             Self::Quintic => QUINTIC.get(step).copied().unwrap_or(CONVERGING),
             Self::PolarExpress => POLAR_EXPRESS.get(step).map_or(CONVERGING, with_margin),
             Self::Custom(rows) => rows[step.min(rows.len() - 1)],
-        }
-    }
-}
-
-/// Writes what [`FromStr`] reads, with no loss.
-impl fmt::Display for Coefficients {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Classic => f.write_str("classic"),
-            Self::Quintic => f.write_str("quintic"),
-            Self::PolarExpress => f.write_str("polar-express"),
-            Self::Custom(rows) => {
-                let rows: Vec<String> =
-                    rows.iter().map(|[a, b, c]| format!("{a},{b},{c}")).collect();
-                f.write_str(&rows.join(";"))
-            }
         }
     }
 }

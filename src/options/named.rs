@@ -1,50 +1,33 @@
-//! Enums that users choose by name.
+//! Public enums that users choose by name.
 
-/// Defines an enum with `ALL`, `name`, `Display` and a `FromStr` whose error lists the choices. It is
-/// stored by its name.
+/// Defines an enum with strum's derives, and what the API has beyond them: `ALL`, `name`, and an
+/// error that lists the choices. It is stored by its name.
 macro_rules! named {
     ($(#[$meta:meta])* $option:literal, enum $name:ident {
         $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)+
     }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
+        #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, strum::VariantArray)]
+        #[strum(parse_err_ty = crate::Error, parse_err_fn = Self::unknown)]
+        #[serde(into = "&str")]
         #[non_exhaustive]
         pub enum $name {
-            $($(#[$variant_meta])* $variant,)+
+            $($(#[$variant_meta])* #[strum(serialize = $text)] $variant,)+
         }
 
         impl $name {
             /// Every choice.
-            pub const ALL: &[Self] = &[$(Self::$variant),+];
+            pub const ALL: &[Self] = <Self as strum::VariantArray>::VARIANTS;
 
             /// The name that users give.
             pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $text,)+
-                }
+                self.into()
             }
-        }
 
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-                f.pad(self.name())
-            }
-        }
-
-        impl std::str::FromStr for $name {
-            type Err = $crate::Error;
-
-            fn from_str(text: &str) -> $crate::Result<Self> {
-                Self::ALL.iter().copied().find(|choice| choice.name() == text).ok_or_else(|| {
-                    let choices = [$($text),+].join(", ");
-                    $crate::Error::option($option, format!("'{text}' is not one of {choices}"))
-                })
-            }
-        }
-
-        impl serde::Serialize for $name {
-            fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-                to.serialize_str(self.name())
+            fn unknown(text: &str) -> crate::Error {
+                let choices = [$($text),+].join(", ");
+                crate::Error::option($option, format!("'{text}' is not one of {choices}"))
             }
         }
 

@@ -207,19 +207,13 @@ impl ProcessGroup {
 
 /// The first failure, or else the first line in which a rank differs from rank 0.
 fn explain(texts: &[String]) -> Error {
+    const END: &str = "nothing more";
     let failures = texts.iter().map(|text| text.strip_prefix(FAILED));
     if let Some((rank, Some(error))) = failures.enumerate().find(|(_, error)| error.is_some()) {
         return Error::Transport(format!("rank {rank} failed: {error}"));
     }
     let rank = texts.iter().position(|text| *text != texts[0]).unwrap_or(0);
-    let [mut first, mut other] = [0, rank].map(|rank| texts[rank].lines());
-    loop {
-        match (first.next(), other.next()) {
-            (a, b) if a.is_some() && a == b => {}
-            (a, b) => {
-                let [a, b] = [a, b].map(|line| line.unwrap_or("nothing more"));
-                return Error::Disagreement(format!("rank 0 has {a}, but rank {rank} has {b}"));
-            }
-        }
-    }
+    let [first, other] = [0, rank].map(|rank| texts[rank].lines().chain([END]));
+    let (a, b) = first.zip(other).find(|(a, b)| a != b).unwrap_or((END, END));
+    Error::Disagreement(format!("rank 0 has {a}, but rank {rank} has {b}"))
 }

@@ -44,7 +44,7 @@ impl Layouts {
                 let setup = Setup { model, layout, options, settings };
                 let record = layouts::measure(&device, &self.model, setup, link)?;
                 output.measured("layout", &device, &record);
-                let row = Row::new()
+                let row = Row::default()
                     .text("layout", layout)
                     .text("mode", mode)
                     .fixed("measured ms", record.compute_ms, 2)

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde_json::json;
 
 use super::speed::WorkloadFlags;
@@ -38,7 +38,7 @@ impl OffloadBench {
             note(format!("timing {name}"));
             for record in offload::measure(&device, name, model, &options, &settings)? {
                 output.measured("offload", &device, &record);
-                let row = Row::new()
+                let row = Row::default()
                     .text("workload", name)
                     .text("weights", record.weights)
                     .text("offload", record.offload)
@@ -79,7 +79,7 @@ impl Segments {
         let records = segments::measure(&device, &counts, bytes, self.iterations as usize)?;
         output.table(records.iter().map(|record| {
             output.measured("segments", &device, record);
-            Row::new()
+            Row::default()
                 .number("segments", record.segments)
                 .fixed("cursor ns", record.cursor_ns, 1)
                 .fixed("snapshot ns", record.snapshot_ns, 1)
@@ -92,7 +92,7 @@ impl Segments {
 #[derive(Args)]
 pub(in crate::cli) struct Host {
     /// matrices or matrices+vectors [default: both]
-    #[arg(value_name = "NAME", value_parser = parse::<TensorSet>)]
+    #[arg(value_name = "NAME", hide_possible_values = true)]
     names: Vec<TensorSet>,
     /// Runs one side of the test in this process, and prints its phases
     #[arg(long, hide = true, requires = "names", value_parser = parse::<Offload>)]
@@ -103,8 +103,8 @@ pub(in crate::cli) struct Host {
 
 impl Host {
     pub fn run(&self, output: Output) -> Result<u8> {
-        let (device, sets) =
-            (self.gpu.open()?, if self.names.is_empty() { TensorSet::ALL } else { &self.names });
+        let device = self.gpu.open()?;
+        let sets = if self.names.is_empty() { TensorSet::value_variants() } else { &self.names };
         if let Some(offload) = self.alone {
             output.record(&host::phases(&device, sets[0], offload)?);
             return Ok(SUCCESS);
@@ -118,11 +118,11 @@ impl Host {
             let pairs = without.resident_bytes.iter().zip(&with.resident_bytes);
             for ((phase, resident), (_, offloaded)) in pairs {
                 phases.push(json!({"phase": phase, "resident_bytes": resident, "offloaded_bytes": offloaded}));
-                let row = Row::new().text("after", phase).mib("resident MiB", *resident);
+                let row = Row::default().text("after", phase).mib("resident MiB", *resident);
                 rows.push(row.mib("with offload", *offloaded));
             }
             let (ranks, pinned) = (host::RANKS, with.pinned_bytes);
-            let record = json!({"workload": set, "ranks": ranks, "simulated": true, "pinned_bytes": pinned, "ratio": ratio, "phases": phases});
+            let record = json!({"workload": set.to_string(), "ranks": ranks, "simulated": true, "pinned_bytes": pinned, "ratio": ratio, "phases": phases});
             output.measured("host", &device, &record);
             output.text(format!("{set}, on {ranks} ranks simulated as threads:"));
             output.table(rows);
@@ -132,7 +132,7 @@ impl Host {
 
         output.table(host::pinning(&device)?.iter().map(|cost| {
             output.measured("pinning", &device, cost);
-            Row::new()
+            Row::default()
                 .mib("MiB asked for", cost.bytes)
                 .mib("resident, pinned", cost.pinned_resident_bytes)
                 .mib("resident, ordinary", cost.ordinary_resident_bytes)

@@ -62,7 +62,7 @@ impl WorkloadFlags {
             note(format!("timing {name}"));
             let record = measure(&bench, name, workload)?;
             output.measured(job, &device, &record);
-            let row = Row::new()
+            let row = Row::default()
                 .text("workload", name)
                 .fixed("ms", record.timing.ms, 3)
                 .fixed("cuBLAS ms", record.cublas_ms, 3)
@@ -85,7 +85,7 @@ pub(super) fn time_oracle(operands: &[DType], output: Output) -> Result<u8> {
         for threads in BTreeSet::from([1, rayon::current_num_threads()]) {
             let record = oracle_rate::measure(operand, threads)?;
             output.measured("oracle", &Device::cpu(), &record);
-            let row = Row::new()
+            let row = Row::default()
                 .text("product", format!("{operand}, {} cubed", record.side))
                 .text("instructions", record.simd)
                 .number("threads", threads)

@@ -6,7 +6,7 @@ use clap::Args;
 use orthostep_reports::{Report, draw};
 use serde_json::json;
 
-use crate::cli::flags::{OptionFlags, PipelineFlags, parse};
+use crate::cli::flags::{StepFlags, parse};
 use crate::cli::output::{Output, note};
 use crate::cli::pictures::{list_drawn, publish};
 use crate::inspect::require;
@@ -53,9 +53,7 @@ pub(in crate::cli) struct Memory {
     #[arg(long, requires = "model")]
     measure: bool,
     #[command(flatten)]
-    options: OptionFlags,
-    #[command(flatten)]
-    pipeline: PipelineFlags,
+    step: StepFlags,
 }
 
 impl Memory {
@@ -67,8 +65,8 @@ impl Memory {
             require(name, gib, (least..=1e6).contains(&gib), &format!("from {least} to 1e6 GiB"))
                 .map(|()| (gib * f64::from(1 << 30)) as u64)
         };
-        let (options, settings) = (&[self.options.options()?], self.pipeline.settings()?);
-        let model = &self.options.model(name, self.weight_type)?;
+        let (options, settings) = (&[self.step.options.options()?], self.step.settings()?);
+        let model = &self.step.options.model(name, self.weight_type)?;
         let has = |dtype| model.tensors.iter().any(|entry| entry.dtype == dtype);
         let masters = options[0].master_weights && has(DType::Bf16);
         let types = DType::ALL.iter().filter(|&&dtype| has(dtype)).map(|dtype| dtype.name());

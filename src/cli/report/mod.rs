@@ -24,14 +24,8 @@ pub(super) enum ReportCommand {
     /// Cases against backends and transports. With no records it runs the sweep
     Parity(RecordFlags),
     /// Every picture that the records allow
-    All {
-        /// Files of JSON lines, or folders of .jsonl files
-        #[arg(value_name = "RECORDS", required = true)]
-        records: Vec<PathBuf>,
-        /// Where the pictures go
-        #[arg(long, value_name = "DIR")]
-        out: PathBuf,
-    },
+    #[command(mut_arg("records", |records| records.required(true)))]
+    All(RecordFlags),
     /// Two sets of records side by side, flagged if they are from different runs
     Compare {
         /// A file of JSON lines, or a folder of .jsonl files
@@ -71,7 +65,7 @@ impl ReportCommand {
             Self::Memory(memory) => memory.run(output),
             Self::Timing(flags) => flags.draw_or_measure(Report::Timing, "timing", &TIMINGS),
             Self::Parity(flags) => flags.draw_or_measure(Report::Parity, "parity", &["parity"]),
-            Self::All { records, out } => {
+            Self::All(RecordFlags { records, out }) => {
                 let (records, mut wanted) = (records::read(records)?, REPORTS.to_vec());
                 wanted.retain(|&report| !records.lines(report).is_empty());
                 if wanted.is_empty() {

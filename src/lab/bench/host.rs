@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use crate::inspect::{named, resident_bytes};
+use crate::inspect::resident_bytes;
 use crate::lab::launch::on_each_rank;
 use crate::lab::model::Array;
 use crate::transport::Local;
@@ -21,14 +21,16 @@ const MATRIX: [usize; 2] = [2048, 4096];
 const VECTOR: [usize; 1] = [4096];
 const STEPS: usize = 3;
 
-named! {
-    /// The tensors of the test.
-    "workload", enum TensorSet {
-        /// 8 f32 matrices of 2048 by 4096.
-        Matrices = "matrices",
-        /// Those, and 8 vectors of 4096 for AdamW.
-        WithVectors = "matrices+vectors",
-    }
+/// The tensors of the test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum TensorSet {
+    /// 8 f32 matrices of 2048 by 4096.
+    Matrices,
+    /// Those, and 8 vectors of 4096 for AdamW.
+    #[value(name = "matrices+vectors")]
+    #[strum(to_string = "matrices+vectors")]
+    WithVectors,
 }
 
 /// The host memory of one process's run.
@@ -46,7 +48,7 @@ impl MemoryProfile {
         let failed = |reason: &dyn ToString| {
             Error::driver("the host-cost test's process", reason.to_string())
         };
-        let arguments = ["bench", "host", set.name(), "--json", "--alone", offload.name()];
+        let arguments = ["bench", "host", &set.to_string(), "--json", "--alone", offload.name()];
         let run =
             || Command::new(std::env::current_exe()?).args(arguments).stdin(Stdio::null()).output();
         let finished = run().map_err(|error| failed(&error))?;

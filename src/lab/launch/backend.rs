@@ -1,32 +1,35 @@
 //! Where a command runs, and how its ranks are connected.
 
-use crate::inspect::{Nvrtc, driver, named, require};
+use clap::ValueEnum;
+use strum::Display;
+
+use crate::inspect::{Nvrtc, driver, require};
 use crate::{Device, Result, Settings};
 
-named! {
-    /// Where a command runs.
-    "backend", enum Backend {
-        /// The GPU if it can be used, and else the CPU.
-        Auto = "auto",
-        /// The kernels, on a GPU.
-        Cuda = "cuda",
-        /// The same plans, on the CPU.
-        Cpu = "cpu",
-        /// The reference, on whole tensors.
-        Oracle = "oracle",
-    }
+/// Where a command runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Backend {
+    /// The GPU if it can be used, and else the CPU.
+    Auto,
+    /// The kernels, on a GPU.
+    Cuda,
+    /// The same plans, on the CPU.
+    Cpu,
+    /// The reference, on whole tensors.
+    Oracle,
 }
 
-named! {
-    /// How the ranks of a command are connected.
-    "transport", enum TransportKind {
-        /// Threads of one process, on the CPU or sharing one GPU.
-        Local = "local",
-        /// A process a rank, each on a GPU, over NCCL.
-        Nccl = "nccl",
-        /// A process a rank, over plain sockets through one rendezvous. Slow, but it needs no GPU.
-        Tcp = "tcp",
-    }
+/// How the ranks of a command are connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum TransportKind {
+    /// Threads of one process, on the CPU or sharing one GPU.
+    Local,
+    /// A process a rank, each on a GPU, over NCCL.
+    Nccl,
+    /// A process a rank, over plain sockets through one rendezvous. Slow, but it needs no GPU.
+    Tcp,
 }
 
 impl Backend {

@@ -1,10 +1,11 @@
 //! This process as one rank of many.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -48,7 +49,7 @@ impl RankProcess {
 
         let own_gpu = device.gpu().map(|gpu| gpu.uuid()).transpose()?;
         let gpus = process.gather(own_gpu.map_or(Vec::new(), Vec::from), env.world_size)?;
-        let distinct = gpus.iter().filter(|uuid| !uuid.is_empty()).collect::<HashSet<_>>().len();
+        let distinct = gpus.iter().filter(|uuid| !uuid.is_empty()).unique().count();
         process.gpus = process.broadcast(distinct)?;
         // NCCL needs extra variables to share a GPU, which our own launcher has set already. Under
         // another launcher the ranks learn of it only now, so each leaves, restarts and joins again.
@@ -166,9 +167,8 @@ impl RankProcess {
 impl Drop for RankProcess {
     fn drop(&mut self) {
         // Closing a communicator may wait for its other members, so all ranks use one order.
-        let mut groups: Vec<_> = lock(&self.groups).drain().collect();
-        groups.sort_by_key(|(members, _)| (members.len(), members.start));
-        drop(groups);
+        let groups = std::mem::take(&mut *lock(&self.groups)).into_iter();
+        groups.sorted_by_key(|(members, _)| (members.len(), members.start)).for_each(drop);
         self.client.close();
     }
 }

@@ -7,6 +7,8 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
+
 use super::frame::{self, Frame};
 use crate::{Error, Result};
 
@@ -75,10 +77,9 @@ impl Shared {
         thread::scope(|scope| {
             while absent.iter().any(Option::is_some) && self.failure.get().is_none() {
                 if started.elapsed() > self.time_limit {
-                    let ranks: Vec<usize> =
-                        (0..absent.len()).filter(|&rank| absent[rank].is_some()).collect();
+                    let ranks = absent.iter().positions(Option::is_some).join(", ");
                     self.fail(&format!(
-                        "ranks {ranks:?} did not join within {:?}",
+                        "ranks [{ranks}] did not join within {:?}",
                         self.time_limit
                     ));
                 }

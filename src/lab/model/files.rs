@@ -8,16 +8,12 @@ use safetensors::tensor::{TensorInfo, TensorView};
 use tempfile::NamedTempFile;
 
 use super::array::Array;
-use crate::inspect::stored_as;
+use crate::inspect::{cannot_write, stored_as};
 use crate::{DType, Error, Result};
 
 pub use crate::inspect::{TensorFile, dtype_of};
 
 impl TensorFile {
-    pub fn info(&self, name: &str) -> Option<&TensorInfo> {
-        self.header.info(name)
-    }
-
     /// A tensor's type, if it is one that a kernel can read.
     pub fn float_type(&self, name: &str, info: &TensorInfo) -> Result<DType> {
         let reason = format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype);
@@ -30,7 +26,7 @@ impl TensorFile {
             let (dtype, shape) = (self.float_type(name, info)?, info.shape.clone());
             Ok(Array { dtype, shape, bytes: self.bytes(info)? })
         };
-        self.info(name).map(read).transpose()
+        self.header.info(name).map(read).transpose()
     }
 
     /// A safetensors file of this one's metadata and of the tensors that are not in `names`. `None`
@@ -95,12 +91,11 @@ pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
         }
         temporary.persist(&target).map(drop).map_err(std::io::Error::from)
     };
-    finish().map_err(|error| Error::file(path, format!("cannot be written: {error}")))
+    finish().map_err(|error| cannot_write(path, error))
 }
 
 pub fn make_folder(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder)
-        .map_err(|error| Error::file(folder, format!("cannot be written: {error}")))
+    std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))
 }
 
 /// A folder's files with this extension.
@@ -113,14 +108,12 @@ pub fn files_in(folder: &Path, extension: &str) -> std::io::Result<BTreeSet<Path
 fn temporary_beside(path: &Path) -> Result<(NamedTempFile, PathBuf)> {
     // Renaming over a device such as /dev/null would replace it.
     if (path.exists() && !path.is_file()) || path.to_string_lossy().ends_with('/') {
-        return Err(Error::file(path, "cannot be written: it is not a regular file"));
+        return Err(cannot_write(path, "it is not a regular file"));
     }
     let target = path.canonicalize().unwrap_or_else(|_| path.into());
     let folder =
         target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let create = |path: &Path| File::create_new(path);
     let file = tempfile::Builder::new().prefix(".orthostep-").make_in(folder, create);
-    let file =
-        file.map_err(|error| Error::file(path, format!("cannot be written: {}", error.kind())))?;
-    Ok((file, target))
+    Ok((file.map_err(|error| cannot_write(path, error.kind()))?, target))
 }

@@ -1,17 +1,14 @@
 //! Reads a model's names and shapes from a manifest, a safetensors file or a folder of them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
-use serde::de::{self, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use super::description::{Entry, Model};
-use super::files::TensorFile;
-use super::files::files_in;
-use crate::inspect::{checked_len, read_json};
+use super::files::{TensorFile, files_in};
+use crate::inspect::{checked_len, read_json, read_text};
 use crate::{DType, Error, Result};
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -30,7 +27,7 @@ impl Model {
             let reason = format!("'{given}' is neither a file, a folder nor one of {names}");
             return Err(Error::option("model", reason));
         } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-            read_json::<Manifest>(path)?.0
+            manifest(path)?
         } else {
             headers(path)?
         };
@@ -77,28 +74,15 @@ fn headers(path: &Path) -> Result<Vec<Entry>> {
 }
 
 /// An object from names to shapes. A map would lose its order, and hide a name given twice.
-struct Manifest(Vec<Entry>);
-
-impl<'de> Deserialize<'de> for Manifest {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Manifest {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(r#"an object of names and shapes, such as {"mlp.up.weight": [3072, 768]}"#)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((name, value)) = map.next_entry::<String, serde_json::Value>()? {
-            let wanted = || format!("tensor {name} needs a shape such as [3072, 768], not {value}");
-            let shape =
-                Vec::<usize>::deserialize(&value).map_err(|_| de::Error::custom(wanted()))?;
-            self.0.push(Entry::new(name, &shape));
-        }
-        Ok(self)
-    }
+fn manifest(path: &Path) -> Result<Vec<Entry>> {
+    let wanted = r#"an object of names and shapes, such as {"mlp.up.weight": [3072, 768]}"#;
+    let text = read_text(path)?;
+    let mut parser = serde_json::Deserializer::from_str(&text);
+    let pairs = tuple_vec_map::deserialize(&mut parser).and_then(|all| parser.end().map(|()| all));
+    let pairs = pairs.map_err(|error| Error::file(path, format!("{error}; give {wanted}")))?;
+    let entry = |(name, value): (String, serde_json::Value)| {
+        let reason = format!("tensor {name} needs a shape such as [3072, 768], not {value}");
+        Ok(Entry::new(name, &Vec::deserialize(value).map_err(|_| Error::file(path, reason))?))
+    };
+    pairs.into_iter().map(entry).collect()
 }

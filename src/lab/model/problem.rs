@@ -67,12 +67,12 @@ impl Problem {
         kept: bool,
     ) -> Result<Self> {
         let weights = TensorFile::open(weights)?;
-        let shape_of = |name: &str| weights.info(name).map(|info| info.shape.as_slice());
+        let shape_of = |name: &str| weights.header.info(name).map(|info| info.shape.as_slice());
         let gradients = open_gradients(gradients, &weights.path, shape_of)?;
 
         let mut tensors = Vec::new();
         for (name, info) in weights.tensors() {
-            let stepped = gradients.iter().any(|file| file.info(&name).is_some());
+            let stepped = gradients.iter().any(|file| file.header.info(&name).is_some());
             match dtype_of(info.dtype).filter(|&dtype| dtype != DType::F16) {
                 Some(dtype) if stepped || kept => {
                     tensors.push(Entry { dtype, ..Entry::new(name, &info.shape) })

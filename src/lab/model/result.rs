@@ -1,7 +1,6 @@
 //! The weights and state after a run, and the comparison of two runs.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 
 use ndarray::ArrayView1;
 use orthostep_oracle::{Difference, compare};
@@ -81,7 +80,8 @@ impl TensorState {
 }
 
 /// The first place where a rank differs from the whole tensors that it should match.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, derive_more::Display)]
+#[display("{buffer} of {tensor} on rank {rank}: {detail}")]
 pub struct Mismatch {
     pub rank: usize,
     pub tensor: String,
@@ -91,12 +91,6 @@ pub struct Mismatch {
     /// In the whole tensor.
     pub coordinate: Vec<usize>,
     pub detail: String,
-}
-
-impl fmt::Display for Mismatch {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} of {} on rank {}: {}", self.buffer, self.tensor, self.rank, self.detail)
-    }
 }
 
 /// Every rank's block of every tensor, as (tensor, rank, block), tensor by tensor.

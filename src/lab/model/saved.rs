@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::description::{Entry, Model};
-use crate::inspect::{Manifest, PendingSave, SavedTensor, TensorFile, dtype_of, matches};
+use crate::inspect::{Manifest, SavedTensor, TensorFile, dtype_of, matches};
 use crate::{DType, Error, Options, Result, Routing};
 
 pub struct SavedModel {
@@ -28,12 +28,11 @@ impl SavedModel {
             (entry.route, entry.reason) = (saved.route.parse()?, "it was saved so");
             Ok(Entry { dtype: saved.weight, group: saved.options, ..entry })
         };
-        let options = manifest.options.iter().map(|saved| saved.to_options());
         manifest.extra.iter().try_for_each(|file| file.verify(folder))?;
         Ok(Self {
             folder: folder.into(),
             model: Model { tensors: manifest.tensors.iter().map(entry).collect::<Result<_>>()? },
-            options: options.collect::<Result<_>>()?,
+            options: manifest.options.iter().map(|saved| saved.0.clone()).collect(),
             steps: manifest.tensors.iter().map(|saved| saved.steps as usize).max().unwrap_or(0),
             extra: manifest.extra.as_ref().map(|file| folder.join(&file.name)),
             inexact: manifest.inexact,
@@ -56,11 +55,6 @@ impl SavedModel {
         floats.retain(|(_, info)| matches!(dtype_of(info.dtype), Some(DType::F32 | DType::Bf16)));
         let tensors = floats.iter().map(|(name, info)| Entry::new(name, &info.shape)).collect();
         self.check_is_of(&Model { tensors }, &path.display().to_string())
-    }
-
-    /// Fails now if a checkpoint could not be saved there later.
-    pub fn check_writable(folder: &Path) -> Result<()> {
-        PendingSave::begin(folder).map(drop)
     }
 
     /// Fails unless the model has the same names and shapes.

@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use itertools::Itertools;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -38,9 +39,7 @@ impl Workloads {
             Some(&[rows, columns]) => [1, rows, columns],
             Some(&[count, rows, columns]) => [count, rows, columns],
             _ => {
-                let names = self.orthogonalize.keys().chain(self.others.keys());
-                let names: Vec<&str> = names.map(String::as_str).collect();
-                let names = names.join(", ");
+                let names = self.orthogonalize.keys().chain(self.others.keys()).join(", ");
                 let reason =
                     format!("'{name}' is neither a shape such as 16x1024x4096 nor one of {names}");
                 return Err(Error::option("workload", reason));

@@ -41,18 +41,20 @@ pub struct KernelReport {
     pub warnings: Vec<String>,
 }
 
-named! {
-    /// How a kernel's results compare with the reference's.
-    "verdict", enum CheckVerdict {
-        /// There is no GPU.
-        NotRun = "not run",
-        /// Bit for bit.
-        Equal = "equal",
-        /// They differ only as an `--inexact` kernel may.
-        Close = "inexact, close to f64",
-        /// The check fails.
-        Differs = "differs",
-    }
+/// How a kernel's results compare with the reference's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum CheckVerdict {
+    /// There is no GPU.
+    #[strum(to_string = "not run")]
+    NotRun,
+    /// Bit for bit.
+    Equal,
+    /// They differ only as an `--inexact` kernel may.
+    #[strum(to_string = "inexact, close to f64")]
+    Close,
+    /// The check fails.
+    Differs,
 }
 
 impl KernelReport {

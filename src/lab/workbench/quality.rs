@@ -7,7 +7,7 @@ use orthostep_oracle::{singular_values, truth};
 use serde::Serialize;
 
 use super::orthogonalize::require_finite_as_bf16;
-use crate::inspect::{named, require};
+use crate::inspect::require;
 use crate::lab::model::files::TensorFile;
 use crate::lab::model::{Array, Workloads, forecast};
 use crate::lab::parity::reference;
@@ -19,20 +19,20 @@ const MAX_SHORT_SIDE: usize = 4096;
 const VARIANTS: [(Method, DType); 3] =
     [(Method::Gram, DType::F16), (Method::Standard, DType::F16), (Method::Standard, DType::Bf16)];
 
-named! {
-    /// The singular values of a made-up matrix.
-    "spectrum", enum Spectrum {
-        /// Those of Gaussian noise.
-        Gaussian = "gaussian",
-        /// All equal.
-        Flat = "flat",
-        /// The k-th is 1/k, much as in real gradients.
-        PowerLaw = "power-law",
-        /// From 1 to 1e-4, evenly on a log scale.
-        Geometric = "geometric",
-        /// Four equal ones, and zeros.
-        LowRank = "low-rank",
-    }
+/// The singular values of a made-up matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, strum::Display)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Spectrum {
+    /// Those of Gaussian noise.
+    Gaussian,
+    /// All equal.
+    Flat,
+    /// The k-th is 1/k, much as in real gradients.
+    PowerLaw,
+    /// From 1 to 1e-4, evenly on a log scale.
+    Geometric,
+    /// Four equal ones, and zeros.
+    LowRank,
 }
 
 impl Spectrum {
