@@ -25,7 +25,7 @@ fn read(file: &SafeTensors, name: &str, format: Format) -> ArrayD<f32> {
 }
 
 fn assert_fast_gives(expected: &Array2<f32>, a: &Array2<f32>, b: &Array2<f32>, format: Format) {
-    for simd in [Simd::PORTABLE, Simd::detect()] {
+    for simd in Simd::supported() {
         let found = product_with(simd, a.view(), b.t(), format, Part::Whole);
         assert_eq!(compare(expected.view(), found.view()), None, "{}", simd.name());
     }
@@ -88,6 +88,31 @@ fn seventeen_large_terms_do_not_overflow(#[values(1.0, -1.0)] sign: f32) {
     let expected = plain_product(&a, &b, Format::F16);
     assert!(expected[[0, 0]].abs() > 64.0);
     assert_fast_gives(&expected, &a, &b, Format::F16);
+}
+
+/// The other tests run on each of these.
+#[test]
+fn the_default_is_the_last_of_the_supported_instructions() {
+    let names: Vec<_> = Simd::supported().map(Simd::name).collect();
+    println!("compared with the plain model: {}", names.join(", "));
+    assert!(["portable", "AVX2", "AVX-512"].starts_with(&names));
+    assert_eq!(names.last(), Some(&Simd::detect().name()));
+}
+
+#[rstest]
+fn the_ends_of_the_fast_range_meet_zeros_and_each_other(
+    #[values(-51, -50, 40, 41)] first: i32,
+    #[values(-51, -50, 40, 41)] second: i32,
+) {
+    let operand = |exponent, period: usize| {
+        Array2::from_shape_fn((17, 48), |(row, k)| match (row + k) % period {
+            0 => 0.0,
+            1 if row % 2 == 0 => -2f32.powi(-50),
+            step => Format::Bf16.round((2.0 - step as f32 / 9.0) * 2f32.powi(exponent)),
+        })
+    };
+    let (a, b) = (operand(first, 3), operand(second, 7));
+    assert_fast_gives(&plain_product(&a, &b, Format::Bf16), &a, &b, Format::Bf16);
 }
 
 /// Bit patterns whose exponents stay within a random window, with some zeros.

@@ -12,26 +12,50 @@ use crate::Format;
 
 /// The instructions that a product runs on. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Simd {
-    avx2: bool,
+pub struct Simd(Instructions);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Instructions {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
 }
 
 impl Simd {
     /// Plain Rust, which runs anywhere.
-    pub const PORTABLE: Self = Self { avx2: false };
+    pub const PORTABLE: Self = Self(Instructions::Portable);
+
+    /// All that this processor has, from the slowest to the fastest.
+    pub fn supported() -> impl Iterator<Item = Self> {
+        let all = [
+            (Instructions::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (Instructions::Avx2, is_x86_feature_detected!("avx2")),
+            #[cfg(target_arch = "x86_64")]
+            (
+                Instructions::Avx512,
+                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw"),
+            ),
+        ];
+        all.into_iter().filter_map(|(instructions, found)| found.then_some(Self(instructions)))
+    }
 
     /// The best that this processor has.
     pub fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            return Self { avx2: true };
-        }
-        Self::PORTABLE
+        Self::supported().last().unwrap_or(Self::PORTABLE)
     }
 
     /// A name for reports.
     pub fn name(self) -> &'static str {
-        if self.avx2 { "AVX2" } else { "portable" }
+        match self.0 {
+            Instructions::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2 => "AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx512 => "AVX-512",
+        }
     }
 }
 
@@ -79,12 +103,17 @@ pub fn product_with(
         let tiles = band.axis_chunks_iter_mut(Axis(1), LANES).zip(&panels).take(wanted);
         for (panel_index, (mut tile, right)) in tiles.enumerate() {
             let sums = multiply(simd, &left, right, rows.nrows());
-            for ((row, lane), sum) in tile.indexed_iter_mut() {
-                *sum = if left.in_range[row] && right.in_range[lane] {
-                    sums[row][lane]
-                } else {
-                    dot(rows.row(row), b.column(panel_index * LANES + lane), operand)
-                };
+            for (row, mut tile_row) in tile.rows_mut().into_iter().enumerate() {
+                let tile_row = tile_row.as_slice_mut().expect("the result is row-major");
+                tile_row.copy_from_slice(&sums[row][..tile_row.len()]);
+                if left.in_range[row] && right.in_range == [true; LANES] {
+                    continue;
+                }
+                for (lane, sum) in tile_row.iter_mut().enumerate() {
+                    if !(left.in_range[row] && right.in_range[lane]) {
+                        *sum = dot(rows.row(row), b.column(panel_index * LANES + lane), operand);
+                    }
+                }
             }
         }
     });
@@ -95,11 +124,15 @@ pub fn product_with(
 fn multiply(simd: Simd, left: &Panel<ROWS>, right: &Panel<LANES>, rows: usize) -> [Lanes; ROWS] {
     let mut sums = [[0.0; LANES]; ROWS];
     for (a, b) in left.blocks.iter().zip(&right.blocks) {
-        match simd {
+        let sums = &mut sums[..rows];
+        match simd.0 {
+            Instructions::Portable => super::portable::accumulate(a, b, sums),
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: only `Simd::detect` sets the flag, after it has found AVX2.
-            Simd { avx2: true } => unsafe { super::avx2::accumulate(a, b, &mut sums[..rows]) },
-            _ => super::portable::accumulate(a, b, &mut sums[..rows]),
+            // SAFETY: only `Simd::supported` makes this value, after it has found AVX2.
+            Instructions::Avx2 => unsafe { super::avx2::accumulate(a, b, sums) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: likewise, after it has found both parts of AVX-512.
+            Instructions::Avx512 => unsafe { super::avx512::accumulate(a, b, sums) },
         }
     }
     sums

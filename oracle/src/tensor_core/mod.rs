@@ -5,10 +5,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod fast;
 mod panel;
 mod plain;
 mod portable;
+#[cfg(target_arch = "x86_64")]
+mod vector;
 
 pub use fast::{Part, Simd, product, product_with};
 pub use plain::{DEPTH, block, dot};

@@ -1,20 +1,24 @@
 //! One tensor-core instruction on packed operands, in f32 and integer arithmetic.
 
-use super::panel::{Block, LANES, LOWEST_EXPONENT, Lanes, ROWS};
+use super::panel::*;
 use super::plain::KEPT_BITS;
 use crate::Format;
 
 /// [`super::block`] for each row of `a` against each lane of `b`.
 pub(super) fn accumulate(a: &Block<ROWS>, b: &Block<LANES>, sums: &mut [Lanes]) {
     for (row, c) in sums.iter_mut().enumerate() {
-        let mut largest = c.map(|c| Format::F32.exponent(c).max(LOWEST_EXPONENT) as i16);
-        for (a, b) in a.exponents.iter().zip(&b.exponents) {
-            largest
-                .iter_mut()
-                .zip(b)
-                .for_each(|(largest, b)| *largest = (a[row] + b).max(*largest));
+        let mut least = [[WIDEST_GAP; GAPS_A_WORD]; LANES];
+        for (a, b) in a.gaps.iter().zip(&b.gaps) {
+            let (a, b) = ([a[row].to_le_bytes(); LANES], b.map(u32::to_le_bytes));
+            let pairs = a.as_flattened().iter().zip(b.as_flattened());
+            for (least, (a, &b)) in least.as_flattened_mut().iter_mut().zip(pairs) {
+                *least = a.saturating_add(b).min(*least);
+            }
         }
-        let per_unit = largest.map(|largest| power_of_two(KEPT_BITS - i32::from(largest)));
+        let per_unit: Lanes = std::array::from_fn(|lane| {
+            let of_products = 2 * TOP - i32::from(least[lane].into_iter().fold(u8::MAX, u8::min));
+            power_of_two(KEPT_BITS - of_products.max(Format::F32.exponent(c[lane])))
+        });
 
         // Sixteen products, each under 2^27 units, fit an i32. With `c` they may not.
         let mut units = [0; LANES];

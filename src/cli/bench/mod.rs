@@ -28,7 +28,7 @@ pub(super) enum Bench {
     Layouts(layouts::Layouts),
     /// The host's time for the first step of 1,000 tensors, and to issue each later one
     Latency(GpuFlag),
-    /// The oracle's product, on one core and on all
+    /// The oracle's product with each instruction set that the processor has, on one core and on all
     Oracle {
         /// f16 or bf16 [default: both]
         #[arg(value_name = "NAME", value_parser = parse::<DType>)]

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use clap::Args;
+use itertools::Itertools;
+use orthostep_oracle::tensor_core::Simd;
 
 use crate::cli::flags::{GpuFlag, IterationFlags, KernelFlags};
 use crate::cli::output::{Output, SUCCESS, note};
@@ -82,12 +84,16 @@ impl WorkloadFlags {
 pub(super) fn time_oracle(operands: &[DType], output: Output) -> Result<u8> {
     let mut rows = Vec::new();
     for &operand in if operands.is_empty() { &[DType::F16, DType::Bf16] } else { operands } {
-        for threads in BTreeSet::from([1, rayon::current_num_threads()]) {
-            let record = oracle_rate::measure(operand, threads)?;
+        let threads = BTreeSet::from([1, rayon::current_num_threads()]);
+        for (threads, simd) in
+            threads.into_iter().cartesian_product(Simd::supported().collect_vec())
+        {
+            let record = oracle_rate::measure(operand, simd, threads)?;
             output.measured("oracle", &Device::cpu(), &record);
             let row = Row::default()
                 .text("product", format!("{operand}, {} cubed", record.side))
                 .text("instructions", record.simd)
+                .text("default", if record.default { "yes" } else { "no" })
                 .number("threads", threads)
                 .fixed("ms", record.ms, 1)
                 .fixed("G multiply-adds a second", record.multiply_adds_a_second / 1e9, 2);
