@@ -1,7 +1,7 @@
 // Pieces of 64 by 64: in shared memory, in registers, and on their way through the copy engine (TMA).
 #pragma once
 #include "barrier.cuh"
-#include "product.cuh"
+#include "chain.cuh"
 
 // Describes a batch of matrices to the copy engine, which loads zeros outside them and clips stores.
 struct alignas(128) TensorMap {
@@ -9,6 +9,11 @@ struct alignas(128) TensorMap {
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 };
+
+struct Maps {
+  TensorMap of[MAX_BUFFERS];
+};
+ASSERT_LAYOUT(Maps);
 
 // A warp's 16 rows of a piece, as wgmma lays out its sums. With l the lane, pair i is at row
 // l / 4 + 8·(i % 2), and columns 2·(l % 4) + 8·(i / 2) and the next.
@@ -18,7 +23,7 @@ using Fragment = u32[16];
 // follows from it in one.
 DEVICE u32 thread_in_warpgroup() {
   u32 index = threadIdx.x;
-#if MOVES_REGISTERS
+#if MOVES_REGISTERS || PASSES
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
 #endif
   return index % 128;
@@ -125,12 +130,6 @@ struct alignas(1024) Box {
                    "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                    : "memory");
     }
-  }
-
-  // Of the 8 by 8 values that a warp holds as one pair a lane.
-  DEVICE static u32 transposed(u32 pair) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
   }
 };
 

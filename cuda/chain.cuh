@@ -1,14 +1,9 @@
-// The arguments of both Hopper product kernels: products that run one after another on each matrix
-// of a batch. src/product/hopper/chain.rs writes them.
+// The arguments of the kernels that run many products, one after another, on each matrix of a batch.
+// src/product/chain.rs writes them.
 #pragma once
-#include "box.cuh"
+#include "product.cuh"
 
 constexpr int MAX_BUFFERS = 12, MAX_PRODUCTS = 48;
-
-struct Maps {
-  TensorMap of[MAX_BUFFERS];
-};
-ASSERT_LAYOUT(Maps);
 
 struct alignas(8) Tile {
   int row, column;
@@ -21,7 +16,7 @@ struct Chain {
   u16 fold_bits;  // Tiled: see `fold_end`.
   u32 batch;
   u32 window;             // Tiled: the matrices that go through the products together.
-  u32 kept;               // Resident: NONE, or the map that a last symmetric result is stored to.
+  u32 kept;               // Resident: NONE, or the buffer that a last symmetric result is stored to.
   const Tile* tiles;      // Tiled: each product's, for one matrix.
   u32* counters;          // Tiled: tickets drawn, then each matrix's results. Zero between launches.
   const float2* factors;  // Resident: null, or each matrix's. The first X is then still d, in bf16.

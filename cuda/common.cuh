@@ -62,6 +62,17 @@ DEVICE void follow_previous_kernel() {
 #endif
 }
 
+// Whoever loads the new value also sees what this thread wrote before, and what it had waited for.
+DEVICE void add_to_counter(u32* counter, u32 amount) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+}
+
+DEVICE u32 load_counter(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Four 8 by 8 matrices of 16-bit values, from shared memory to the tensor cores' register layout.
@@ -79,4 +90,10 @@ DEVICE void load_matrices(u32* pairs, u32 address) {
                  : "r"(address)
                  : "memory");
   }
+}
+
+// Of the 8 by 8 values that a warp holds as one pair a lane.
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }

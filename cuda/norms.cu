@@ -17,12 +17,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) norms(const NormsArguments
   for (u64 block = threadIdx.x; block < blocks; block += THREADS)
     lane_sum += sums[blockIdx.x * blocks + block];
   const double sum = tree_sum(lane_sum);
-  if (threadIdx.x != 0) return;
-
-  const double size = sqrt(sum);
-  const double divisor = size > eps ? size : eps;
-  // One factor alone could leave f32's range.
-  const double coarse = divisor > 0x1p64 ? 0x1p-64 : divisor < 0x1p-64 ? 0x1p64 : 1.0;
-  const double fine = size == 0.0 ? 0.0 : 1.0 / (divisor * coarse);
-  factors[blockIdx.x] = {float(coarse), float(fine)};
+  if (threadIdx.x == 0) factors[blockIdx.x] = factors_of_norm(sum, eps);
 }

@@ -9,6 +9,7 @@
 //   CONSUMERS     1 or 2: a tile has 64·CONSUMERS rows
 //   MAX_PIECES    1 to 4: a tile has at most 64·MAX_PIECES columns
 //   CLUSTER       1 or 2: blocks whose tiles lie one above the other, and that share their loads of B
+//   PASSES        1 if warps with nothing else to do run passes over other batches (passes.cuh)
 //   STAGES        the length of the ring
 //   RESIDENT      blocks that share a multiprocessor
 //   THREADS, SHARED_BYTES   what a block is launched with
@@ -17,6 +18,7 @@
 #define MOVES_REGISTERS (CONSUMERS == 2 && MAX_PIECES > 2)
 
 #include "outbox.cuh"
+#include "passes.cuh"
 #include "wgmma.cuh"
 
 // 64 of K for the whole tile. After the last, the same ring brings C, two pieces a stage.
@@ -258,13 +260,17 @@ class Consumer {
 
 // Kernel
 
-static_assert(THREADS == 128 * CONSUMERS + (MOVES_REGISTERS ? 128 : 64));
+static_assert(THREADS == 128 * CONSUMERS + (MOVES_REGISTERS || PASSES ? 128 : 64));
+
+// Of a consumer's thread and of any other, where they are moved. Three warpgroups start with 168.
+constexpr int MANY_REGISTERS = PASSES ? 224 : 232, FEW_REGISTERS = 3 * 168 - 2 * MANY_REGISTERS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 #if CLUSTER > 1
     __cluster_dims__(CLUSTER)
 #endif
-        product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain) {
+        product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain,
+ const __grid_constant__ Passes passes) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   if (threadIdx.x == 0) {
@@ -280,12 +286,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == CONSUMERS) {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
     if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, shared.mailbox);
+    if (PASSES) __syncwarp(), PassRunner(passes).run();
   } else {
-    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MANY_REGISTERS));
     Consumer(shared, maps, chain, warpgroup).run();
+    if (PASSES) __syncwarp(), PassRunner(passes).run();
   }
   // A block's barriers must outlive the other's arrivals on them.
   if (CLUSTER > 1) sync_cluster();

@@ -3,22 +3,12 @@
 //
 // One block of four warps computes one tile of 64 by 64, each warp 16 rows of it. The host defines
 // THREADS, and FORM, which is that of the product.
-#include "product.cuh"
+#include "mma.cuh"
 
 static_assert(THREADS == 128);
 constexpr bool SYMMETRIC = FORM <= SQUARE;
 // Whether K runs down the rows in memory, instead of along them.
 constexpr bool A_TRANSPOSED = FORM == GRAM_TALL, B_TRANSPOSED = FORM == GRAM_TALL || FORM == APPLY;
-
-struct MatricesRef {
-  u16* address;
-  u64 stride, batch_stride;  // Both are multiples of 8 values.
-
-  DEVICE u16* at(u64 matrix, int row, int column) const {
-    return address + matrix * batch_stride + row * stride + column;
-  }
-};
-ASSERT_LAYOUT(MatricesRef);
 
 struct Operands {
   MatricesRef a, b, c, d, shifted;
@@ -56,21 +46,6 @@ struct alignas(16) Panel {
   }
 };
 
-#define MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "                  \
-      "{%8, %9}, {%0, %1, %2, %3};"                                \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-
-DEVICE void multiply(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  if (OPERAND == F16) {
-    MMA("f16");
-  } else {
-    MMA("bf16");
-  }
-}
-
 DEVICE void store(const MatricesRef& to, u64 matrix, int row, int column, u16 value) {
   *to.at(matrix, row, column) = value;
   if (SYMMETRIC) *to.at(matrix, column, row) = value;
@@ -100,8 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll
       for (int column = 0; column < SIDE; column += 16) {
         b_panel.read(b, column, slice);
-        multiply(sums[column / 8], a, b[0], b[2]);
-        multiply(sums[column / 8 + 1], a, b[1], b[3]);
+        multiply_half(sums[column / 8], a, b[0], b[2]);
+        multiply_half(sums[column / 8 + 1], a, b[1], b[3]);
       }
     }
     __syncthreads();

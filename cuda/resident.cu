@@ -1,15 +1,11 @@
 // The whole iteration of a matrix whose short side is at most 128, on one multiprocessor.
+// walk.cuh says how. X streams through a ring, 64 of its long side at a time.
 //
-// The symmetric matrices stay in shared memory. X streams through a ring in passes, 64 of its long
-// side at a time. A pass does all that can be done to a slice while it is there: it normalises it,
-// replaces it by that of S·X, and adds it to the next X·Xᵀ. So five Gram steps read X three times.
-//
-// In the chain, a symmetric operand's index is one of the four squares here, and X's is a map.
 // The host also defines:
 //   BOXES     1 or 2: the short side is at most 64·BOXES, and each warpgroup takes 64 of it
 //   TALL      1 if the long side runs down the rows
 //   STAGES, RESIDENT, THREADS, SHARED_BYTES   as in product.cu
-#include "chain.cuh"
+#include "walk.cuh"
 #include "wgmma.cuh"
 
 using Square = Box[BOXES][BOXES];  // By column and then row, so that wgmma finds B's boxes side by side.
@@ -22,33 +18,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "raise extra_shared_bytes in launch.json");
 static_assert(THREADS == 128 * BOXES + 64);
-
-// The first product is a pass, and so is each S·X, together with the X·Xᵀ that follows it.
-struct Pass {
-  int number, product;
-  bool applies, adds_up;
-  int length;  // Of the long side.
-
-  // The first two read the X that the chain was given. Later ones read what the one before stored.
-  DEVICE bool reads_input() const { return number < 2; }
-
-  DEVICE int slices() const { return (length + SIDE - 1) / SIDE; }
-
-  // A sum must go forwards. Otherwise backwards finds more of the last pass's X still in L2.
-  DEVICE int offset(int slice) const { return SIDE * (adds_up ? slice : slices() - 1 - slice); }
-};
-
-template <class OnPass, class OnSquare>
-DEVICE void walk(const Chain& chain, OnPass on_pass, OnSquare on_square) {
-  for (int i = 0, number = 0; i < chain.count; i++) {
-    const bool applies = !chain.products[i].is_symmetric();
-    if (i == 0 || applies) {
-      on_pass(Pass{number++, i, applies, !applies || i + 1 < chain.count, chain.products[0].depth});
-    } else if (chain.products[i].form == SQUARE) {
-      on_square(chain.products[i]);
-    }
-  }
-}
 
 // Loader and storer: one thread each.
 
@@ -153,17 +122,11 @@ class Consumer {
     if (pass.adds_up) write(chain.products[pass.product + pass.applies], sums);
   }
 
-  // As normalise.cu does, in place.
   DEVICE static void normalise(Box& box, float2 factor) {
-    const auto scaled = [&](u32 pair) {
-      const float2 d = widen_pair(BF16, pair);
-      return narrow_pair(OPERAND, d.x * factor.x * factor.y, d.y * factor.x * factor.y);
-    };
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       uint4& eight = reinterpret_cast<uint4*>(box.values)[128 * i + threadIdx.x % 128];
-      const uint4 d = eight;
-      eight = {scaled(d.x), scaled(d.y), scaled(d.z), scaled(d.w)};
+      eight = normalised(eight, factor);
     }
     publish_shared();
     sync();

@@ -1,12 +1,7 @@
 // The fixed order in which squares are added. Each thread is one lane of the sum.
 #pragma once
 #include "elementwise.cuh"
-
-DEVICE double add_neighbours(double sum, u32 lanes) {
-#pragma unroll
-  for (u32 distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-  return sum;
-}
+#include "norm.cuh"
 
 // Adds neighbouring lanes in pairs until one sum is left. Thread 0 gets it.
 DEVICE double tree_sum(double lane_sum) {

@@ -16,6 +16,7 @@ macro_rules! shipped {
 const SHIPPED: &[(&str, &str)] = shipped![
     "adamw.cu",
     "barrier.cuh",
+    "bindings.cuh",
     "box.cuh",
     "chain.cuh",
     "common.cuh",
@@ -23,26 +24,34 @@ const SHIPPED: &[(&str, &str)] = shipped![
     "elementwise.cuh",
     "guard.cu",
     "masters.cu",
+    "mma.cuh",
     "momentum.cu",
+    "norm.cuh",
     "normalise.cu",
     "norms.cu",
     "outbox.cuh",
+    "passes.cuh",
     "product.cu",
     "product.cuh",
+    "product_mma.cu",
     "product_simple.cu",
     "qk_clip.cu",
     "reduce.cu",
     "resident.cu",
     "scheduler.cuh",
     "sum_squares.cu",
+    "thin.cu",
+    "tickets.cuh",
     "transpose.cu",
     "tree_sum.cuh",
     "update.cu",
+    "walk.cuh",
     "wgmma.cuh",
 ];
 
-/// Folders that release 0.1 exported lack these, and then the shipped ones run.
-const ADDED_LATER: &[&str] = &["masters.cu", "transpose.cu"];
+/// Folders that earlier releases exported lack these, and then the shipped ones run. But the default
+/// heuristic chooses only product kernels that the folder has.
+const ADDED_LATER: &[&str] = &["masters.cu", "product_mma.cu", "thin.cu", "transpose.cu"];
 
 const MISSING: &str = "it is missing; `orthostep kernels export` writes every file";
 
@@ -87,6 +96,13 @@ impl Sources {
 
     pub fn has(&self, kernel: &str) -> bool {
         self.files.contains_key(&format!("{kernel}.cu"))
+    }
+
+    /// Whether `passes.cuh` may stand in for the kernels of its passes. It must not hide an edit to one.
+    pub fn has_passes(&self) -> bool {
+        let kernels = ["momentum", "sum_squares", "norms", "normalise", "update"];
+        let unedited = || kernels.iter().all(|kernel| self.of(kernel) == ALL.of(kernel));
+        self.folder.is_none() || (self.files.contains_key("passes.cuh") && unedited())
     }
 
     /// The names and texts of a kernel's file, and then of the headers that it may reach.

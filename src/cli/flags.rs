@@ -165,9 +165,12 @@ pub(super) struct KernelFlags {
     /// Scratch memory on each rank
     #[arg(long, value_name = "MIB", default_value_t = 1024)]
     workspace_mib: u32,
-    /// The GPU's product kernel: auto, simple, resident, 64x64, 64x128, 128x128, 128x192 or 128x256
+    /// The GPU's product kernel: auto, simple, mma, thin, resident, 64x64, 64x128, 128x128, 128x192 or 128x256
     #[arg(long, value_name = "KERNEL", default_value = "auto", value_parser = parse::<ProductKernel>)]
     product: ProductKernel,
+    /// Give every pass over memory a launch of its own
+    #[arg(long)]
+    unfused: bool,
     /// A table from `orthostep tune`
     #[arg(long, value_name = "FILE")]
     tuning: Option<PathBuf>,
@@ -184,6 +187,7 @@ impl KernelFlags {
         Settings {
             workspace_bytes: (self.workspace_mib as usize) << 20,
             product: self.product,
+            fused: !self.unfused,
             tuning: self.tuning.clone(),
             kernel_dir: self.kernel_dir.clone(),
             inexact: self.inexact,

@@ -150,6 +150,11 @@ impl Tensor {
             == (other.address(), other.dtype, &other.shape, &other.strides)
     }
 
+    /// Whether it is f32 or bf16, contiguous, and aligned for the widest loads.
+    pub(crate) fn is_regular(&self) -> bool {
+        self.dtype() != DType::F16 && self.strides().is_none() && self.address().is_multiple_of(16)
+    }
+
     /// Whether two indices may name one element, as in a broadcast. Such a view cannot be written.
     pub(crate) fn overlaps_itself(&self) -> bool {
         let strides = self.strides().unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The structs of `cuda/elementwise.cuh`, by which a kernel finds its elements.
+//! The structs of `cuda/bindings.cuh`, by which a kernel finds its elements.
 
 use super::{Place, Role, Span, cuda_struct};
 use crate::model::MAX_AXES;

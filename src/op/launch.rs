@@ -80,7 +80,7 @@ impl Addresses<'_> {
 }
 
 /// Makes the bytes of each of a kernel's parameters.
-type Parameters = Box<dyn Fn(&Addresses) -> Result<Vec<Vec<u8>>> + Send + Sync>;
+pub(crate) type Parameters = Box<dyn Fn(&Addresses) -> Result<Vec<Vec<u8>>> + Send + Sync>;
 
 pub(crate) struct Launch {
     pub variant: Variant,
@@ -106,10 +106,11 @@ impl Tables {
         self.words.len() - list.len()
     }
 
-    /// As [`Self::add`], but stores a list only once. The caller keeps it alive.
-    pub fn share(&mut self, list: &Arc<[u64]>) -> usize {
+    /// Stores a list only once, and returns its words. The caller keeps it alive.
+    pub fn share(&mut self, list: &Arc<[u64]>) -> Range<usize> {
         let key = list.as_ptr() as usize;
         let start = self.shared.get(&key).copied().unwrap_or_else(|| self.add(list));
-        *self.shared.entry(key).or_insert(start)
+        self.shared.insert(key, start);
+        start..start + list.len()
     }
 }

@@ -16,7 +16,7 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// The slots that each tensor has, as `ROLES` in `cuda/elementwise.cuh`.
+    /// The slots that each tensor has, as `ROLES` in `cuda/bindings.cuh`.
     pub const COUNT: usize = 5;
 
     pub fn index(self) -> usize {

@@ -65,7 +65,7 @@ pub(crate) type Label = (usize, &'static str);
 
 /// D = round(alpha·(A·B) + beta·C) for each matrix of a batch.
 ///
-/// Consecutive products are one batch's iteration. A backend may run them as one kernel, and then
+/// The products of one batch's iteration are consecutive. A backend may run them as one kernel, and then
 /// need not put in memory what only they read. No two matrices of a batch share any bytes.
 #[derive(Clone, Debug)]
 pub(crate) struct Product {
@@ -120,6 +120,10 @@ impl Product {
         [d, a, b]: [Matrices; 3],
     ) -> Self {
         Self { label, form, operand, batch, alpha: 1.0, a, b, c: None, d, shifted: None }
+    }
+
+    pub fn starts_iteration(&self) -> bool {
+        self.label.0 == 0 && matches!(self.form, Form::Gram | Form::GramTall)
     }
 
     /// Of an iteration's first product, the matrices that are iterated.

@@ -20,10 +20,10 @@ pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
     lines.push("no more tensors".into());
     lines.push(format!("kernels whose digest is {}", programs.engine.kernels.sources.digest));
     lines.extend(options(table));
-    // Paths may differ between hosts, and no tuning changes a bit.
+    // Paths may differ between hosts, and neither tuning nor fusing changes a bit or an exchange.
     macro_rules! settings {
         ($($field:ident),+) => {{
-            let Settings { tuning: _, kernel_dir: _, $($field),+ } = settings;
+            let Settings { tuning: _, kernel_dir: _, fused: _, $($field),+ } = settings;
             [$(format!("'{}: {:?}' in settings", stringify!($field), $field)),+]
         }};
     }

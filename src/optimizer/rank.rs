@@ -20,7 +20,7 @@ pub(super) struct Rank {
     pub clip: Option<QkClip>,
     pub head_rows: Vec<HeadRows>,
     /// By which tensors have a gradient, and whether logits were given.
-    pub programs: Programs<(Vec<bool>, bool)>,
+    pub programs: Programs<(Vec<bool>, Vec<usize>, bool)>,
 }
 
 impl Rank {
@@ -46,17 +46,28 @@ impl Rank {
         rank.fill_masters().map(|()| rank)
     }
 
-    pub fn select(&mut self, present: &[bool], clipped: bool, world: &ProcessGroup) -> Result<()> {
+    /// For a step with these gradients, each of which is regular or not.
+    pub fn select(
+        &mut self,
+        regular: &[Option<bool>],
+        clipped: bool,
+        world: &ProcessGroup,
+    ) -> Result<()> {
+        let present: Vec<bool> = regular.iter().map(Option::is_some).collect();
+        let is_irregular = |&tensor: &usize| {
+            regular[tensor] == Some(false) || !self.table.weights[tensor].is_regular()
+        };
+        let key = (present, (0..regular.len()).filter(is_irregular).collect::<Vec<_>>(), clipped);
         let (tensors, settings, world_size) = (&self.table.specs, &self.settings, world.size());
         let clip = if clipped { self.head_rows.as_slice() } else { &[] };
-        let request = Request { tensors, present, clip, settings, world_size };
-        self.programs
-            .select(&(present.into(), clipped), || Ok(Schedule::new(request)?.plan(world.rank())))
+        let request =
+            Request { tensors, present: &key.0, irregular: &key.1, clip, settings, world_size };
+        self.programs.select(&key, || Ok(Schedule::new(request)?.plan(world.rank())))
     }
 
     /// For a step with every gradient.
     pub fn plan_again(&mut self, world: &ProcessGroup) -> Result<()> {
-        self.select(&vec![true; self.table.specs.len()], self.clip.is_some(), world)
+        self.select(&vec![Some(true); self.table.specs.len()], self.clip.is_some(), world)
     }
 
     /// Widens the weights into their master copies.

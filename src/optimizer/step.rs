@@ -261,7 +261,7 @@ impl Rank {
         if self.settings.follow_weights && !self.programs.engine.kernels.sources.has("masters") {
             self.follow_weights()?;
         }
-        let present: Vec<bool> = gradients.iter().map(Option::is_some).collect();
-        self.select(&present, logits.is_some(), world).map(|()| gradients)
+        let regular: Vec<_> = gradients.iter().map(|it| it.map(Tensor::is_regular)).collect();
+        self.select(&regular, logits.is_some(), world).map(|()| gradients)
     }
 }

@@ -9,9 +9,9 @@ use crate::error::require;
 named! {
     /// The kernel that multiplies matrices on a GPU.
     "product", enum ProductKernel {
-        /// On Hopper, chosen by the default heuristic from the batch's shape. Elsewhere, the simple kernel.
+        /// Chosen by the default heuristic, from the card and the batch's shape.
         Auto = "auto",
-        /// The `mma.sync` kernel.
+        /// The plain `mma.sync` kernel, which the others are checked against.
         Simple = "simple",
         /// The Hopper kernel for matrices whose short side is at most 128. Others go by the
         /// default heuristic.
@@ -26,6 +26,11 @@ named! {
         Tile128x192 = "128x192",
         /// The Hopper kernel with tiles of 128 by 256.
         Tile128x256 = "128x256",
+        /// The tuned `mma.sync` kernels, which are the default on every card but Hopper.
+        Mma = "mma",
+        /// The `mma.sync` kernel for matrices whose short side is at most 64. Others go by the
+        /// default heuristic.
+        Thin = "thin",
     }
 }
 
@@ -94,6 +99,9 @@ pub struct Settings {
     /// two more bytes for each such element. If this is off, call
     /// [`Optimizer::refresh_masters`](crate::Optimizer::refresh_masters) after writing.
     pub follow_weights: bool,
+    /// Whether a product kernel may do the passes over memory around it. If this is off, each has a
+    /// launch of its own, in the order of the formulas, which helps to find a first difference.
+    pub fused: bool,
 }
 
 impl Default for Settings {
@@ -111,6 +119,7 @@ impl Default for Settings {
             kernel_dir: None,
             inexact: false,
             follow_weights: false,
+            fused: true,
         }
     }
 }

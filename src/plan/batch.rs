@@ -8,6 +8,9 @@ use crate::op::{
 };
 use crate::{DType, Iteration};
 
+/// Up to this short side, the kernels that keep a whole iteration in shared memory can be used.
+const MAX_RESIDENT_SIDE: usize = 128;
+
 /// What matrices must share to be iterated in one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct MatrixClass<'a> {
@@ -50,6 +53,25 @@ impl MatrixClass<'_> {
         halves * HALF_BYTES + (self.blocks() + 1) * SUM_BYTES
     }
 
+    /// What one matrix adds to each of the three regions of [`Batch::in_regions`].
+    pub fn region_bytes(&self) -> usize {
+        let squares = self.own_squares() * self.square_len() * HALF_BYTES;
+        self.x_len() * HALF_BYTES + squares.max((self.blocks() + 1) * SUM_BYTES)
+    }
+
+    /// Whether `cuda/passes.cuh` can take such a matrix, and its products are likely to run there.
+    pub fn can_overlap(&self) -> bool {
+        let len = self.rows * self.columns;
+        self.short() > MAX_RESIDENT_SIDE && self.x_len() == len && len.is_multiple_of(BLOCK)
+    }
+
+    /// Whether U ends in the buffer where the first X was.
+    pub fn ends_in_first_x(&self) -> bool {
+        let applies =
+            if self.is_gram() { self.iteration.segments().len() } else { self.iteration.steps };
+        applies.is_multiple_of(2)
+    }
+
     fn blocks(&self) -> usize {
         (self.rows * self.columns).div_ceil(BLOCK)
     }
@@ -71,6 +93,26 @@ impl MatrixClass<'_> {
     pub fn buffers(&self) -> usize {
         self.squares() + 5
     }
+
+    fn reserve(&self, cursor: &mut usize, count: usize, [rows, columns]: [usize; 2]) -> Matrices {
+        let (slot, stride) =
+            (Slot::Workspace(Arena::Scratch, self.iteration.operand), padded(columns));
+        let start = reserve(cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
+        Matrices::packed(slot, start, rows, columns, stride)
+    }
+
+    fn reserve_x(&self, cursor: &mut usize, count: usize) -> Matrices {
+        self.reserve(cursor, count, [self.rows, self.columns])
+    }
+
+    fn reserve_squares(&self, cursor: &mut usize, count: usize) -> Vec<Matrices> {
+        (0..self.own_squares()).map(|_| self.reserve(cursor, count, [self.short(); 2])).collect()
+    }
+
+    /// The bytes where the block sums and the factors start.
+    fn reserve_norms(&self, cursor: &mut usize, count: usize) -> [usize; 2] {
+        [count * self.blocks(), count].map(|sums| reserve(cursor, sums * SUM_BYTES))
+    }
 }
 
 /// A row's stride. The copy engine needs 16 bytes; long rows are worth aligning to its 128.
@@ -81,8 +123,10 @@ fn padded(columns: usize) -> usize {
 pub(super) struct Batch<'a> {
     class: MatrixClass<'a>,
     count: usize,
-    /// X, and the buffer that the next X goes to. Until the first product, that one holds d.
+    /// X, and the buffer that the next X goes to.
     x: [Matrices; 2],
+    /// Which of those holds d until it is normalised.
+    holds_d: usize,
     own_squares: Vec<Matrices>,
     sums: usize,
     factors: usize,
@@ -92,24 +136,31 @@ impl<'a> Batch<'a> {
     /// Lays the batch's buffers out in the scratch, from this byte on.
     pub fn new(builder: &mut PlanBuilder, class: MatrixClass<'a>, count: usize, at: usize) -> Self {
         let mut cursor = at;
-        let mut matrices = |rows: usize, columns: usize| {
-            let (slot, stride) =
-                (Slot::Workspace(Arena::Scratch, class.iteration.operand), padded(columns));
-            let start = reserve(&mut cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
-            Matrices::packed(slot, start, rows, columns, stride)
-        };
-        let x = [(); 2].map(|()| matrices(class.rows, class.columns));
-        let own_squares =
-            (0..class.own_squares()).map(|_| matrices(class.short(), class.short())).collect();
-        let sums = reserve(&mut cursor, count * class.blocks() * SUM_BYTES);
-        let factors = reserve(&mut cursor, count * SUM_BYTES);
+        let x = [(); 2].map(|()| class.reserve_x(&mut cursor, count));
+        let own_squares = class.reserve_squares(&mut cursor, count);
+        let [sums, factors] = class.reserve_norms(&mut cursor, count);
         builder.need(Arena::Scratch, cursor);
-        Self { class, count, x, own_squares, sums, factors }
+        Self { class, count, x, holds_d: 1, own_squares, sums, factors }
+    }
+
+    /// Lays them out in two regions, from these bytes on. Only the products touch the second.
+    pub fn in_regions(
+        builder: &mut PlanBuilder,
+        class: MatrixClass<'a>,
+        count: usize,
+        regions: [usize; 2],
+    ) -> Self {
+        let [mut first, mut second] = regions;
+        let x = [&mut first, &mut second].map(|cursor| class.reserve_x(cursor, count));
+        let own_squares = class.reserve_squares(&mut second, count);
+        let [sums, factors] = class.reserve_norms(&mut first, count);
+        builder.need(Arena::Scratch, first.max(second));
+        Self { class, count, x, holds_d: 0, own_squares, sums, factors }
     }
 
     /// Where a matrix's d may be put: bf16, with no gaps between rows.
     pub fn direction(&self, index: usize) -> Place {
-        let Place { start, columns, .. } = self.x[1].matrix(index);
+        let Place { start, columns, .. } = self.x[self.holds_d].matrix(index);
         let slot = Slot::Workspace(Arena::Scratch, DType::Bf16);
         Place { slot, start, columns, stride: columns }
     }
@@ -117,7 +168,7 @@ impl<'a> Batch<'a> {
     /// Every [`Self::direction`] as a batch, if that is laid out like X.
     pub fn directions(&self) -> Option<Matrices> {
         let slot = Slot::Workspace(Arena::Scratch, DType::Bf16);
-        Some(Matrices { slot, ..self.x[1] }).filter(|x| x.stride == x.columns)
+        Some(Matrices { slot, ..self.x[self.holds_d] }).filter(|x| x.stride == x.columns)
     }
 
     /// Where a matrix's block sums must be put.
@@ -125,15 +176,13 @@ impl<'a> Batch<'a> {
         self.sums + index * self.class.blocks() * SUM_BYTES
     }
 
-    /// Normalises each matrix's d, read from `source`, and iterates. Returns where U is, which is
-    /// `output` if that is given. [`Normalise`] says what `sources` is.
-    pub fn iterate(
+    /// Makes X from each matrix's d, read from `source`. [`Normalise`] says what `sources` is.
+    pub fn normalise(
         &self,
         builder: &mut PlanBuilder,
         source: impl Fn(usize) -> Place,
         sources: Option<Matrices>,
-        output: Option<Matrices>,
-    ) -> Matrices {
+    ) {
         let Self { class, count: matrices, sums, factors, .. } = *self;
         let (blocks, eps, count) =
             (class.blocks(), class.iteration.eps, class.rows * class.columns);
@@ -141,16 +190,22 @@ impl<'a> Batch<'a> {
         let moves =
             (0..matrices).map(|i| Move { source: source(i), target: self.x[0].matrix(i), count });
         builder.kernel(Work::Normalise(Normalise { moves: moves.collect(), factors, sources }));
+    }
 
+    /// Adds the products. U goes to `output` if that is given, and else to [`Self::u`].
+    pub fn iterate(&self, builder: &mut PlanBuilder, output: Option<Matrices>) {
         let steps: Vec<[f32; 3]> =
-            class.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
-        let (mut products, mut u) =
-            if class.is_gram() { self.gram(&steps) } else { self.standard(&steps) };
+            self.class.iteration.rows().iter().map(|row| row.map(|n| n as f32)).collect();
+        let mut products =
+            if self.class.is_gram() { self.gram(&steps) } else { self.standard(&steps) };
         if let (Some(last), Some(output)) = (products.last_mut(), output) {
-            (last.d, u) = (output, output);
+            last.d = output;
         }
         products.into_iter().for_each(|product| builder.kernel(Work::Product(Box::new(product))));
-        u
+    }
+
+    pub fn u(&self, index: usize) -> Place {
+        self.x[usize::from(!self.class.ends_in_first_x())].matrix(index)
     }
 
     /// The square buffers for the products that lead to `next_x`. The first is never inside it.
@@ -164,7 +219,7 @@ impl<'a> Batch<'a> {
         })
     }
 
-    fn standard(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
+    fn standard(&self, steps: &[[f32; 3]]) -> Vec<Product> {
         let [mut x, mut next_x] = self.x;
         let mut products = Vec::new();
         for (step, &[a, b, c]) in steps.iter().enumerate() {
@@ -176,10 +231,10 @@ impl<'a> Batch<'a> {
             products.push(Product { c: Some((a, x)), ..next });
             (x, next_x) = (next_x, x);
         }
-        (products, x)
+        products
     }
 
-    fn gram(&self, steps: &[[f32; 3]]) -> (Vec<Product>, Matrices) {
+    fn gram(&self, steps: &[[f32; 3]]) -> Vec<Product> {
         let [mut x, mut next_x] = self.x;
         let mut products = Vec::new();
         for segment in self.class.iteration.segments() {
@@ -210,7 +265,7 @@ impl<'a> Batch<'a> {
             products.push(self.apply((segment.end - 1, "X = Q·X"), next_x, q, x));
             (x, next_x) = (next_x, x);
         }
-        (products, x)
+        products
     }
 
     /// A tall X stays as it lies, and the kernel reads it as its transpose.

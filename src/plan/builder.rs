@@ -7,6 +7,8 @@ use crate::op::{Arena, Fetch, Messages, Work, WriteBack};
 #[derive(Default)]
 pub(super) struct PlanBuilder {
     pub plan: Plan,
+    /// What [`Op::overlaps`] is for the operations that are added.
+    pub overlaps: bool,
     last_compute: Option<usize>,
     /// The exchange that the next kernel must wait for.
     awaited: Option<usize>,
@@ -72,7 +74,11 @@ impl PlanBuilder {
     }
 
     fn push(&mut self, work: Work, waits: impl IntoIterator<Item = usize>) -> usize {
-        self.plan.ops.push(Op { work, waits: waits.into_iter().collect() });
+        self.plan.ops.push(Op {
+            work,
+            waits: waits.into_iter().collect(),
+            overlaps: self.overlaps,
+        });
         self.plan.ops.len() - 1
     }
 }

@@ -9,7 +9,9 @@ use crate::{Error, Result};
 /// Checks the plans of all of one optimizer's ranks, in rank order.
 pub(crate) fn check(plans: &[Plan]) -> Result<()> {
     for (rank, plan) in plans.iter().enumerate() {
-        check_accesses(plan).map_err(|fault| Error::Plan(format!("rank {rank}: {fault}")))?;
+        check_accesses(plan)
+            .and_then(|()| check_overlaps(plan))
+            .map_err(|fault| Error::Plan(format!("rank {rank}: {fault}")))?;
     }
     check_exchanges(plans).map_err(Error::Plan)
 }
@@ -79,6 +81,32 @@ fn check_accesses(plan: &Plan) -> Result<(), String> {
         clock[queue] = Some(index);
         queues[queue] = clock;
         finished_with.push(clock);
+    }
+    Ok(())
+}
+
+/// An operation that may run beside the next products touches nothing that they write, and writes
+/// nothing that they read.
+fn check_overlaps(plan: &Plan) -> Result<(), String> {
+    for (index, op) in plan.ops.iter().enumerate().filter(|(_, op)| op.overlaps) {
+        let first = index + plan.ops[index..].iter().take_while(|op| op.overlaps).count();
+        let products = plan.ops[first..].iter().take(plan.products_from(first).len());
+        let theirs: Vec<Access> = products.flat_map(|op| op.work.accesses()).collect();
+        let conflicts = |own: &Access| {
+            let meets = |other: &&Access| {
+                own.range.start < other.range.end && other.range.start < own.range.end
+            };
+            theirs
+                .iter()
+                .filter(meets)
+                .any(|other| own.buffer == other.buffer && (own.writes || other.writes))
+        };
+        if let Some(Access { buffer, range, .. }) = op.work.accesses().into_iter().find(conflicts) {
+            let name = op.work.name();
+            return Err(format!(
+                "operation {index} ({name}) shares {range:?} of {buffer:?} with the products beside it"
+            ));
+        }
     }
     Ok(())
 }

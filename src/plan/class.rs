@@ -36,13 +36,17 @@ impl<'a> JobClass<'a> {
         groups.reduce(|sum, cost| sum + cost).unwrap_or_else(|| self.whole.cost())
     }
 
-    /// Cuts `count` jobs into the fewest batches that fit and are within `limit`, as equal as they
-    /// can be.
+    /// Cuts `count` jobs into the fewest batches that fit and are within `limit`.
     pub fn batch_sizes(&self, count: usize, budget_bytes: usize, limit: usize) -> Vec<usize> {
         let classes = self.pieces.iter().map(|group| self.of_piece(&group[0])).chain([self.whole]);
         let buffers = classes.map(|class| class.buffers()).max().unwrap_or(0);
         let affordable = budget_bytes.saturating_sub(buffers * ALIGNMENT_BYTES) / self.bytes();
-        let batches = count.div_ceil(affordable.clamp(1, limit));
-        (0..batches).map(|batch| (count + batches - 1 - batch) / batches).collect()
+        equal_parts(count, affordable.clamp(1, limit))
     }
+}
+
+/// The fewest parts of at most `most`, as equal as they can be.
+pub(super) fn equal_parts(count: usize, most: usize) -> Vec<usize> {
+    let parts = count.div_ceil(most);
+    (0..parts).map(|part| (count + parts - 1 - part) / parts).collect()
 }

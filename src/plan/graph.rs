@@ -17,7 +17,7 @@ pub(crate) struct Plan {
 impl Plan {
     /// One kernel, which needs no workspace.
     pub fn of(work: Work) -> Self {
-        Self { ops: vec![Op { work, waits: Vec::new() }], ..Self::default() }
+        Self { ops: vec![Op::new(work)], ..Self::default() }
     }
 
     pub fn bytes(&self, arena: Arena) -> usize {
@@ -26,8 +26,16 @@ impl Plan {
 
     /// Those that it iterates, in order.
     pub fn batches(&self) -> Vec<BatchShape> {
-        let starts = self.ops.windows(2).filter(|pair| pair[0].product().is_none());
-        starts.filter_map(|pair| pair[1].product().map(Product::batch_shape)).collect()
+        let starts = self.ops.iter().filter_map(Op::product).filter(|it| it.starts_iteration());
+        starts.map(Product::batch_shape).collect()
+    }
+
+    /// The products from this operation to the end of their iteration.
+    pub fn products_from(&self, first: usize) -> Vec<&Product> {
+        let products = self.ops[first..].iter().map_while(Op::product).enumerate();
+        products
+            .map_while(|(index, it)| (index == 0 || !it.starts_iteration()).then_some(it))
+            .collect()
     }
 
     pub fn uses(&self, queue: Queue) -> bool {
@@ -40,6 +48,8 @@ pub(crate) struct Op {
     pub work: Work,
     /// Earlier operations on other streams that must finish first.
     pub waits: Vec<usize>,
+    /// Whether it may run beside the next iteration's products, instead of before them.
+    pub overlaps: bool,
 }
 
 named! {
@@ -61,6 +71,10 @@ impl Queue {
 }
 
 impl Op {
+    pub fn new(work: Work) -> Self {
+        Self { work, waits: Vec::new(), overlaps: false }
+    }
+
     pub fn product(&self) -> Option<&Product> {
         if let Work::Product(product) = &self.work { Some(product) } else { None }
     }

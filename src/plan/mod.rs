@@ -11,6 +11,7 @@ mod distribution;
 mod graph;
 mod job;
 mod orthogonalize;
+mod overlap;
 mod pieces;
 mod reduce;
 mod request;

@@ -23,7 +23,7 @@ pub(super) fn stored(class: &JobClass, position: usize, dtype: DType) -> Place {
 }
 
 /// Replaces d by U in `count` stored matrices.
-pub(super) fn iterate(builder: &mut PlanBuilder, class: &JobClass, count: usize) {
+pub(super) fn iterate(builder: &mut PlanBuilder, class: &JobClass, count: usize, fused: bool) {
     for group in class.pieces {
         let (first, at) = (&group[0], count * class.stored_len() * HALF_BYTES);
         let batch = Batch::new(builder, class.of_piece(first), count * group.len(), at);
@@ -44,8 +44,9 @@ pub(super) fn iterate(builder: &mut PlanBuilder, class: &JobClass, count: usize)
         let (d, len) = (|index| batch.direction(index), first.rows * first.columns);
         let sums = |index| SumSquares { source: d(index), count: len, sums: batch.sums(index) };
         builder.kernel(Work::SumSquares((0..count * group.len()).map(sums).collect()));
-        let u = batch.iterate(builder, d, batch.directions(), None);
-        let put_back = places(class.whole.iteration.operand).map(|(i, piece)| (u.matrix(i), piece));
+        batch.normalise(builder, d, batch.directions().filter(|_| fused));
+        batch.iterate(builder, None);
+        let put_back = places(class.whole.iteration.operand).map(|(i, piece)| (batch.u(i), piece));
         builder.kernel(rearrange(put_back, first.size(), first.transposed));
     }
 }

@@ -64,6 +64,9 @@ pub(crate) struct Request<'a> {
     pub tensors: &'a [TensorSpec],
     /// Which tensors have a gradient.
     pub present: &'a [bool],
+    /// In order, the tensors whose weight or gradient is not [regular](crate::Tensor::is_regular) on
+    /// this rank. That changes only the order of its own kernels.
+    pub irregular: &'a [usize],
     /// Empty in a step without QK-clip.
     pub clip: &'a [HeadRows],
     pub settings: &'a Settings,

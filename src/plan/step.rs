@@ -12,6 +12,7 @@ use super::class::JobClass;
 use super::distribution::Shard;
 use super::graph::Plan;
 use super::job::Job;
+use super::overlap::{self, Stage};
 use super::pieces;
 use super::schedule::Schedule;
 use super::sections::Round;
@@ -40,7 +41,7 @@ impl Schedule<'_> {
     }
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     fn pipeline(&mut self) {
         let Schedule { distributions, jobs, chunks, pipeline, local, shared, .. } = self.schedule;
         let (traffic, _) =
@@ -51,7 +52,8 @@ impl Planner<'_> {
 
         // Work that needs no traffic hides the first gathers.
         let local: Vec<usize> = local[self.rank].iter().map(|&job| job as usize).collect();
-        self.iterate(&Traffic::new(jobs, self.rank, local));
+        let others = self.iterate_overlapped(&local);
+        self.iterate(&Traffic::new(jobs, self.rank, others));
         let others = self.whole_blocks(|tensor| distributions[tensor].matrices.is_empty());
         let others = others.map(|span| Direction { span, target: None, sums: None });
         self.before_iteration(others.collect());
@@ -97,19 +99,73 @@ impl Planner<'_> {
         gathers.then(|| self.builder.exchange(traffic.exchange(&traffic.gather, Round::ONLY)))
     }
 
-    /// Iterates the matrices that this rank owns, in batches that fit the workspace.
-    fn iterate(&mut self, traffic: &Traffic) {
-        let Schedule { request, jobs, exchange_bytes, .. } = self.schedule;
+    /// The jobs of this list that this rank owns, by class.
+    fn classes(&self, list: &[usize]) -> Vec<(JobClass<'a>, Vec<usize>)> {
+        let Schedule { request, jobs, .. } = self.schedule;
         let mut classes: Vec<(JobClass, Vec<usize>)> = Vec::new();
-        for &job in traffic.jobs.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {
+        for &job in list.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {
             let class = request.class(&jobs[job]);
             match classes.iter_mut().find(|(other, _)| *other == class) {
                 Some((_, alike)) => alike.push(job),
                 None => classes.push((class, vec![job])),
             }
         }
-        let budget_bytes = request.settings.scratch_bytes().saturating_sub(*exchange_bytes);
-        for (class, alike) in classes {
+        classes
+    }
+
+    fn budget_bytes(&self) -> usize {
+        self.schedule.request.settings.scratch_bytes().saturating_sub(self.schedule.exchange_bytes)
+    }
+
+    /// Of jobs that need no traffic, iterates those whose passes can be hidden. Returns the others.
+    fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
+        let Schedule { request, jobs, .. } = self.schedule;
+        let is_regular = |&job: &usize| {
+            let (job, shard) = (&jobs[job], jobs[job].shard_of(self.rank));
+            shard.is_some_and(|it| {
+                it.elements.start.is_multiple_of(4) && it.elements.len() == job.matrix().len()
+            }) && job.distribution.pieces.is_empty()
+                && request.irregular.binary_search(&job.tensor).is_err()
+        };
+        let (regular, mut others): (Vec<usize>, Vec<usize>) =
+            local.iter().copied().partition(is_regular);
+        let mut batches = Vec::new();
+        for (class, mut alike) in self.classes(&regular) {
+            let sizes = overlap::batch_sizes(class.whole, alike.len(), self.budget_bytes());
+            batches.extend(
+                sizes
+                    .iter()
+                    .flatten()
+                    .map(|&size| (class.whole, Vec::from_iter(alike.drain(..size)))),
+            );
+            others.extend(alike);
+        }
+        if batches.len() < 2 || !request.settings.fused || self.builder.ring().is_some() {
+            return local.into();
+        }
+
+        let batches = overlap::smallest_outside(batches, |(class, members)| {
+            class.rows * class.columns * members.len()
+        });
+        let counts: Vec<_> =
+            batches.iter().map(|(class, members)| (*class, members.len())).collect();
+        let laid_out = overlap::lay_out(&mut self.builder, &counts);
+        let traffic = &Traffic::new(jobs, self.rank, Vec::new());
+        for (stage, overlaps) in overlap::stages(batches.len()) {
+            self.builder.overlaps = overlaps;
+            match stage {
+                Stage::Prepare(i) => self.prepare(&laid_out[i], &batches[i].1, traffic),
+                Stage::Iterate(i) => laid_out[i].iterate(&mut self.builder, None),
+                Stage::Finish(i) => self.distribute(|at| laid_out[i].u(at), &batches[i].1, traffic),
+            }
+        }
+        others
+    }
+
+    /// Iterates the matrices that this rank owns, in batches that fit the workspace.
+    fn iterate(&mut self, traffic: &Traffic) {
+        let (jobs, budget_bytes) = (&self.schedule.jobs, self.budget_bytes());
+        for (class, alike) in self.classes(&traffic.jobs) {
             let mut done = 0;
             let limit = alike.iter().filter_map(|&job| {
                 let (job, ring) = (&jobs[job], self.builder.ring()?);
@@ -126,15 +182,26 @@ impl Planner<'_> {
     fn batch(&mut self, class: JobClass, members: &[usize], traffic: &Traffic) {
         if !class.pieces.is_empty() {
             self.assemble(|at| (pieces::stored(&class, at, DType::Bf16), None), members, traffic);
-            pieces::iterate(&mut self.builder, &class, members.len());
+            pieces::iterate(
+                &mut self.builder,
+                &class,
+                members.len(),
+                self.schedule.request.settings.fused,
+            );
             let operand = class.whole.iteration.operand;
             return self.distribute(|at| pieces::stored(&class, at, operand), members, traffic);
         }
         let batch = Batch::new(&mut self.builder, class.whole, members.len(), 0);
+        self.prepare(&batch, members, traffic);
+        batch.iterate(&mut self.builder, None);
+        self.distribute(|at| batch.u(at), members, traffic);
+    }
+
+    /// Takes each matrix as far as X.
+    fn prepare(&mut self, batch: &Batch, members: &[usize], traffic: &Traffic) {
         self.assemble(|at| (batch.direction(at), Some(batch.sums(at))), members, traffic);
-        let u =
-            batch.iterate(&mut self.builder, |at| batch.direction(at), batch.directions(), None);
-        self.distribute(|at| u.matrix(at), members, traffic);
+        let sources = batch.directions().filter(|_| self.schedule.request.settings.fused);
+        batch.normalise(&mut self.builder, |at| batch.direction(at), sources);
     }
 
     /// Puts each matrix's d together. `target` says where, and where any block sums go.

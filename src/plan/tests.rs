@@ -14,7 +14,14 @@ fn plans_with(shape: &[usize], options: &Options, offload: Offload, ranks: usize
     let sharding = Sharding::new(&[ranks], &[Placement::Shard(1)]).unwrap();
     let tensors = &[TensorSpec::new("w", shape, DType::Bf16, Route::Stack, sharding, options)];
     let settings = &Settings { chunk_size: Some(2), offload, ..Settings::default() };
-    let request = Request { tensors, present: &[true], clip: &[], settings, world_size: ranks };
+    let request = Request {
+        tensors,
+        present: &[true],
+        irregular: &[],
+        clip: &[],
+        settings,
+        world_size: ranks,
+    };
     let schedule = Schedule::new(request).unwrap();
     (0..ranks).map(|rank| schedule.plan(rank)).collect()
 }
@@ -157,7 +164,8 @@ fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     let (shape, sharding) = ([32, 14_336, 4096], Sharding::replicated(8).unwrap());
     let options = &Options::default();
     let tensors = &[TensorSpec::new("w", &shape, DType::F32, Route::Stack, sharding, options)];
-    let request = Request { tensors, present: &[true], clip: &[], settings, world_size: 8 };
+    let request =
+        Request { tensors, present: &[true], irregular: &[], clip: &[], settings, world_size: 8 };
     let schedule = Schedule::new(request).unwrap();
     let chunks = schedule.chunks.iter().map(|it| (it.jobs.len(), it.gathers, it.scatters));
     assert_eq!(chunks.collect::<Vec<_>>(), [(8, false, 7); 4]);

@@ -1,7 +1,7 @@
 //! What a product architecture declares.
 
 use super::Choice;
-use crate::op::{Launch, Normalise, Product, StructLayout, Tables, Variant};
+use crate::op::{BatchShape, Launch, Normalise, Product, StructLayout, Tables, Variant, Work};
 use crate::{ProductKernel, Result};
 
 /// All that the choice of a kernel may know of a GPU.
@@ -9,6 +9,22 @@ use crate::{ProductKernel, Result};
 pub(crate) struct DeviceInfo {
     pub capability: (u32, u32),
     pub multiprocessors: usize,
+}
+
+impl DeviceInfo {
+    /// Of a multiprocessor. The figures are those of NVIDIA's CUDA C++ Programming Guide.
+    pub fn shared_bytes(self) -> usize {
+        match self.capability {
+            (8, 0 | 7) => 164 << 10,
+            (9..=11, _) => 228 << 10,
+            _ => 100 << 10,
+        }
+    }
+
+    /// The most shared memory that each of this many blocks can have. The driver keeps 1 KiB of each.
+    pub fn shared_bytes_each(self, blocks: usize) -> usize {
+        self.shared_bytes() / blocks - (1 << 10)
+    }
 }
 
 /// One batch's iteration, and how it is to be run.
@@ -19,13 +35,24 @@ pub(crate) struct Products<'a> {
     pub first: usize,
     /// The operation just before it, if it is that. The first launch may stand for it too.
     pub normalise: Option<&'a Normalise>,
+    /// The operations just before it that may run beside it. The first launch may stand for them too.
+    pub passes: &'a [&'a Work],
     pub choice: Choice,
     pub device: DeviceInfo,
     /// From `launch.json`.
     pub extra_shared_bytes: usize,
 }
 
+impl Products<'_> {
+    pub fn shape(&self) -> BatchShape {
+        self.list[0].batch_shape()
+    }
+}
+
 pub(crate) trait Architecture: Sync {
+    /// The stem of its main file in `cuda/`.
+    fn source(&self) -> &'static str;
+
     /// The cards that it runs on, in words.
     fn needs(&self) -> &'static str;
 
@@ -34,6 +61,11 @@ pub(crate) trait Architecture: Sync {
     /// Whether a user who asks for this kernel may get one of its own.
     fn offers(&self, kernel: ProductKernel) -> bool;
 
+    /// Whether it can run this batch, and should. If not, a later architecture does.
+    fn takes(&self, _products: &Products) -> bool {
+        true
+    }
+
     fn launches(&self, products: &Products, tables: &mut Tables) -> Result<Vec<Launch>>;
 
     /// Of the structs that its kernels are passed.
@@ -41,5 +73,5 @@ pub(crate) trait Architecture: Sync {
 
     /// Every variant that it may launch, with its usual number of stages. The tests compile them.
     #[cfg_attr(not(test), expect(dead_code))]
-    fn variants(&self) -> Vec<Variant>;
+    fn variants(&self, device: DeviceInfo) -> Vec<Variant>;
 }

@@ -11,7 +11,7 @@ use crate::{ProductKernel, Result};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(
     deny_unknown_fields,
-    expecting = "an object with kernel, stages, cluster, band_rows, window or blocks"
+    expecting = "an object with kernel, stages, cluster, band_rows, window, blocks, tile or depth"
 )]
 pub(crate) struct Choice {
     pub kernel: Option<ProductKernel>,
@@ -22,6 +22,12 @@ pub(crate) struct Choice {
     pub window: Option<usize>,
     /// The most in a grid.
     pub blocks: Option<usize>,
+    /// The side of the `mma.sync` kernel's tiles.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tile: Option<usize>,
+    /// How much of K one of its stages holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depth: Option<usize>,
 }
 
 impl Choice {
@@ -41,6 +47,8 @@ impl Choice {
             band_rows: self.band_rows.or(other.band_rows),
             window: self.window.or(other.window),
             blocks: self.blocks.or(other.blocks),
+            tile: self.tile.or(other.tile),
+            depth: self.depth.or(other.depth),
         }
     }
 
@@ -56,16 +64,21 @@ impl Choice {
             let wanted = format!("from {least} to {most}");
             require(name, value, (least..=most).contains(&value), &wanted)?;
         }
+        for (name, value) in [("tile", self.tile), ("depth", self.depth)] {
+            let value = value.unwrap_or(32);
+            require(name, value, [32, 64, 128].contains(&value), "32, 64 or 128")?;
+        }
         Ok(())
     }
 }
 
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { kernel, stages, cluster, band_rows, window, blocks } = self;
-        let names = ["stages", "cluster", "band_rows", "window", "blocks"];
-        let numbers =
-            Vec::from_iter(names.iter().zip([stages, cluster, band_rows, window, blocks]));
+        let Self { kernel, stages, cluster, band_rows, window, blocks, tile, depth } = self;
+        let names = ["tile", "depth", "stages", "cluster", "band_rows", "window", "blocks"];
+        let numbers = Vec::from_iter(
+            names.iter().zip([tile, depth, stages, cluster, band_rows, window, blocks]),
+        );
         write!(f, "{}", kernel.unwrap_or(ProductKernel::Auto))?;
         let mut given = numbers.iter().filter_map(|&(name, value)| Some((name, (*value)?)));
         given.try_for_each(|(name, value)| write!(f, ", {name} {value}"))

@@ -3,7 +3,8 @@
 
 use bytemuck::{Zeroable, bytes_of};
 
-use super::{Architecture, Products};
+use super::chain::MatricesRef;
+use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
@@ -11,14 +12,6 @@ use crate::{DType, ProductKernel, Result};
 const SIDE: usize = 64;
 
 pub(super) struct Simple;
-
-cuda_struct! {
-    struct MatricesRef {
-        address: u64,
-        stride: u64,
-        batch_stride: u64,
-    }
-}
 
 cuda_struct! {
     /// An absent one is zeros.
@@ -32,6 +25,10 @@ cuda_struct! {
 }
 
 impl Architecture for Simple {
+    fn source(&self) -> &'static str {
+        "product_simple"
+    }
+
     fn needs(&self) -> &'static str {
         "Ampere or later"
     }
@@ -53,7 +50,7 @@ impl Architecture for Simple {
         Operands::layouts()
     }
 
-    fn variants(&self) -> Vec<Variant> {
+    fn variants(&self, _: DeviceInfo) -> Vec<Variant> {
         let forms = [Form::Gram, Form::GramTall, Form::Square, Form::Apply, Form::ApplyTall];
         [DType::F16, DType::Bf16].map(|operand| forms.map(|form| variant(form, operand))).concat()
     }
@@ -71,10 +68,7 @@ fn launch(product: &Product, op: usize) -> Launch {
     let ProductShape { batch, rows, columns, .. } = product.shape();
     let (operands, arguments) = (product.operands(), product.arguments(|place, _| place as u8));
     let parameters = Box::new(move |at: &Addresses| {
-        let reference = |matrices: Matrices| {
-            let (stride, batch_stride) = (matrices.stride as u64, matrices.batch_stride as u64);
-            at.matrices(matrices).map(|address| MatricesRef { address, stride, batch_stride })
-        };
+        let reference = |matrices| MatricesRef::new(at, matrices);
         let [a, b, c, d, shifted] = operands.map(|it| it.map_or(Ok(Zeroable::zeroed()), reference));
         let operands = Operands { a: a?, b: b?, c: c?, d: d?, shifted: shifted? };
         Ok(vec![bytes_of(&operands).to_vec(), bytes_of(&arguments).to_vec()])

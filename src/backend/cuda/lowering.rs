@@ -4,7 +4,7 @@
 use super::table::BindingTable;
 use crate::backend::config::KernelConfig;
 use crate::device::driver::Gpu;
-use crate::op::{Launch, Operation, Product, Tables, Work};
+use crate::op::{Launch, Operation, Tables, Work};
 use crate::plan::{Op, Plan, Queue};
 use crate::product::{self, Architecture, DeviceInfo, EXCHANGE_MULTIPROCESSORS, Products};
 use crate::{Error, ProductKernel, Result};
@@ -17,6 +17,7 @@ pub(crate) struct Lowering<'a> {
     device: DeviceInfo,
     kernels: &'a KernelConfig,
     architectures: Vec<Box<dyn Architecture>>,
+    has_passes: bool,
 }
 
 pub(crate) struct Lowered {
@@ -38,7 +39,12 @@ impl Lowered {
 
 impl<'a> Lowering<'a> {
     pub fn new(device: DeviceInfo, kernels: &'a KernelConfig) -> Self {
-        Self { device, kernels, architectures: product::architectures() }
+        Self {
+            device,
+            kernels,
+            architectures: product::architectures(),
+            has_passes: kernels.sources.has_passes(),
+        }
     }
 
     pub fn lower(&self, plan: &Plan) -> Result<Lowered> {
@@ -49,24 +55,36 @@ impl<'a> Lowering<'a> {
         let guard =
             (!plan.guard.is_empty()).then(|| plan.guard.launch(&mut tables, 0..0)).flatten();
 
-        // Each turn takes one operation, or a batch's products with any normalisation before them.
-        while let Some(Op { work, .. }) = plan.ops.get(next) {
-            let normalise = if let Work::Normalise(it) = work { Some(it) } else { None };
-            let first = next + usize::from(normalise.is_some());
-            let list: Vec<&Product> = plan.ops[first..].iter().map_while(Op::product).collect();
-            let mut products = Vec::new();
+        // Each turn takes one operation, or a batch's products with those before them that they may
+        // stand for: its own normalisation, or other batches' passes.
+        while let Some(Op { work, overlaps, .. }) = plan.ops.get(next) {
+            let passes = plan.ops[next..].iter().take_while(|op| op.overlaps);
+            let passes: Vec<&Work> = passes.map(|op| &op.work).collect();
+            let normalise =
+                if let (Work::Normalise(it), false) = (work, overlaps) { Some(it) } else { None };
+            let first = next + passes.len() + usize::from(normalise.is_some());
+            let list = plan.products_from(first);
+            let (end, mut products) = ((first + list.len()).max(next + 1), Vec::new());
             if let Some(product) = list.first() {
                 let choice = self.kernels.choice(product.batch_shape());
                 let extra_shared_bytes = self.kernels.launch_file.extra_shared_bytes;
-                let batch =
-                    Products { list: &list, first, normalise, choice, device, extra_shared_bytes };
-                products = self.architecture(choice.kernel)?.launches(&batch, &mut tables)?;
+                let passes = if self.has_passes { passes.as_slice() } else { &[] };
+                let batch = Products {
+                    list: &list,
+                    first,
+                    normalise,
+                    passes,
+                    choice,
+                    device,
+                    extra_shared_bytes,
+                };
+                products = self.architecture(&batch)?.launches(&batch, &mut tables)?;
             }
-            if products.first().is_none_or(|launch| launch.ops.start > next) {
-                launches.extend(work.launch(&mut tables, next..next + 1));
+            for op in next..products.first().map_or(end, |launch| launch.ops.start) {
+                launches.extend(plan.ops[op].work.launch(&mut tables, op..op + 1));
             }
             launches.extend(products);
-            next = (first + list.len()).max(next + 1);
+            next = end;
         }
 
         // On cache lines of their own, as they are polled.
@@ -81,10 +99,14 @@ impl<'a> Lowering<'a> {
         Ok(size_of_val(&*self.lower(plan)?.words) + BindingTable::lay_out(tensors, clip_factors).1)
     }
 
-    fn architecture(&self, kernel: Option<ProductKernel>) -> Result<&dyn Architecture> {
-        let kernel = kernel.unwrap_or(ProductKernel::Auto);
+    fn architecture(&self, products: &Products) -> Result<&dyn Architecture> {
+        let kernel = products.choice.kernel.unwrap_or(ProductKernel::Auto);
         let offering = self.architectures.iter().filter(|it| it.offers(kernel));
-        let found = offering.clone().find(|it| it.runs_on(self.device.capability));
+        let running = offering.clone().filter(|it| it.runs_on(self.device.capability));
+        // A folder from an earlier release lacks some, and its own edits must not be passed over.
+        let (own, others): (Vec<_>, Vec<_>) =
+            running.partition(|it| self.kernels.sources.has(it.source()));
+        let found = own.into_iter().chain(others).find(|it| it.takes(products));
         found.map(Box::as_ref).ok_or_else(|| {
             let cards: Vec<&str> = offering.map(|it| it.needs()).collect();
             Error::option("product", format!("{kernel} needs {}", cards.join(" or ")))

@@ -67,7 +67,8 @@ fn layouts() -> BTreeSet<StructLayout> {
 fn all_variants(capability: (u32, u32)) -> Vec<Variant> {
     let architectures = product::architectures().into_iter().filter(|it| it.runs_on(capability));
     let others = op::kernels().into_iter().map(|(variant, _)| variant);
-    others.chain(architectures.flat_map(|it| it.variants())).collect()
+    let device = product::DeviceInfo { capability, multiprocessors: 100 };
+    others.chain(architectures.flat_map(|it| it.variants(device))).collect()
 }
 
 /// The compiler's options for a variant on a GPU of this compute capability.
@@ -246,6 +247,6 @@ mod tests {
         let variants = all_variants((9, 0));
         let reached = variants.into_iter().flat_map(|variant| sources.of(variant.name));
         assert_eq!(reached.collect::<BTreeSet<_>>().len(), sources.files.len());
-        assert_eq!(sources.of("copy").len(), 3);
+        assert_eq!(sources.of("copy").len(), 4);
     }
 }

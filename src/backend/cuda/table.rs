@@ -1,4 +1,4 @@
-//! The table through which a run binds its slots. The layout is that of `cuda/elementwise.cuh`.
+//! The table through which a run binds its slots. The layout is that of `cuda/bindings.cuh`.
 
 use bytemuck::{Zeroable, cast_slice};
 

@@ -140,7 +140,14 @@ impl Setup<'_> {
             let clip = &QkClip::new(layers.cloned().collect()).head_rows(find)?;
             let (present, world_size) = (&vec![true; tensors.len()], self.layout.stage_size());
             let (tensors, settings) = (&tensors, self.settings);
-            let schedule = Schedule::new(Request { tensors, present, clip, settings, world_size })?;
+            let schedule = Schedule::new(Request {
+                tensors,
+                present,
+                irregular: &[],
+                clip,
+                settings,
+                world_size,
+            })?;
             work(stage, &schedule, &own.map(|(entry, _)| entry).zip(tensors).collect::<Vec<_>>())
         };
         (0..self.layout.stages()).map(of_stage).collect()

@@ -37,7 +37,10 @@ impl TestPlan {
         let tensors = [matrices, spec("vector", &[vector_len], Route::AdamW)];
         let (clip, present) = (&[HeadRows::first(VECTOR, 0..vector_len)], &[true; 2]);
         let settings = &Settings { workspace_bytes: usize::MAX / 2, ..Settings::default() };
-        let request = Request { tensors: &tensors, present, clip, settings, world_size: 1 };
+        // Taken as irregular, the matrices stay one batch, whose kernels run one after another.
+        let irregular = &[MATRICES];
+        let request =
+            Request { tensors: &tensors, present, irregular, clip, settings, world_size: 1 };
         let mut plan = Schedule::new(request)?.plan(0);
 
         let of = |tensor, role, start| Place::consecutive(Slot::Tensor(tensor, role), start);
@@ -72,7 +75,7 @@ impl TestPlan {
                 _ => {}
             }
         }
-        plan.ops.extend(more.into_iter().map(|work| Op { work, waits: Vec::new() }));
+        plan.ops.extend(more.into_iter().map(Op::new));
         Ok(Self { shape, vector_len, plan, options, tensors })
     }
 

@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::chain::MAX_PRODUCTS;
 use super::shapes::{ResidentShape, TileShape};
 use crate::op::{BatchShape, ProductShape};
 use crate::product::Products;
+use crate::product::chain::{MAX_PRODUCTS, even_window};
 use crate::{Error, ProductKernel, Result};
 
 /// From this short side on, the loads that a pair of blocks saves outweigh its waste on the diagonal.
@@ -36,7 +36,7 @@ pub(super) fn strategy(products: &Products) -> Result<Strategy> {
     let BatchShape { batch, rows, columns } = list[0].batch_shape();
     let pays = 4 * batch >= device.multiprocessors || rows * columns <= LONE_RESIDENT_ELEMENTS;
     let wanted = match choice.kernel.unwrap_or(ProductKernel::Auto) {
-        ProductKernel::Auto => pays,
+        ProductKernel::Auto | ProductKernel::Thin => pays,
         kernel => kernel == ProductKernel::Resident,
     };
     let resident =
@@ -80,8 +80,7 @@ fn tiled(products: &Products, batch: usize, side: usize) -> Result<Strategy> {
     shape.cluster = choice.cluster.unwrap_or(1 + usize::from(pairs));
     Ok(match choice.window.unwrap_or(filling.map_or(0, |_| usual_window)) {
         0 => Strategy::Separate(shapes(ProductKernel::ALL)?),
-        // A small last window would have its tiles wait, so the others share it out.
-        window => Strategy::Chained { shape, window: batch.div_ceil((batch / window).max(1)) },
+        window => Strategy::Chained { shape, window: even_window(batch, window) },
     })
 }
 

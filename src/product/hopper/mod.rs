@@ -1,40 +1,39 @@
 //! Hopper's `wgmma` kernels: `cuda/product.cu`, which works in tiles, and `cuda/resident.cu`, which
 //! keeps a small matrix's whole iteration on one multiprocessor.
 
-mod chain;
 mod heuristic;
 mod shapes;
 mod tiles;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use chain::{Chain, MAX_PRODUCTS, Maps, Unbound};
 use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
-use tiles::Tile;
 
-use super::{Architecture, Products};
-use crate::op::{CudaType, Launch, Product, ProductShape, StructLayout, Tables, Variant};
-use crate::util::lock;
+use super::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Tile, Unbound};
+use super::memo::Memo;
+use super::{Architecture, DeviceInfo, Products};
+use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
-const BAND_ROWS: usize = 2048;
 /// What a launch loses when its code is not that of the one before.
 const CHANGE_CYCLES: usize = 2600;
 
 /// The number is a band's rows for tiles, and the multiprocessors for cycles.
 type Key = (TileShape, ProductShape, usize);
-type Cache<T> = Mutex<HashMap<Key, T>>;
 
 /// Remembers its estimates and its lists of tiles, since a model's ranks repeat a few shapes.
 #[derive(Default)]
 pub(super) struct Hopper {
-    cycles: Cache<usize>,
-    tiles: Cache<Arc<[u64]>>,
+    cycles: Memo<Key, usize>,
+    tiles: Memo<Key, Arc<[u64]>>,
 }
 
 impl Architecture for Hopper {
+    fn source(&self) -> &'static str {
+        "product"
+    }
+
     fn needs(&self) -> &'static str {
         "Hopper"
     }
@@ -44,38 +43,52 @@ impl Architecture for Hopper {
     }
 
     fn offers(&self, kernel: ProductKernel) -> bool {
-        matches!(kernel, ProductKernel::Auto | ProductKernel::Resident)
+        matches!(kernel, ProductKernel::Auto | ProductKernel::Resident | ProductKernel::Thin)
             || TileShape::of(kernel).is_some()
     }
 
     fn launches(&self, products: &Products, tables: &mut Tables) -> Result<Vec<Launch>> {
-        let Products { list, first, normalise, choice, device, .. } = *products;
+        let Products { list, first, choice, device, .. } = *products;
         let (batch, operand) = (list[0].batch, list[0].operand);
         // One counter for the tickets, and one for each matrix.
         tables.counters = tables.counters.max(1 + batch);
         let most_blocks = |resident| choice.blocks.unwrap_or(resident * device.multiprocessors);
         let mut tiled = |list: &[&Product], first: usize, shape: TileShape, window, folded| {
+            let may_run_passes =
+                first == products.first && list.len() > 1 && shape.can_run_passes();
+            let works = if may_run_passes { products.passes } else { &[] };
+            let passes = (!works.is_empty()).then(|| Passes::unbound(works, tables)).flatten();
+            // Away from the cache lines that the tiles' counters are polled in.
+            let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(32)));
+            tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
             let place = |product: &&Product| {
-                let tiles =
-                    self.tiles(shape, product.shape(), choice.band_rows.unwrap_or(BAND_ROWS));
-                let start = tables.share(&tiles);
-                start..start + tiles.len()
+                tables.share(&self.tiles(
+                    shape,
+                    product.shape(),
+                    choice.band_rows.unwrap_or(BAND_ROWS),
+                ))
             };
             let lists: Vec<_> = list.iter().map(place).collect();
             let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(0);
             let clusters = tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1);
-            let (arguments, ops) =
-                (Unbound::tiled(list, &lists, window, folded), first..first + list.len());
-            arguments.launch(shape.variant(operand), clusters * shape.cluster, ops)
+            Launch {
+                variant: TileShape { runs_passes: passes.is_some(), ..shape }.variant(operand),
+                blocks: clusters * shape.cluster,
+                parameters: Unbound::tiled(list, &lists, window, folded).with_maps(passes),
+                ops: first - passes.map_or(0, |_| works.len())..first + list.len(),
+            }
         };
 
         Ok(match heuristic::strategy(products)? {
             Strategy::Resident(shape) => {
-                let normalised = normalise.and_then(|it| Some((it.sources?, it.factors)));
-                let ops = first - usize::from(normalised.is_some())..first + list.len();
+                let (arguments, ops) = Unbound::resident(products);
                 let blocks = batch.min(most_blocks(shape.resident()));
-                let variant = shape.variant(operand);
-                vec![Unbound::resident(list, normalised).launch(variant, blocks, ops)]
+                vec![Launch {
+                    variant: shape.variant(operand),
+                    blocks,
+                    parameters: arguments.with_maps(None),
+                    ops,
+                }]
             }
             Strategy::Chained { shape, window } => {
                 let chains = list.chunks(MAX_PRODUCTS).zip((first..).step_by(MAX_PRODUCTS));
@@ -92,10 +105,13 @@ impl Architecture for Hopper {
         [Maps::layouts(), Chain::layouts(), Tile::layouts()].concat()
     }
 
-    fn variants(&self) -> Vec<Variant> {
+    fn variants(&self, _: DeviceInfo) -> Vec<Variant> {
         let of_operand = |operand| {
             let tiles = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
             let tiles = tiles.flat_map(|shape| [shape, TileShape { cluster: 2, ..shape }]);
+            let with_passes = tiles.clone().filter(|shape| shape.can_run_passes());
+            let tiles =
+                tiles.chain(with_passes.map(|shape| TileShape { runs_passes: true, ..shape }));
             let sides = [(64, 999), (999, 64), (128, 999), (999, 128)].into_iter();
             let resident = sides.filter_map(|(rows, columns)| ResidentShape::of(rows, columns));
             let tiles = tiles.map(move |shape| shape.variant(operand));
@@ -108,7 +124,7 @@ impl Architecture for Hopper {
 impl Hopper {
     /// One matrix's tiles, each as one word.
     fn tiles(&self, shape: TileShape, product: ProductShape, band_rows: usize) -> Arc<[u64]> {
-        cached(&self.tiles, (shape, ProductShape { batch: 0, ..product }, band_rows), || {
+        self.tiles.get((shape, ProductShape { batch: 0, ..product }, band_rows), || {
             shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect()
         })
     }
@@ -118,7 +134,7 @@ impl Hopper {
         let Products { list, device, .. } = products;
         let cycles = |product: &Product, shape: TileShape| {
             let key = (shape, product.shape(), device.multiprocessors);
-            cached(&self.cycles, key, || shape.finish_cycles(key.1, key.2))
+            self.cycles.get(key, || shape.finish_cycles(key.1, key.2))
         };
         let own_best =
             |product: &&Product| shapes.iter().copied().min_by_key(|&shape| cycles(product, shape));
@@ -131,13 +147,4 @@ impl Hopper {
         let uniform = shapes.iter().map(|&shape| vec![shape; list.len()]);
         uniform.chain([mixed]).min_by_key(total).unwrap_or_default()
     }
-}
-
-/// The lock is not held while a value is made, as ranks are lowered side by side.
-fn cached<T: Clone>(cache: &Cache<T>, key: Key, make: impl FnOnce() -> T) -> T {
-    let known = lock(cache).get(&key).cloned();
-    known.unwrap_or_else(|| {
-        let value = make();
-        lock(cache).entry(key).or_insert(value).clone()
-    })
 }

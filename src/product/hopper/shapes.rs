@@ -26,25 +26,39 @@ pub(crate) struct TileShape {
     pub pieces: usize,
     pub cluster: usize,
     pub stages: usize,
+    /// Whether its spare warps run `cuda/passes.cuh`.
+    pub runs_passes: bool,
     pub extra_shared_bytes: usize,
 }
 
 impl TileShape {
     pub fn of(kernel: ProductKernel) -> Option<Self> {
         let (consumers, pieces, stages) = match kernel {
-            ProductKernel::Auto | ProductKernel::Simple | ProductKernel::Resident => return None,
             ProductKernel::Tile64x64 => (1, 1, 6),
             ProductKernel::Tile64x128 => (1, 2, 4),
             ProductKernel::Tile128x128 => (2, 2, 6),
             ProductKernel::Tile128x192 => (2, 3, 4),
             ProductKernel::Tile128x256 => (2, 4, 4),
+            _ => return None,
         };
-        Some(Self { consumers, pieces, cluster: 1, stages, extra_shared_bytes: 0 })
+        Some(Self {
+            consumers,
+            pieces,
+            cluster: 1,
+            stages,
+            runs_passes: false,
+            extra_shared_bytes: 0,
+        })
     }
 
     /// Whether its consumers take registers from the other roles, which then are a whole warpgroup.
     pub fn moves_registers(self) -> bool {
         self.consumers == 2 && self.pieces > 2
+    }
+
+    /// Whether it can be given passes. Smaller tiles are for batches with too little work to hide any.
+    pub fn can_run_passes(self) -> bool {
+        self.consumers == 2 && self.can_fold()
     }
 
     /// Whether no tile crosses a multiple of 256, so that symmetric matrices can be stored folded.
@@ -53,7 +67,7 @@ impl TileShape {
     }
 
     pub fn threads(self) -> usize {
-        128 * self.consumers + if self.moves_registers() { 128 } else { 64 }
+        128 * self.consumers + if self.moves_registers() || self.runs_passes { 128 } else { 64 }
     }
 
     /// The stages, and two outgoing boxes a consumer.
@@ -69,7 +83,12 @@ impl TileShape {
     pub fn variant(self, operand: DType) -> Variant {
         let Self { consumers, pieces, cluster, stages, .. } = self;
         let sizes = [("CONSUMERS", consumers), ("MAX_PIECES", pieces), ("CLUSTER", cluster)];
-        let numbers = [&sizes[..], &[("STAGES", stages), ("RESIDENT", self.resident())]].concat();
+        let others = [
+            ("PASSES", self.runs_passes.into()),
+            ("STAGES", stages),
+            ("RESIDENT", self.resident()),
+        ];
+        let numbers = [sizes, others].concat();
         let block = [self.threads(), self.shared_bytes()];
         Variant {
             product_kernel: Some(format!("wgmma {self}")),
@@ -82,7 +101,8 @@ impl TileShape {
 impl fmt::Display for TileShape {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}x{}", SIDE * self.consumers, SIDE * self.pieces)?;
-        if self.cluster > 1 { f.write_str(" in pairs") } else { Ok(()) }
+        f.write_str(if self.cluster > 1 { " in pairs" } else { "" })?;
+        f.write_str(if self.runs_passes { " with passes" } else { "" })
     }
 }
 

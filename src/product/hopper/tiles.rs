@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::shapes::{SIDE, TileShape};
-use crate::op::{ProductShape, cuda_struct};
+use crate::op::ProductShape;
+use crate::product::chain::{Tile, tiles_in_bands};
 
 /// Cycles for the tensor cores to multiply one piece by one stage.
 const MULTIPLY_CYCLES: usize = 128;
@@ -15,31 +16,14 @@ const STORE_CYCLES: usize = 700;
 /// A matrix with no more tiles than this is in L2 whatever their order.
 const FEW_TILES: usize = 256;
 
-cuda_struct! {
-    /// The corner of a cluster's tile.
-    pub(crate) struct Tile {
-        row: u32,
-        column: u32,
-    }
-}
-
 impl TileShape {
     fn height(self) -> usize {
         SIDE * self.consumers * self.cluster
     }
 
-    /// Those of one matrix. A band's rows are finished together, so that the tiles in flight share
-    /// their operands in L2.
+    /// Those of one matrix, each a whole cluster's.
     pub fn tiles(self, product: ProductShape, band_rows: usize) -> Vec<Tile> {
-        let (height, mut tiles) = (self.height(), Vec::new());
-        let band_rows = band_rows.next_multiple_of(height);
-        for band in (0..product.rows).step_by(band_rows) {
-            for column in (0..product.columns).step_by(SIDE * self.pieces) {
-                let rows = (band..product.rows.min(band + band_rows)).step_by(height);
-                let wanted = rows.filter(|row| !product.symmetric || column < row + height);
-                tiles.extend(wanted.map(|row| Tile { row: row as u32, column: column as u32 }));
-            }
-        }
+        let mut tiles = tiles_in_bands(product, [self.height(), SIDE * self.pieces], band_rows);
         // Ending on the cheapest evens out the finish.
         if tiles.len() <= FEW_TILES {
             tiles.sort_by_key(|&tile| Reverse(self.cycles(product, tile)));

@@ -1,13 +1,14 @@
-//! The arguments of both kernels, as `cuda/chain.cuh` has them.
+//! The arguments of the kernels that run many products in a launch, as `cuda/chain.cuh` has them.
 
 use std::ops::Range;
 
 use bytemuck::{Zeroable, bytes_of};
 
-use crate::op::{
-    Addresses, Form, Launch, Matrices, Product, ProductArguments, Variant, cuda_struct,
-};
+use super::Products;
+use crate::Result;
+use crate::op::*;
 
+pub(super) const BAND_ROWS: usize = 2048;
 /// In one launch.
 pub(super) const MAX_PRODUCTS: usize = 48;
 /// An iteration has at most 11: d, two of X, the output, and seven places of symmetric matrices.
@@ -18,6 +19,60 @@ cuda_struct! {
     pub(super) struct Maps {
         of: [[u64; 16]; MAX_BUFFERS],
     }
+}
+
+cuda_struct! {
+    pub(super) struct MatricesRef {
+        address: u64,
+        stride: u64,
+        batch_stride: u64,
+    }
+}
+
+impl MatricesRef {
+    pub fn new(at: &Addresses, matrices: Matrices) -> Result<Self> {
+        let (stride, batch_stride) = (matrices.stride as u64, matrices.batch_stride as u64);
+        Ok(Self { address: at.matrices(matrices)?, stride, batch_stride })
+    }
+}
+
+cuda_struct! {
+    /// What a kernel takes in place of [`Maps`] if it does not use the copy engine.
+    pub(super) struct Buffers {
+        of: [MatricesRef; MAX_BUFFERS],
+    }
+}
+
+cuda_struct! {
+    /// The corner of a tile.
+    pub(crate) struct Tile {
+        row: u32,
+        column: u32,
+    }
+}
+
+/// One matrix's tiles of this height and width. A band's rows are finished together, so that the
+/// tiles in flight share their operands in L2.
+pub(super) fn tiles_in_bands(
+    product: ProductShape,
+    [height, width]: [usize; 2],
+    band_rows: usize,
+) -> Vec<Tile> {
+    let (band_rows, mut tiles) = (band_rows.next_multiple_of(height), Vec::new());
+    for band in (0..product.rows).step_by(band_rows) {
+        for column in (0..product.columns).step_by(width) {
+            let rows = (band..product.rows.min(band + band_rows)).step_by(height);
+            let wanted = rows.filter(|row| !product.symmetric || column < row + height);
+            tiles.extend(wanted.map(|row| Tile { row: row as u32, column: column as u32 }));
+        }
+    }
+    tiles
+}
+
+/// The matrices of a window that is about this large. A small last window would have its tiles wait,
+/// so the others share it out.
+pub(super) fn even_window(batch: usize, window: usize) -> usize {
+    batch.div_ceil((batch / window).max(1))
 }
 
 cuda_struct! {
@@ -80,8 +135,11 @@ impl Unbound {
         Self { chain, buffers, factors: None }
     }
 
-    /// With `normalised`, the first X is read from these sources, with the factors at this byte.
-    pub fn resident(products: &[&Product], normalised: Option<(Matrices, usize)>) -> Self {
+    /// For a kernel that follows `cuda/walk.cuh`, with the operations that it stands for. It
+    /// normalises too, where the plan allows that.
+    pub fn resident(batch: &Products) -> (Self, Range<usize>) {
+        let Products { list: products, first, normalise, .. } = *batch;
+        let normalised = normalise.and_then(|it| Some((it.sources?, it.factors)));
         let (mut buffers, mut squares) = (Vec::new(), Vec::new());
         let first_apply = products.iter().position(|product| !product.form.is_symmetric());
         let mut chain = chain(products, |number, place, matrices| {
@@ -106,24 +164,40 @@ impl Unbound {
         if let Some(last) = products.last().filter(|last| last.form.is_symmetric()) {
             chain.kept = index_in(&mut buffers, last.d).into();
         }
-        Self { chain, buffers, factors: normalised.map(|(_, factors)| factors) }
+        let ops = first - usize::from(normalised.is_some())..first + products.len();
+        (Self { chain, buffers, factors: normalised.map(|(_, factors)| factors) }, ops)
     }
 
-    pub fn launch(self, variant: Variant, blocks: usize, ops: Range<usize>) -> Launch {
-        let Self { chain, buffers, factors } = self;
-        let parameters = Box::new(move |at: &Addresses| {
+    fn bound(&self, at: &Addresses) -> Vec<u8> {
+        let factors = self.factors.map_or(0, |byte| at.scratch + byte as u64);
+        let (tiles, counters, spare) = (at.tables, at.counters, at.spare);
+        bytes_of(&Chain { tiles, counters, factors, spare, ..self.chain }).to_vec()
+    }
+
+    /// For a kernel that takes [`Maps`] and a [`Chain`], and then perhaps passes with their first counter.
+    pub fn with_maps(self, passes: Option<(Passes, usize)>) -> Parameters {
+        Box::new(move |at: &Addresses| {
             let mut maps = Maps::zeroed();
-            for (map, &matrices) in maps.of.iter_mut().zip(&buffers) {
-                let sizes = [matrices.columns as u64, matrices.rows as u64, chain.batch.into()];
+            for (map, &matrices) in maps.of.iter_mut().zip(&self.buffers) {
+                let sizes =
+                    [matrices.columns as u64, matrices.rows as u64, self.chain.batch.into()];
                 let strides =
                     [matrices.stride, matrices.batch_stride].map(|stride| 2 * stride as u64);
                 *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
             }
-            let mut chain = chain;
-            (chain.tiles, chain.counters, chain.spare) = (at.tables, at.counters, at.spare);
-            chain.factors = factors.map_or(0, |byte| at.scratch + byte as u64);
-            Ok(vec![bytes_of(&maps).to_vec(), bytes_of(&chain).to_vec()])
-        });
-        Launch { variant, blocks, parameters, ops }
+            let passes = passes.map_or(Passes::zeroed(), |(it, counter)| it.bound(at, counter));
+            Ok(vec![bytes_of(&maps).to_vec(), self.bound(at), bytes_of(&passes).to_vec()])
+        })
+    }
+
+    /// For a kernel that takes [`Buffers`] and a [`Chain`].
+    pub fn with_buffers(self) -> Parameters {
+        Box::new(move |at: &Addresses| {
+            let mut buffers = Buffers::zeroed();
+            for (reference, &matrices) in buffers.of.iter_mut().zip(&self.buffers) {
+                *reference = MatricesRef::new(at, matrices)?;
+            }
+            Ok(vec![bytes_of(&buffers).to_vec(), self.bound(at)])
+        })
     }
 }

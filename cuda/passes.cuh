@@ -1,0 +1,323 @@
+// The passes over memory that run beside a chain of products, for other batches than the chain's own:
+// the update of the batch before it, and the momentum, norm and normalisation of the one after.
+//
+// Each pass gives the bits of the kernel of its name. Here a lone warp does a thread block's work, with
+// few registers and no shared memory. Warps draw tickets, as blocks do for tiles (tickets.cuh), and a
+// pass starts when the one before it is finished.
+//
+// The host sends only matrices that are whole blocks of aligned elements with no gaps, in f32 or bf16.
+#pragma once
+#include "bindings.cuh"
+#include "box.cuh"
+#include "norm.cuh"
+#define PREFETCH 0
+
+struct PassMatrix {
+  u64 tensor, start;
+  double scale;  // Of its update.
+};
+ASSERT_LAYOUT(PassMatrix);
+
+struct PassBatch {
+  const PassMatrix* matrices;
+  u16* x;  // Their U, or their d and then X, one matrix after another.
+  u32 count, blocks;  // Matrices, and the blocks of each.
+};
+ASSERT_LAYOUT(PassBatch);
+
+struct Passes {
+  BindingPointers bindings;
+  PassBatch previous, next;
+  double* sums;
+  float2* factors;
+  double eps;
+  u32* counters;     // Tickets drawn, tickets finished and warps finished. Zero between launches.
+  u64 has_momentum;  // If not, the gradient is d.
+};
+ASSERT_LAYOUT(Passes);
+
+struct MomentumScalars {
+  float mu, gain;
+  u32 nesterov;
+};
+ASSERT_LAYOUT(MomentumScalars);
+
+// Four elements as they lie in memory. They are streamed, to leave L2 to the products.
+template <Type TYPE>
+struct Quad {
+  uint2 bits;
+
+  DEVICE static Quad of(float a, float b, float c, float d) {
+    return {{narrow_pair(TYPE, a, b), narrow_pair(TYPE, c, d)}};
+  }
+
+  DEVICE float operator[](u32 i) const { return widen(TYPE, (i < 2 ? bits.x : bits.y) >> i % 2 * 16); }
+};
+
+template <>
+struct Quad<F32> {
+  float4 bits;
+
+  DEVICE static Quad of(float a, float b, float c, float d) { return {{a, b, c, d}}; }
+
+  DEVICE float operator[](u32 i) const { return i == 0 ? bits.x : i == 1 ? bits.y : i == 2 ? bits.z : bits.w; }
+};
+
+// A thread's quad of each 32, from some element of a buffer on.
+template <Type TYPE>
+struct Quads {
+  Quad<TYPE>* own;
+
+  DEVICE Quads(void* buffer, u64 element) : own(static_cast<Quad<TYPE>*>(buffer) + element / 4 + lane()) {}
+
+  DEVICE Quad<TYPE> load(u32 offset) const { return {__ldcs(&own[offset].bits)}; }
+
+  DEVICE void store(u32 offset, const float (&values)[4]) const {
+    __stcs(&own[offset].bits, Quad<TYPE>::of(values[0], values[1], values[2], values[3]).bits);
+  }
+
+  DEVICE void advance(u32 quads) { own += quads; }
+
+  // Asks L2 for the whole block, so that only the first loads wait for device memory.
+  DEVICE void prefetch_block() const {
+#if PREFETCH == 1
+    if (lane() == 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "n"(BLOCK / 4 * int(sizeof(*own))));
+#elif PREFETCH == 2
+    if (lane() == 0)
+      asm volatile("{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p; cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, p;}" ::"l"(own), "n"(BLOCK / 4 * int(sizeof(*own))));
+#endif
+  }
+};
+
+#define EACH(i, count) _Pragma("unroll") for (u32 i = 0; i < count; i++)
+#define EACH_GROUP(group) _Pragma("unroll 1") for (u32 group = 0; group < LANES / 32; group++)
+
+// tree_sum.cuh's order, for a warp that adds up one group of 32 lanes after another.
+class WarpTreeSum {
+ public:
+  DEVICE void add_group(u32 group, double lane_sum) {
+    const double sum = add_neighbours(lane_sum, 32);
+    if (lane() == group) kept = sum;
+  }
+
+  // Lane 0 gets it.
+  DEVICE double total() const { return add_neighbours(kept, LANES / 32); }
+
+ private:
+  double kept = 0.0;
+};
+
+DEVICE double add_square(double sum, float d) { return fma(double(d), double(d), sum); }
+
+class PassRunner {
+ public:
+  DEVICE explicit PassRunner(const Passes& passes) : passes(passes) {}
+
+  // Every warp of the grid calls this once, and returns when no ticket is left.
+  DEVICE void run() {
+    const PassBatch &previous = passes.previous, &next = passes.next;
+    follow_previous_kernel();
+    ticket = uniform(lane() == 0 ? draw() : 0);
+    for_each_block<1>(previous, [&](u32 matrix, u32 block) { update(matrix, block); });
+    if (passes.has_momentum) {
+      for_each_block<1>(next, [&](u32 matrix, u32 block) { momentum(matrix, block); });
+    } else {
+      for_each_block<4>(next, [&](u32 matrix, u32 block) { sum_squares(matrix, block); });
+    }
+    for_each_ticket(next.count, [&](u32 matrix) { norm(matrix); });
+    for_each_block<4>(next, [&](u32 matrix, u32 block) { normalise(matrix, block); });
+    leave();
+  }
+
+ private:
+  enum Counter { DRAWN, FINISHED, LEFT };
+
+  const Passes& passes;
+  u32 ticket, end = 0;
+
+  // For lane 0. Were the address plainly the same in all lanes, the compiler would merge their atomics,
+  // and wait for the result at once.
+  DEVICE u32 draw() const { return atomicAdd(passes.counters + DRAWN + lane(), 1); }
+
+  template <class Work>
+  DEVICE void for_each_ticket(u32 tickets, Work work) {
+    const u32 first = end;
+    end += tickets;
+    if (ticket >= end) return;
+    while (load_counter(passes.counters + FINISHED) < first) __nanosleep(500);
+    // One register does for two: lane 0 has the next ticket, and the others count the finished ones.
+    u32 tally = 0;
+    while (ticket < end) {
+      tally = lane() == 0 ? draw() : tally + 1;
+      work(ticket - first);
+      ticket = uniform(tally);
+    }
+    __syncwarp();
+    if (lane() == 1) add_to_counter(passes.counters + FINISHED, tally);
+  }
+
+  // A pass that moves few bytes takes several blocks to a ticket.
+  template <u32 BLOCKS, class Work>
+  DEVICE void for_each_block(const PassBatch& batch, Work work) {
+    const u32 tickets = (batch.blocks + BLOCKS - 1) / BLOCKS;
+    for_each_ticket(batch.count * tickets, [&](u32 index) {
+      const u32 matrix = index / tickets;
+      u32 block = index % tickets * BLOCKS;
+      do work(matrix, block);
+      while (BLOCKS > 1 && ++block % BLOCKS && block < batch.blocks);
+    });
+  }
+
+  DEVICE void leave() const {
+    if (lane() != 1) return;
+    __threadfence();
+    if (atomicAdd(passes.counters + LEFT, 1) + 1 < gridDim.x * (THREADS / 32)) return;
+    __threadfence();
+    for (u32 i = DRAWN; i <= LEFT; i++) passes.counters[i] = 0;
+  }
+
+  DEVICE View view(const PassMatrix& matrix, Role role) const {
+    return passes.bindings.views[WORKSPACE_SLOTS + matrix.tensor * ROLES + role];
+  }
+
+  template <Type TYPE>
+  DEVICE Quads<TYPE> in_tensor(const PassMatrix& matrix, Role role, u32 block) const {
+    return {view(matrix, role).address, matrix.start + u64(block) * BLOCK};
+  }
+
+  template <Type TYPE>
+  DEVICE static Quads<TYPE> in_scratch(const PassBatch& batch, u32 matrix, u32 block) {
+    return {batch.x, u64(matrix * batch.blocks + block) * BLOCK};
+  }
+
+  DEVICE void update(u32 matrix, u32 block) const {
+    const PassMatrix& own = passes.previous.matrices[matrix];
+    if (view(own, MASTER).address) return update<F32, true>(own, matrix, block);
+    if (view(own, WEIGHT).dtype == F32) return update<F32, false>(own, matrix, block);
+    update<BF16, false>(own, matrix, block);
+  }
+
+  template <Type PRECISE, bool HAS_MASTER>
+  DEVICE void update(const PassMatrix& own, u32 matrix, u32 block) const {
+    const StepScalars& scalars = passes.bindings.scalars[own.tensor];
+    const float rate = float(scalars.lr * own.scale), decay = scalars.decay;
+    const bool follows = HAS_MASTER && scalars.follow_weights;
+    auto precise = in_tensor<PRECISE>(own, HAS_MASTER ? MASTER : WEIGHT, block);
+    auto rounded = in_tensor<BF16>(own, WEIGHT, block);
+    auto source = in_scratch<OPERAND>(passes.previous, matrix, block);
+    precise.prefetch_block(), source.prefetch_block();
+    EACH_GROUP(group) {
+      Quad<PRECISE> w[QUADS];
+      Quad<BF16> written[QUADS] = {};
+      Quad<OPERAND> u[QUADS];
+      EACH(q, QUADS) w[q] = precise.load(32 * q), u[q] = source.load(32 * q);
+      EACH(q, QUADS) if (follows) written[q] = rounded.load(32 * q);
+      EACH(q, QUADS) {
+        float result[4];
+        EACH(i, 4) {
+          const bool is_stale = follows && round_to(BF16, w[q][i]) != written[q][i];
+          result[i] = fmaf(-rate, u[q][i], (is_stale ? written[q][i] : w[q][i]) * decay);
+        }
+        precise.store(32 * q, result);
+        if (HAS_MASTER) rounded.store(32 * q, result);
+      }
+      precise.advance(32 * QUADS), rounded.advance(32 * QUADS), source.advance(32 * QUADS);
+    }
+  }
+
+  DEVICE void momentum(u32 matrix, u32 block) const {
+    const PassMatrix& own = passes.next.matrices[matrix];
+    const bool is_narrow = view(own, FIRST_STATE).dtype == BF16;
+    if (view(own, GRADIENT).dtype == F32) {
+      is_narrow ? momentum<F32, BF16>(own, matrix, block) : momentum<F32, F32>(own, matrix, block);
+    } else {
+      is_narrow ? momentum<BF16, BF16>(own, matrix, block) : momentum<BF16, F32>(own, matrix, block);
+    }
+  }
+
+  template <Type GRADIENT_TYPE, Type STATE_TYPE>
+  DEVICE void momentum(const PassMatrix& own, u32 matrix, u32 block) const {
+    const auto [mu, gain, nesterov] = passes.bindings.scalars[own.tensor].rule_as<MomentumScalars>();
+    auto gradient = in_tensor<GRADIENT_TYPE>(own, GRADIENT, block);
+    auto state = in_tensor<STATE_TYPE>(own, FIRST_STATE, block);
+    auto direction = in_scratch<BF16>(passes.next, matrix, block);
+    gradient.prefetch_block(), state.prefetch_block();
+    WarpTreeSum squares;
+    EACH_GROUP(group) {
+      Quad<GRADIENT_TYPE> g[QUADS];
+      Quad<STATE_TYPE> old[QUADS];
+      EACH(q, QUADS) g[q] = gradient.load(q * LANES), old[q] = state.load(q * LANES);
+      double sum = 0.0;
+      EACH(q, QUADS) {
+        float m[4], d[4];
+        EACH(i, 4) {
+          const float taken = gain * g[q][i];
+          m[i] = fmaf(mu, old[q][i], taken);
+          d[i] = nesterov ? fmaf(mu, m[i], taken) : m[i];
+        }
+        state.store(q * LANES, m);
+        direction.store(q * LANES, d);
+        EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);
+      }
+      squares.add_group(group, sum);
+      gradient.advance(32), state.advance(32), direction.advance(32);
+    }
+    write_sum(squares, matrix, block);
+  }
+
+  DEVICE void sum_squares(u32 matrix, u32 block) const {
+    constexpr u32 GROUPS = 4;  // Loaded together.
+    const auto source = in_tensor<BF16>(passes.next.matrices[matrix], GRADIENT, block);
+    WarpTreeSum squares;
+#pragma unroll 1
+    for (u32 first = 0; first < LANES / 32; first += GROUPS) {
+      Quad<BF16> d[GROUPS][QUADS];
+      EACH(group, GROUPS) EACH(q, QUADS) d[group][q] = source.load(32 * (first + group) + q * LANES);
+      EACH(group, GROUPS) {
+        double sum = 0.0;
+        EACH(q, QUADS) EACH(i, 4) sum = add_square(sum, d[group][q][i]);
+        squares.add_group(first + group, sum);
+      }
+    }
+    write_sum(squares, matrix, block);
+  }
+
+  DEVICE void write_sum(const WarpTreeSum& squares, u32 matrix, u32 block) const {
+    const double sum = squares.total();
+    if (lane() == 0) passes.sums[matrix * passes.next.blocks + block] = sum;
+  }
+
+  DEVICE void norm(u32 matrix) const {
+    const u32 blocks = passes.next.blocks;
+    WarpTreeSum squares;
+    EACH_GROUP(group) {
+      double sum = 0.0;
+#pragma unroll 8
+      for (u32 block = 32 * group + lane(); block < blocks; block += LANES)
+        sum += passes.sums[matrix * blocks + block];
+      squares.add_group(group, sum);
+    }
+    const float2 factors = factors_of_norm(squares.total(), passes.eps);
+    if (lane() == 0) passes.factors[matrix] = factors;
+  }
+
+  DEVICE void normalise(u32 matrix, u32 block) const {
+    constexpr u32 AT_ONCE = 16;
+    const float2 factor = passes.factors[matrix];
+    const auto source = passes.has_momentum ? in_scratch<BF16>(passes.next, matrix, block)
+                                            : in_tensor<BF16>(passes.next.matrices[matrix], GRADIENT, block);
+    source.prefetch_block();
+    const auto target = in_scratch<OPERAND>(passes.next, matrix, block);
+#pragma unroll 1
+    for (u32 first = 0; first < BLOCK / 4; first += 32 * AT_ONCE) {
+      Quad<BF16> d[AT_ONCE];
+      EACH(q, AT_ONCE) d[q] = source.load(first + 32 * q);
+      EACH(q, AT_ONCE) {
+        float x[4];
+        EACH(i, 4) x[i] = d[q][i] * factor.x * factor.y;
+        target.store(first + 32 * q, x);
+      }
+    }
+  }
+};

@@ -1,0 +1,102 @@
+//! The arguments of `cuda/passes.cuh`, with which a product kernel runs other batches' passes.
+
+use bytemuck::Zeroable;
+
+use super::*;
+
+/// Tickets drawn, tickets finished and warps finished.
+pub(crate) const PASS_COUNTERS: usize = 3;
+
+cuda_struct! {
+    pub(super) struct PassMatrix {
+        tensor: u64,
+        start: u64,
+        scale: f64,
+    }
+}
+
+cuda_struct! {
+    pub(crate) struct PassBatch {
+        matrices: u64,
+        x: u64,
+        count: u32,
+        blocks: u32,
+    }
+}
+
+cuda_struct! {
+    pub(crate) struct Passes {
+        bindings: BindingPointers,
+        previous: PassBatch,
+        next: PassBatch,
+        sums: u64,
+        factors: u64,
+        eps: f64,
+        counters: u64,
+        has_momentum: u64,
+    }
+}
+
+impl Passes {
+    /// Of the operations that `plan/overlap.rs` puts beside one iteration, or `None` if the kernel does
+    /// not know one of them. Its addresses count from the start of the tables or of the scratch.
+    pub fn unbound(works: &[&Work], tables: &mut Tables) -> Option<Self> {
+        let mut passes = Self::zeroed();
+        let mut batch = |matrices: Vec<PassMatrix>, len: usize| PassBatch {
+            matrices: 8 * tables.add(bytemuck::cast_slice(&matrices)) as u64,
+            x: 0,
+            count: matrices.len() as u32,
+            blocks: (len / BLOCK) as u32,
+        };
+        let matrix = |tensor: usize, start: usize, scale| PassMatrix {
+            tensor: tensor as u64,
+            start: start as u64,
+            scale,
+        };
+        for work in works {
+            match work {
+                Work::Update(items) => {
+                    let all = items
+                        .iter()
+                        .map(|it| matrix(it.span.tensor, it.span.elements.start, it.scale));
+                    let x = 2 * items[0].source.start as u64;
+                    passes.previous = PassBatch { x, ..batch(all.collect(), items[0].len()) };
+                }
+                Work::Momentum(items) => {
+                    let all =
+                        items.iter().map(|it| matrix(it.span.tensor, it.span.elements.start, 0.0));
+                    (passes.next, passes.has_momentum) = (batch(all.collect(), items[0].len()), 1);
+                }
+                Work::SumSquares(items) => {
+                    let all = items.iter().map(|it| matrix(0, it.source.start, 0.0));
+                    passes.next = batch(all.collect(), items[0].len());
+                }
+                Work::Norms(norms) => {
+                    (passes.sums, passes.factors) = (norms.sums as u64, norms.factors as u64);
+                    passes.eps = norms.eps;
+                }
+                Work::Normalise(it) => passes.next.x = 2 * it.moves[0].target.start as u64,
+                _ => return None,
+            }
+        }
+        Some(passes)
+    }
+
+    /// Its counters are those from this one on.
+    pub fn bound(self, at: &Addresses, first_counter: usize) -> Self {
+        let batch = |it: PassBatch| PassBatch {
+            matrices: at.tables + it.matrices,
+            x: at.scratch + it.x,
+            ..it
+        };
+        Self {
+            bindings: at.bindings,
+            previous: batch(self.previous),
+            next: batch(self.next),
+            sums: at.scratch + self.sums,
+            factors: at.scratch + self.factors,
+            counters: at.counters + (first_counter * size_of::<u32>()) as u64,
+            ..self
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! `cuda/thin.cu`: the whole iteration of a matrix with a very short side, in one thread block.
+
+use super::chain::{MAX_PRODUCTS, Unbound};
+use super::{Architecture, Choice, DeviceInfo, Products};
+use crate::op::*;
+use crate::{DType, ProductKernel, Result};
+
+/// Each padded short side, with a block's warps and the width of its slices.
+const SHAPES: [[usize; 3]; 4] = [[16, 8, 512], [32, 8, 256], [48, 8, 128], [64, 10, 160]];
+/// More gain nothing.
+const MAX_STAGES: usize = 8;
+
+pub(super) struct Thin;
+
+#[derive(Clone, Copy)]
+struct Config {
+    short: usize,
+    warps: usize,
+    width: usize,
+    tall: bool,
+    stages: usize,
+    /// Blocks on a multiprocessor.
+    resident: usize,
+    extra_shared_bytes: usize,
+}
+
+impl Config {
+    /// Two blocks share a multiprocessor if the batch needs that and they fit. `None` if not even one does.
+    fn new(
+        shape: BatchShape,
+        stages: Option<usize>,
+        device: DeviceInfo,
+        extra_shared_bytes: usize,
+    ) -> Option<Self> {
+        let BatchShape { batch, rows, columns } = shape;
+        let [short, warps, width] = SHAPES.into_iter().find(|it| it[0] >= rows.min(columns))?;
+        let (tall, most) = (rows > columns, if batch > device.multiprocessors { 2 } else { 1 });
+        let stages = stages.map_or(2..=MAX_STAGES, |stages| stages..=stages).rev();
+        let mut configs = (1..=most).rev().flat_map(|resident| {
+            stages.clone().map(move |stages| Self {
+                short,
+                warps,
+                width,
+                tall,
+                stages,
+                resident,
+                extra_shared_bytes,
+            })
+        });
+        configs.find(|it| it.shared_bytes() <= device.shared_bytes_each(it.resident))
+    }
+
+    fn of(products: &Products) -> Option<Self> {
+        let Products { choice, device, extra_shared_bytes, .. } = *products;
+        let stages = choice.stages.filter(|_| choice.kernel == Some(ProductKernel::Thin));
+        Self::new(products.shape(), stages, device, extra_shared_bytes)
+    }
+
+    /// Four squares and the slices, each row with eight values of padding.
+    fn shared_bytes(self) -> usize {
+        let Self { short, width, stages, .. } = self;
+        let slice = if self.tall { width * (short + 8) } else { short * (width + 8) };
+        2 * (4 * short * (short + 8) + stages * slice) + self.extra_shared_bytes
+    }
+
+    fn variant(self, operand: DType) -> Variant {
+        let Self { short, warps, width, tall, stages, resident, .. } = self;
+        let numbers = [
+            ("SHORT", short),
+            ("WIDTH", width),
+            ("TALL", tall.into()),
+            ("STAGES", stages),
+            ("RESIDENT", resident),
+        ];
+        let shape = format!("{short} {}", if tall { "tall" } else { "wide" });
+        Variant {
+            product_kernel: Some("mma.sync thin".into()),
+            is_resident: true,
+            ..Variant::product(
+                ("thin", shape),
+                operand,
+                &numbers,
+                [32 * warps, self.shared_bytes()],
+            )
+        }
+    }
+}
+
+impl Architecture for Thin {
+    fn source(&self) -> &'static str {
+        "thin"
+    }
+
+    fn needs(&self) -> &'static str {
+        "Ampere or later"
+    }
+
+    fn runs_on(&self, capability: (u32, u32)) -> bool {
+        capability >= (8, 0)
+    }
+
+    fn offers(&self, kernel: ProductKernel) -> bool {
+        matches!(kernel, ProductKernel::Auto | ProductKernel::Mma | ProductKernel::Thin)
+    }
+
+    fn takes(&self, products: &Products) -> bool {
+        let Products { list, choice, .. } = *products;
+        let wanted = choice.kernel == Some(ProductKernel::Thin)
+            || choice == Choice { kernel: choice.kernel, ..Choice::default() };
+        wanted && list.len() <= MAX_PRODUCTS && Config::of(products).is_some()
+    }
+
+    fn launches(&self, products: &Products, _: &mut Tables) -> Result<Vec<Launch>> {
+        let launch = |config: Config| {
+            let (arguments, ops) = Unbound::resident(products);
+            let blocks = products.shape().batch.min(products.choice.blocks.unwrap_or(usize::MAX));
+            Launch {
+                variant: config.variant(products.list[0].operand),
+                blocks,
+                parameters: arguments.with_buffers(),
+                ops,
+            }
+        };
+        Ok(Config::of(products).map(launch).into_iter().collect())
+    }
+
+    fn layouts(&self) -> Vec<StructLayout> {
+        Vec::new()
+    }
+
+    fn variants(&self, device: DeviceInfo) -> Vec<Variant> {
+        let sides = SHAPES.into_iter().flat_map(|[short, ..]| [[short, 999], [999, short]]);
+        let shapes = sides
+            .flat_map(|[rows, columns]| [1, 999].map(|batch| BatchShape { batch, rows, columns }));
+        let configs = shapes.filter_map(|shape| Config::new(shape, None, device, 0));
+        configs
+            .flat_map(|it| [DType::F16, DType::Bf16].map(|operand| it.variant(operand)))
+            .collect()
+    }
+}
