@@ -4,7 +4,7 @@ use ndarray::{Array2, ArrayView2, Zip};
 
 use crate::Format;
 use crate::normalise::normalise;
-use crate::tensor_core::{self, Part};
+use crate::tensor_core::{Part, Simd, TensorCore};
 
 /// How the polynomial is evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,19 +32,28 @@ pub struct Iteration {
     pub eps: f64,
 }
 
-/// Rounds `d` to bf16, normalises it and iterates. The result is in the operand type.
+/// [`orthogonalize_on`] Hopper.
 pub fn orthogonalize(d: ArrayView2<f32>, iteration: &Iteration) -> Array2<f32> {
+    orthogonalize_on(TensorCore::Hopper, d, iteration)
+}
+
+/// Rounds `d` to bf16, normalises it and iterates. The result is in the operand type.
+pub fn orthogonalize_on(
+    tensor_core: TensorCore,
+    d: ArrayView2<f32>,
+    iteration: &Iteration,
+) -> Array2<f32> {
+    let products = Products { tensor_core, operand: iteration.operand };
     let d = d.mapv(|d| Format::Bf16.round(d));
     let x = normalise(d.view(), iteration.eps, iteration.operand);
     if x.nrows() > x.ncols() {
-        iterate(x.reversed_axes(), iteration).reversed_axes()
+        iterate(x.reversed_axes(), iteration, products).reversed_axes()
     } else {
-        iterate(x, iteration)
+        iterate(x, iteration, products)
     }
 }
 
-fn iterate(wide: Array2<f32>, iteration: &Iteration) -> Array2<f32> {
-    let products = Products(iteration.operand);
+fn iterate(wide: Array2<f32>, iteration: &Iteration, products: Products) -> Array2<f32> {
     let steps: Vec<[f32; 3]> =
         iteration.coefficients.iter().map(|row| row.map(|value| value as f32)).collect();
     let oblong = 4 * wide.ncols() >= 5 * wide.nrows();
@@ -80,7 +89,7 @@ fn gram(
             let z = products.symmetric(c, &r, r.view(), Some((b, &r)));
             if step == start {
                 q = z.clone();
-                q.diag_mut().mapv_inplace(|z| products.0.round(z + a));
+                q.diag_mut().mapv_inplace(|z| products.operand.round(z + a));
             } else {
                 q = products.symmetric(1.0, &q, z.view(), Some((a, &q)));
             }
@@ -97,14 +106,17 @@ fn gram(
 
 /// D = round(alpha·(A·B) + beta·C) in one operand type.
 #[derive(Clone, Copy)]
-struct Products(Format);
+struct Products {
+    tensor_core: TensorCore,
+    operand: Format,
+}
 
 /// beta and C.
 type Addend<'a> = Option<(f32, &'a Array2<f32>)>;
 
 impl Products {
     fn dense(self, a: &Array2<f32>, b: ArrayView2<f32>, addend: Addend) -> Array2<f32> {
-        self.finish(1.0, tensor_core::product(a.view(), b, self.0, Part::Whole), addend)
+        self.finish(1.0, self.sums(a, b, Part::Whole), addend)
     }
 
     /// Elements above the diagonal are copies of those below.
@@ -115,16 +127,20 @@ impl Products {
         b: ArrayView2<f32>,
         addend: Addend,
     ) -> Array2<f32> {
-        let d = self.finish(alpha, tensor_core::product(a.view(), b, self.0, Part::Lower), addend);
+        let d = self.finish(alpha, self.sums(a, b, Part::Lower), addend);
         Array2::from_shape_fn(d.dim(), |(row, column)| d[[row.max(column), row.min(column)]])
+    }
+
+    fn sums(self, a: &Array2<f32>, b: ArrayView2<f32>, part: Part) -> Array2<f32> {
+        self.tensor_core.product(Simd::detect(), a.view(), b, self.operand, part)
     }
 
     fn finish(self, alpha: f32, mut sums: Array2<f32>, addend: Addend) -> Array2<f32> {
         match addend {
             Some((beta, c)) => Zip::from(&mut sums)
                 .and(c)
-                .for_each(|sum, &c| *sum = self.0.round(alpha.mul_add(*sum, beta * c))),
-            None => sums.mapv_inplace(|sum| self.0.round(alpha.mul_add(sum, 0.0))),
+                .for_each(|sum, &c| *sum = self.operand.round(alpha.mul_add(*sum, beta * c))),
+            None => sums.mapv_inplace(|sum| self.operand.round(alpha.mul_add(sum, 0.0))),
         }
         sums
     }

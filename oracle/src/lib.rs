@@ -22,7 +22,7 @@ pub mod truth;
 
 pub use compare::{Difference, compare};
 pub use format::Format;
-pub use iteration::{Iteration, Method, orthogonalize};
+pub use iteration::{Iteration, Method, orthogonalize, orthogonalize_on};
 pub use qk_clip::{Heads, qk_clip};
 pub use reduce::reduce;
 pub use spectrum::singular_values;

@@ -2,6 +2,7 @@
 
 use ndarray::{ArrayD, ArrayViewD};
 
+use crate::tensor_core::TensorCore;
 use crate::{AdamW, Format, Muon, Split, Weight, guard};
 
 /// The rule that steps a tensor.
@@ -30,6 +31,8 @@ pub struct State {
     pub weight: Weight,
     /// The steps taken so far.
     pub steps: u64,
+    /// Whose rounding its products follow. It starts as Hopper.
+    pub tensor_core: TensorCore,
     momentum: ArrayD<f32>,
     momentum_format: Format,
     variance: Option<ArrayD<f32>>,
@@ -46,7 +49,8 @@ impl State {
         };
         let master = (master_weights && format != Format::F32).then(|| values.clone());
         let weight = Weight { values, format, master };
-        Self { weight, steps: 0, momentum, momentum_format, variance }
+        let tensor_core = TensorCore::Hopper;
+        Self { weight, steps: 0, tensor_core, momentum, momentum_format, variance }
     }
 
     /// Takes one step.
@@ -55,9 +59,11 @@ impl State {
     /// If the state was made for another kind of rule, or the gradient has another shape.
     pub fn step(&mut self, rule: &Rule, gradient: ArrayViewD<f32>) {
         self.steps += 1;
-        let Self { weight, steps, momentum, variance, .. } = self;
+        let Self { weight, steps, tensor_core, momentum, variance, .. } = self;
         match rule {
-            Rule::Muon(muon, split) => muon.step_split(split, weight, momentum, gradient),
+            Rule::Muon(muon, split) => {
+                muon.step_split(*tensor_core, split, weight, momentum, gradient)
+            }
             Rule::AdamW(adamw) => {
                 let variance = variance.as_mut().expect("the state is AdamW's");
                 adamw.step(*steps, weight, (momentum, variance), gradient);

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use ndarray::{ArrayD, ArrayViewD, Zip};
 
-use crate::{Bands, Format, Iteration, Split, orthogonalize};
+use crate::tensor_core::TensorCore;
+use crate::{Bands, Format, Iteration, Split, orthogonalize_on};
 
 /// Whether a gradient may be used: no NaN, and nothing above `limit` in size.
 pub fn guard(gradient: ArrayViewD<f32>, limit: f32) -> bool {
@@ -121,7 +122,7 @@ impl Muon {
     /// The largest gradient that the [`guard`] lets through.
     pub const GUARD_LIMIT: f32 = 1e30;
 
-    /// Updates one tensor and its momentum.
+    /// Updates one tensor and its momentum, as Hopper does. [`State`](crate::State) can follow others.
     ///
     /// # Panics
     /// If the shapes differ, or `matrices` does not fit them.
@@ -134,11 +135,12 @@ impl Muon {
     ) {
         let covered = matrices.cut(gradient.shape()).last().map_or(0, |last| last.0.end);
         assert_eq!(covered, gradient.len(), "matrices fit");
-        self.step_split(&matrices.into(), weight, momentum, gradient);
+        self.step_split(TensorCore::Hopper, &matrices.into(), weight, momentum, gradient);
     }
 
     pub(crate) fn step_split(
         &self,
+        tensor_core: TensorCore,
         split: &Split,
         weight: &mut Weight,
         momentum: &mut ArrayD<f32>,
@@ -155,7 +157,8 @@ impl Muon {
 
         let mut updates = vec![(f32::NAN, f32::NAN); direction.len()];
         for piece in split.pieces(gradient.shape()) {
-            let u = orthogonalize(piece.mapv(|at| direction[at]).view(), &self.iteration);
+            let d = piece.mapv(|at| direction[at]);
+            let u = orthogonalize_on(tensor_core, d.view(), &self.iteration);
             let rate = (self.lr * self.scale.of(piece.dim())) as f32;
             Zip::from(&piece).and(&u).for_each(|&at, &u| updates[at] = (rate, u));
         }

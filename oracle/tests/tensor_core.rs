@@ -1,10 +1,10 @@
-//! The model against an H100's recorded results, and its fast form against its plain one.
+//! The model against results recorded on the cards, and its fast form against its plain one.
 
 use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
 use ndarray::{Array2, ArrayD, Ix2, s};
-use orthostep_oracle::tensor_core::{Part, Simd, block, dot, product_with};
+use orthostep_oracle::tensor_core::{Part, Simd, TensorCore, block, dot, product_with};
 use orthostep_oracle::{Format, compare};
 use proptest::prelude::*;
 use rstest::rstest;
@@ -35,6 +35,23 @@ fn plain_product(a: &Array2<f32>, b: &Array2<f32>, format: Format) -> Array2<f32
     Array2::from_shape_fn((a.nrows(), b.nrows()), |(i, j)| dot(a.row(i), b.row(j), format))
 }
 
+/// Holds each instruction set to the plain model, under each generation's rounding.
+fn assert_fast_equals_plain(a: &Array2<f32>, b: &Array2<f32>, format: Format) {
+    for core in [TensorCore::Hopper, TensorCore::Ampere] {
+        let plain = |(i, j)| core.dot(a.row(i), b.row(j), format);
+        let expected = Array2::from_shape_fn((a.nrows(), b.nrows()), plain);
+        for simd in Simd::supported() {
+            let found = core.product(simd, a.view(), b.t(), format, Part::Whole);
+            assert_eq!(compare(expected.view(), found.view()), None, "{core:?}, {}", simd.name());
+        }
+    }
+}
+
+fn reference_data() -> PathBuf {
+    let folder = PathBuf::from(std::env::var_os("ORTHOSTEP_DATA").expect("ORTHOSTEP_DATA is set"));
+    folder.join("tensor-core")
+}
+
 /// Returns how many recorded values were compared.
 fn check_recording(folder: &Path, name: &str, format: Format) -> usize {
     let bytes = std::fs::read(folder.join(format!("h100-{name}.safetensors"))).unwrap();
@@ -50,7 +67,7 @@ fn check_recording(folder: &Path, name: &str, format: Format) -> usize {
     // The fast form always starts from zero, so it meets these operands through the plain one.
     for (kind, trial) in ndarray::indices((a.shape()[0], a.shape()[1])) {
         let [a, b] = [&a, &b].map(|x| x.slice(s![kind, trial, .., ..]).to_owned());
-        assert_fast_gives(&plain_product(&a, &b, format), &a, &b, format);
+        assert_fast_equals_plain(&a, &b, format);
     }
 
     let [a, b, chain] = ["chain_a", "chain_b", "chain_d"]
@@ -73,8 +90,57 @@ fn matches_the_kept_recordings(#[case] name: &str, #[case] format: Format) {
 #[case("bf16", Format::Bf16)]
 #[ignore = "needs ORTHOSTEP_DATA"]
 fn reference_data_matches_in_full(#[case] name: &str, #[case] format: Format) {
-    let folder = PathBuf::from(std::env::var_os("ORTHOSTEP_DATA").expect("ORTHOSTEP_DATA is set"));
-    assert_eq!(check_recording(&folder.join("tensor-core"), name, format), 82_944);
+    assert_eq!(check_recording(&reference_data(), name, format), 82_944);
+}
+
+/// Khattak and Mikaitis's results (arXiv 2512.07004), each of one instruction.
+#[rstest]
+#[case("a100", TensorCore::Ampere, TensorCore::Hopper)]
+#[case("ada", TensorCore::Ampere, TensorCore::Hopper)]
+#[case("h100", TensorCore::Hopper, TensorCore::Ampere)]
+#[case("b200", TensorCore::Hopper, TensorCore::Ampere)]
+#[ignore = "needs ORTHOSTEP_DATA"]
+fn reference_data_of_published_cards_matches_in_full(
+    #[case] card: &str,
+    #[case] own: TensorCore,
+    #[case] other: TensorCore,
+    #[values(("f16", Format::F16), ("bf16", Format::Bf16))] (name, format): (&str, Format),
+) {
+    let path = reference_data().join(format!("published/{card}-{name}.safetensors"));
+    let bytes = std::fs::read(path).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let [a, b, c, d] = ["a", "b", "c", "d"].map(|name| read(&file, name, format));
+    let modelled = |core: TensorCore| {
+        ArrayD::from_shape_fn(d.raw_dim(), |at| {
+            let padded =
+                |x: &ArrayD<f32>| std::array::from_fn(|k| *x.get([at[0], k]).unwrap_or(&0.0));
+            core.block(&padded(&a), &padded(&b), c[&at], format)
+        })
+    };
+    assert_eq!(d.len(), 5000);
+    assert_eq!(compare(d.view(), modelled(own).view()), None);
+    let missed = modelled(other).iter().zip(&d).filter(|(found, d)| found != d).count();
+    println!("{card}, {name}: {own:?} gives all {} values, and {other:?} misses {missed}", d.len());
+    assert!(missed > 0);
+}
+
+#[rstest]
+// Beside 1 − 1, Hopper keeps 2^-25, and Ampere only 2^-24.
+#[case(2, -24, [true, true])]
+#[case(2, -25, [true, false])]
+#[case(7, -26, [false, false])]
+// Ampere adds the last eight products to what the first eight left, which is zero.
+#[case(8, -26, [false, true])]
+fn generations_keep_different_terms(
+    #[case] k: usize,
+    #[case] exponent: i32,
+    #[case] kept: [bool; 2],
+) {
+    let (mut a, small) = ([0.0; 16], 2f32.powi(exponent));
+    (a[0], a[1], a[k]) = (1.0, -1.0, small);
+    let sums = [TensorCore::Hopper, TensorCore::Ampere]
+        .map(|core| core.block(&a, &[1.0; 16], 0.0, Format::Bf16));
+    assert_eq!(sums, kept.map(|kept| if kept { small } else { 0.0 }));
 }
 
 #[rstest]
@@ -88,6 +154,7 @@ fn seventeen_large_terms_do_not_overflow(#[values(1.0, -1.0)] sign: f32) {
     let expected = plain_product(&a, &b, Format::F16);
     assert!(expected[[0, 0]].abs() > 64.0);
     assert_fast_gives(&expected, &a, &b, Format::F16);
+    assert_fast_equals_plain(&a, &b, Format::F16);
 }
 
 /// The other tests run on each of these.
@@ -112,7 +179,7 @@ fn the_ends_of_the_fast_range_meet_zeros_and_each_other(
         })
     };
     let (a, b) = (operand(first, 3), operand(second, 7));
-    assert_fast_gives(&plain_product(&a, &b, Format::Bf16), &a, &b, Format::Bf16);
+    assert_fast_equals_plain(&a, &b, Format::Bf16);
 }
 
 /// Bit patterns whose exponents stay within a random window, with some zeros.
@@ -135,6 +202,6 @@ proptest! {
             .prop_flat_map(|(m, n, k)| (operands(m, k), operands(n, k))),
     ) {
         let [a, b] = [a, b].map(|bits| bits.mapv(|bits| widen(format, bits)));
-        assert_fast_gives(&plain_product(&a, &b, format), &a, &b, format);
+        assert_fast_equals_plain(&a, &b, format);
     }
 }

@@ -12,7 +12,7 @@ use std::arch::x86_64::{
 use bytemuck::must_cast;
 
 use super::panel::*;
-use super::plain::KEPT_BITS;
+use super::plain::DEPTH;
 
 super::vector::vector_kernel!("avx512f,avx512bw");
 

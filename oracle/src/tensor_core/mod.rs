@@ -1,7 +1,8 @@
-//! Hopper's tensor core, bit for bit.
+//! NVIDIA's tensor cores, bit for bit.
 //!
-//! [`block`] is the model, written to be read. [`product`] chains it over whole matrices and is
-//! written to be fast; the tests hold it to the model, and both to results recorded on an H100.
+//! [`TensorCore::block`] is the model, written to be read. [`TensorCore::product`] chains it over
+//! whole matrices and is written to be fast; the tests hold it to the model, and the model to results
+//! recorded on the cards. The free functions are Hopper's.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
@@ -15,4 +16,4 @@ mod portable;
 mod vector;
 
 pub use fast::{Part, Simd, product, product_with};
-pub use plain::{DEPTH, block, dot};
+pub use plain::{DEPTH, TensorCore, block, dot};

@@ -38,6 +38,12 @@ pub(super) struct Block<const WIDTH: usize> {
     pub gaps: [[u32; WIDTH]; DEPTH / GAPS_A_WORD],
 }
 
+/// The part of a block that the tensor core adds at once.
+pub(super) struct Turn<'a, const WIDTH: usize> {
+    pub values: &'a [[f32; WIDTH]],
+    pub gaps: &'a [[u32; WIDTH]],
+}
+
 impl<const WIDTH: usize> Panel<WIDTH> {
     /// Packs the columns of `vectors`, of which there are at most `WIDTH`.
     pub fn pack(vectors: ArrayView2<f32>, operand: Format) -> Self {
@@ -49,6 +55,13 @@ impl<const WIDTH: usize> Panel<WIDTH> {
 }
 
 impl<const WIDTH: usize> Block<WIDTH> {
+    #[inline]
+    pub fn turn<const PRODUCTS: usize>(&self, turn: usize) -> Turn<'_, WIDTH> {
+        let words = PRODUCTS / GAPS_A_WORD;
+        let values = &self.values[turn * PRODUCTS..][..PRODUCTS];
+        Turn { values, gaps: &self.gaps[turn * words..][..words] }
+    }
+
     /// A value that is out of range is packed as zero, and sets its vector's entry in `misfits`.
     fn pack(elements: ArrayView2<f32>, operand: Format, misfits: &mut [u32; WIDTH]) -> Self {
         let (mut values, mut gaps) = ([[0.0; WIDTH]; DEPTH], [[0; WIDTH]; DEPTH / GAPS_A_WORD]);

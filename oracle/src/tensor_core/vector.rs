@@ -8,30 +8,36 @@ macro_rules! vector_kernel {
         const WIDTH: usize = size_of::<Floats>() / size_of::<f32>();
         const VECTORS: usize = LANES / WIDTH;
 
-        /// [`super::block`] for each row of `a` against each lane of `b`.
+        /// [`super::TensorCore::block`] for each row of `a` against each lane of `b`.
         #[target_feature(enable = $features)]
-        pub(super) fn accumulate(a: &Block<ROWS>, b: &Block<LANES>, sums: &mut [Lanes]) {
-            for (row, sums) in sums.iter_mut().enumerate().take(ROWS) {
-                let mut c: [Floats; VECTORS] = must_cast(*sums);
-                for (vector, c) in c.iter_mut().enumerate() {
-                    let gaps = a.gaps.iter().zip(&b.gaps);
-                    let mut least = splat_words(i32::from_le_bytes([WIDEST_GAP; GAPS_A_WORD]));
-                    for (a, &b) in gaps {
-                        let b = must_cast::<_, [Words; VECTORS]>(b)[vector];
-                        let sums = saturating_add_bytes(splat_words(a[row] as i32), b);
-                        least = min_bytes(least, sums);
-                    }
-                    let (scale, unit) = scale_and_unit(least, *c, KEPT_BITS);
+        pub(super) fn accumulate<const PRODUCTS: usize, const KEPT_BITS: i32>(
+            a: &Block<ROWS>,
+            b: &Block<LANES>,
+            sums: &mut [Lanes],
+        ) {
+            for turn in 0..DEPTH / PRODUCTS {
+                let (a, b) = (a.turn::<PRODUCTS>(turn), b.turn::<PRODUCTS>(turn));
+                for (row, sums) in sums.iter_mut().enumerate().take(ROWS) {
+                    let mut c: [Floats; VECTORS] = must_cast(*sums);
+                    for (vector, c) in c.iter_mut().enumerate() {
+                        let mut least = splat_words(i32::from_le_bytes([WIDEST_GAP; GAPS_A_WORD]));
+                        for (a, &b) in a.gaps.iter().zip(b.gaps) {
+                            let b = must_cast::<_, [Words; VECTORS]>(b)[vector];
+                            let gaps = saturating_add_bytes(splat_words(a[row] as i32), b);
+                            least = min_bytes(least, gaps);
+                        }
+                        let (scale, unit) = scale_and_unit(least, *c, KEPT_BITS);
 
-                    let mut units = splat_words(0);
-                    for (a, &b) in a.values.iter().zip(&b.values) {
-                        let b = must_cast::<_, [Floats; VECTORS]>(b)[vector];
-                        let product = multiply(splat_floats(a[row]), b);
-                        units = add(units, truncate(multiply(product, scale)));
+                        let mut units = splat_words(0);
+                        for (a, &b) in a.values.iter().zip(b.values) {
+                            let b = must_cast::<_, [Floats; VECTORS]>(b)[vector];
+                            let product = multiply(splat_floats(a[row]), b);
+                            units = add(units, truncate(multiply(product, scale)));
+                        }
+                        *c = multiply(add_toward_zero(units, truncate(multiply(*c, scale))), unit);
                     }
-                    *c = multiply(add_toward_zero(units, truncate(multiply(*c, scale))), unit);
+                    *sums = must_cast(c);
                 }
-                *sums = must_cast(c);
             }
         }
 
