@@ -65,6 +65,6 @@ pub use model::{Attention, Heads, Kind, QkClip, Reason, Route, Routing, Rows, Sp
 pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Snapshot};
 pub use options::{
     AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, Offload, Options, Preset,
-    ProductKernel, Scale, Settings,
+    ProductKernel, Scale, Settings, TensorCore,
 };
 pub use parameter::Parameter;

@@ -13,6 +13,7 @@ pub(super) type Mover<'a> = &'a dyn Fn(&Device, &Work) -> Result<()>;
 
 /// All the memory of one run.
 pub(super) struct Bound<'a> {
+    pub device: &'a Device,
     pub bindings: &'a Bindings<'a>,
     pub workspace: &'a Workspace,
     /// Only while the guard runs.

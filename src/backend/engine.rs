@@ -135,7 +135,7 @@ impl Run<'_> {
     /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient.
     pub fn guard(&self, verdict: &Memory) -> Result<()> {
         let (Engine { device, workspace, .. }, bindings) = (&*self.engine, &self.bindings);
-        let bound = &Bound { bindings, workspace, verdict: Some(verdict) };
+        let bound = &Bound { device, bindings, workspace, verdict: Some(verdict) };
         let guard = || match self.on_gpu() {
             Some((runner, launches)) => runner.guard(launches, bound),
             None => self.program.plan.guard.run(bound),
@@ -166,7 +166,7 @@ impl Run<'_> {
             }),
             kernel => Err(Error::Plan(format!("{} has no launch", kernel.name()))),
         };
-        let bound = &Bound { bindings: &self.bindings, workspace, verdict: None };
+        let bound = &Bound { device, bindings: &self.bindings, workspace, verdict: None };
         device.borrow(self.bindings.memories().chain(workspace), || match self.on_gpu() {
             Some((runner, launches)) => runner.execute(plan, launches, bound, &transfer),
             None => cpu::execute(plan, bound, device, &transfer),

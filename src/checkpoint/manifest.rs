@@ -12,7 +12,7 @@ use super::LocalTensor;
 use super::names::save_number;
 use super::options::SavedOptions;
 use super::tensor_file::open_regular;
-use crate::{DType, Error, Result, Route, rule};
+use crate::{DType, Error, Result, Route, TensorCore, rule};
 
 pub(super) const FILE: &str = "manifest.json";
 pub(super) const FORMAT: &str = "orthostep-checkpoint";
@@ -42,6 +42,8 @@ pub(crate) struct Manifest {
     /// Whether any step so far was taken by kernels that round otherwise on purpose.
     #[serde(default)]
     pub inexact: bool,
+    /// Whose rounding the run that saved it followed, if that is known.
+    pub tensor_core: Option<TensorCore>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -178,8 +180,9 @@ impl Manifest {
         let (options, tensors, files) =
             (list(&self.options)?, list(&self.tensors)?, list(&self.files)?);
         let extra = serde_json::to_string(&self.extra)?;
+        let tensor_core = serde_json::to_string(&self.tensor_core)?;
         let contents = format!(
-            "{{\n  \"options\": {options},\n  \"tensors\": {tensors},\n  \"files\": {files},\n  \"extra\": {extra},\n  \"inexact\": {}\n}}",
+            "{{\n  \"options\": {options},\n  \"tensors\": {tensors},\n  \"files\": {files},\n  \"extra\": {extra},\n  \"inexact\": {},\n  \"tensor_core\": {tensor_core}\n}}",
             self.inexact
         );
         let sha256 = digest(&contents);

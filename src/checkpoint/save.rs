@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use serde_json::{Map, json};
 use sha2::{Digest, Sha256};
 
@@ -12,7 +13,7 @@ use super::key::Key;
 use super::manifest::{Manifest, SavedFile};
 use super::tensor_file::stored_as;
 use super::{LocalTensor, PIECE, Part, Ranks};
-use crate::{Error, Result, Tensor};
+use crate::{Device, Error, Result, Tensor};
 
 /// Every rank gets an error if any has one. Only the first rank's `extra` counts.
 pub(crate) fn save(
@@ -20,6 +21,7 @@ pub(crate) fn save(
     held: &[LocalTensor],
     extra: Option<&[u8]>,
     inexact: bool,
+    device: &Device,
     ranks: Ranks,
 ) -> Result<()> {
     let (manifest, rank) = (ranks.roll_call(held)?, ranks.all.rank());
@@ -35,12 +37,17 @@ pub(crate) fn save(
     });
     let files = ranks.share(ranks.all.together(file)?)?;
     let inexact = !ranks.share(inexact.then_some(true))?.is_empty();
+    // Ranks whose rounding is unknown share nothing, and pipeline stages may differ.
+    let known = ranks.share(ranks.all.together(device.tensor_core())?)?;
+    let is_common = known.len() == ranks.all.size() && known.iter().all_equal();
+    let tensor_core = known.first().copied().filter(|_| is_common);
     let commit = |pending: PendingSave| {
         let extra = extra.map(|bytes| {
             let mut writer = Writer::new(&folder, save.extra_file())?;
             writer.write(bytes).and_then(|()| writer.finish())
         });
-        pending.commit(&Manifest { files, extra: extra.transpose()?, inexact, ..manifest })
+        let extra = extra.transpose()?;
+        pending.commit(&Manifest { files, extra, inexact, tensor_core, ..manifest })
     };
     ranks.all.together(pending.map_or(Ok(()), commit))
 }

@@ -40,7 +40,7 @@ fn every_rank_has_it_whole_and_it_survives_another_layout(#[case] extent: Extent
     on_ranks(2, extent, |held, ranks| {
         assert!(!held[0].state.momentum.memory().is_pinned());
         held[0].state.momentum.write_bytes(bytemuck::cast_slice(&values)).unwrap();
-        save(folder.path(), held, None, false, ranks).unwrap();
+        save(folder.path(), held, None, false, &Device::cpu(), ranks).unwrap();
     });
     on_ranks(3, extent, |held, ranks| {
         Reader::open(folder.path(), held, LoadScope::Everything, ranks).unwrap().read().unwrap();

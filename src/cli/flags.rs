@@ -11,7 +11,7 @@ use crate::lab::launch::Backend;
 use crate::lab::model::Model;
 use crate::{
     Coefficients, DType, Device, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
-    ProductKernel, Result, Route, Routing, Scale, Settings,
+    ProductKernel, Result, Route, Routing, Scale, Settings, TensorCore,
 };
 
 /// Parses a value for clap, whose message already names the flag.
@@ -239,6 +239,13 @@ impl StagingFlag {
 }
 
 #[derive(Args)]
+pub(super) struct TensorCoreFlag {
+    /// Whose rounding the CPU and the oracle follow: hopper (Blackwell too) or ampere (Ada too). A GPU must have it [default: hopper, or a GPU's own]
+    #[arg(long = "tensor-core", id = "tensor_core", value_name = "NAME", value_parser = parse::<TensorCore>)]
+    pub given: Option<TensorCore>,
+}
+
+#[derive(Args)]
 pub(super) struct GpuFlag {
     /// auto or cuda: both need a GPU
     #[arg(long, default_value = "auto", hide_possible_values = true)]
@@ -249,7 +256,7 @@ impl GpuFlag {
     pub fn open(&self) -> Result<Device> {
         let usable = [Backend::Auto, Backend::Cuda].contains(&self.backend);
         require("backend", self.backend, usable, "cuda for this benchmark")?;
-        open_device(Backend::Cuda).map(|(_, device)| device)
+        open_device(Backend::Cuda, None).map(|(_, device)| device)
     }
 }
 

@@ -71,7 +71,7 @@ impl Check {
         let builds = builds.map(KernelConfig::load).collect::<Result<Vec<_>>>()?;
         let outputs = [output, output.marked(&settings)?];
         let (backend, reason) = Backend::Auto.resolve()?;
-        let device = backend.open(0)?;
+        let device = backend.open(0, None)?;
         let gpu = Some(&device).filter(|_| backend == Backend::Cuda);
         match gpu {
             Some(_) => announce(backend, &device, &reason)?,

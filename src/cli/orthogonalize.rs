@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::json;
 
-use super::flags::{IterationFlags, KernelFlags};
+use super::flags::{IterationFlags, KernelFlags, TensorCoreFlag};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::table::Row;
 use crate::Result;
@@ -28,6 +28,8 @@ pub(super) struct Orthogonalize {
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
+    tensor_core: TensorCoreFlag,
+    #[command(flatten)]
     iteration: IterationFlags,
     #[command(flatten)]
     kernel: KernelFlags,
@@ -39,27 +41,36 @@ impl Orthogonalize {
         let file = TensorFile::open(&self.input)?;
         check_matrix_file(&file)?;
         files::check_writable(&self.out)?;
-        let ((backend, device), output) = (open_device(self.backend)?, output.marked(&settings)?);
+        let ((backend, device), output) =
+            (open_device(self.backend, self.tensor_core.given)?, output.marked(&settings)?);
         backend.check_kernels(&settings)?;
         require_exact(&device, &iteration, &settings)?;
 
-        let (device, mut kernels) =
-            ((backend != Backend::Oracle).then_some(&device), BTreeSet::new());
-        let results = orthogonalize_file(&file, device, &iteration, &settings, &mut kernels)?;
+        let (on_oracle, mut kernels) = (backend == Backend::Oracle, BTreeSet::new());
+        let results =
+            orthogonalize_file(&file, &device, on_oracle, &iteration, &settings, &mut kernels)?;
         let arrays: Vec<_> = results.iter().map(|(name, result)| (name.as_str(), result)).collect();
         files::write(&self.out, &arrays, None)?;
 
         if !kernels.is_empty() {
             note(format!("products: {}", Vec::from_iter(kernels).join(", ")));
         }
+        let tensor_core = device.tensor_core()?;
         output.table(arrays.into_iter().map(|(name, Array { shape, bytes, .. })| {
-let [rows, columns] = shape.last_chunk().copied().unwrap_or_default();
-let method = if iteration.uses_gram(rows, columns) { "gram" } else { "standard" };
-let digest = &digest(&[bytes])[..32];
-output.record(&json!({"tensor": name, "shape": shape, "backend": backend.to_string(), "method": method, "digest": digest}));
-let row = Row::default().text("tensor", name).text("shape", format!("{shape:?}"));
-row.text("method", method).text("digest", digest)
-}));
+            let [rows, columns] = shape.last_chunk().copied().unwrap_or_default();
+            let method = if iteration.uses_gram(rows, columns) { "gram" } else { "standard" };
+            let digest = &digest(&[bytes])[..32];
+            output.record(&json!({
+                "tensor": name,
+                "shape": shape,
+                "backend": backend.to_string(),
+                "tensor_core": tensor_core,
+                "method": method,
+                "digest": digest,
+            }));
+            let row = Row::default().text("tensor", name).text("shape", format!("{shape:?}"));
+            row.text("method", method).text("digest", digest)
+        }));
         Ok(SUCCESS)
     }
 }

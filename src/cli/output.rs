@@ -8,10 +8,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::table::{Row, render};
-use crate::inspect::{Arithmetic, KernelConfig};
+use crate::inspect::KernelConfig;
 use crate::lab::bench::environment;
 use crate::lab::launch::Backend;
-use crate::{Device, Error, Result, Settings};
+use crate::{Device, Error, Result, Settings, TensorCore};
 
 /// Exit statuses.
 pub(super) const SUCCESS: u8 = 0;
@@ -117,18 +117,23 @@ pub(super) fn announce(backend: Backend, device: &Device, reason: &str) -> Resul
     let on_gpu = backend == Backend::Cuda;
     let place = if on_gpu { device.to_string() } else { backend.to_string() };
     note(format!("backend: {place}{reason}"));
-    if on_gpu && !Arithmetic::matches_model(device)? {
-        note(
-            "this card's tensor cores do not round as Hopper's do, so its bits differ from the CPU's",
-        );
+    match device.tensor_core()? {
+        Some(TensorCore::Hopper) => {}
+        Some(other) => note(format!("tensor core: {other}, whose bits differ from hopper's")),
+        None => note(
+            "this card's tensor cores round as no known ones do, so its bits differ from the CPU's",
+        ),
     }
     Ok(())
 }
 
 /// Opens the device of a command that has one process, and says which it is.
-pub(super) fn open_device(backend: Backend) -> Result<(Backend, Device)> {
+pub(super) fn open_device(
+    backend: Backend,
+    tensor_core: Option<TensorCore>,
+) -> Result<(Backend, Device)> {
     let (backend, reason) = backend.resolve()?;
-    let device = backend.open(0)?;
+    let device = backend.open(0, tensor_core)?;
     announce(backend, &device, &reason).map(|()| (backend, device))
 }
 

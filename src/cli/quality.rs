@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use orthostep_reports::Report;
 
-use super::flags::{KernelFlags, parse};
+use super::flags::{KernelFlags, TensorCoreFlag, parse};
 use super::output::{Output, SUCCESS, open_device};
 use super::pictures::publish;
 use super::table::Row;
@@ -47,6 +47,8 @@ pub(super) struct Quality {
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
+    tensor_core: TensorCoreFlag,
+    #[command(flatten)]
     kernel: KernelFlags,
 }
 
@@ -65,7 +67,8 @@ impl Quality {
             None => quality::made_up(self.spectrum, &self.shape)?,
         };
         let settings = self.kernel.settings();
-        let (output, (_, device)) = (output.marked(&settings)?, open_device(self.backend)?);
+        let (output, (_, device)) =
+            (output.marked(&settings)?, open_device(self.backend, self.tensor_core.given)?);
         require_exact(&device, &Iteration::default(), &settings)?;
 
         let (mut lines, mut rows) = (String::new(), Vec::new());

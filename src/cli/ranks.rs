@@ -2,6 +2,7 @@
 
 use clap::Args;
 
+use super::flags::TensorCoreFlag;
 use super::output::{BAD_INPUT, announce, count, note};
 use crate::lab::launch::{Backend, RankConfig, RankRunner, TransportKind};
 use crate::{Error, Result};
@@ -12,6 +13,8 @@ pub(super) struct RankFlags {
     /// auto, cuda or cpu; for step also oracle
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     pub backend: Backend,
+    #[command(flatten)]
+    tensor_core: TensorCoreFlag,
     /// local (threads), nccl (a process a rank) or tcp (the same, with no GPU) [default: local; under torchrun or srun, nccl or tcp]
     #[arg(long, hide_possible_values = true)]
     transport: Option<TransportKind>,
@@ -22,7 +25,7 @@ pub(super) struct RankFlags {
 
 impl RankFlags {
     pub fn resolve(&self) -> Result<RankConfig> {
-        RankConfig::resolve(self.backend, self.transport, self.time_limit)
+        RankConfig::resolve(self.backend, self.tensor_core.given, self.transport, self.time_limit)
     }
 }
 

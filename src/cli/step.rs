@@ -7,14 +7,14 @@ use serde_json::json;
 
 use super::flags::{StepFlags, parse};
 use super::inputs::Inputs;
-use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::output::{FAILED_CHECK, Output, SUCCESS, count, note, open_device};
 use super::ranks::{RankFlags, run_on_ranks};
 use crate::inspect::PendingSave;
 use crate::lab::launch::{Backend, RankRunner};
 use crate::lab::model::{Problem, RunResult, files};
 use crate::lab::parity::reference;
 use crate::lab::workbench::require_exact;
-use crate::{Error, Layout, Offload, Result, Route, Settings};
+use crate::{Device, Error, Layout, Offload, Result, Route, Settings};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("results").multiple(true))]
@@ -44,7 +44,10 @@ impl Step {
         let (layout, mut problem) =
             (&self.layout, self.inputs.problem(&self.step.options, self.save.is_some())?);
         let settings = Settings { guard: !self.no_guard, ..self.step.settings()? };
-        let ranks = self.ranks.resolve()?;
+        let mut ranks = self.ranks.resolve()?;
+        if ranks.backend != Backend::Cuda {
+            ranks.tensor_core = ranks.tensor_core.or(problem.saved_tensor_core);
+        }
         let output = output.marked(&settings)?.inexact_if(problem.resumes_inexact);
         problem.save = self.save.clone().map(|folder| (folder, None));
         if ranks.is_leader() {
@@ -64,10 +67,10 @@ impl Step {
                 return Err(Error::option("backend", reason));
             }
             Backend::Oracle.check_kernels(&settings)?;
-            note("backend: oracle");
+            let (_, device) = open_device(Backend::Oracle, ranks.tensor_core)?;
             RankRunner::check_resumable(&problem)?;
-            let result = reference::run(&problem, settings.guard)?;
-            return self.finish(&problem, &result, (ranks.backend, Offload::None), output);
+            let result = reference::run_on(device.emulated, &problem, settings.guard)?;
+            return self.finish(&problem, &result, &device, (ranks.backend, Offload::None), output);
         }
         let started = ranks.env.as_ref().map_or(layout.world_size(), |env| env.world_size);
         if started != layout.world_size() {
@@ -85,7 +88,7 @@ impl Step {
             }
             let whole = RunResult::assemble(&results, &problem.model, layout)?;
             drop(results);
-            self.finish(&problem, &whole, (ranks.backend, settings.offload), output)
+            self.finish(&problem, &whole, &runner.device, (ranks.backend, settings.offload), output)
         };
         run_on_ranks(&ranks, layout.world_size(), work, None)
     }
@@ -94,6 +97,7 @@ impl Step {
         &self,
         problem: &Problem,
         result: &RunResult,
+        device: &Device,
         (backend, offload): (Backend, Offload),
         output: Output,
     ) -> Result<u8> {
@@ -122,6 +126,12 @@ impl Step {
         if let Some(kind) = result.registration {
             note(format!("registration of exchange buffers: {kind}"));
         }
+        let tensor_core = device.tensor_core()?;
+        if let Some(saved) = problem.saved_tensor_core.filter(|&saved| Some(saved) != tensor_core) {
+            note(format!(
+                "the checkpoint's run rounded as {saved}, and this one does not, so its bits differ from an unbroken run's"
+            ));
+        }
         let tensors = &problem.model.tensors;
         let adamw = tensors.iter().filter(|entry| entry.route == Route::AdamW).count();
         let (muon, steps) = (tensors.len() - adamw, problem.steps.len() - skipped.len());
@@ -131,6 +141,7 @@ impl Step {
         output.text(format!("digest of weights and state: {digest}"));
         output.record(&json!({
             "backend": backend.to_string(),
+            "tensor_core": tensor_core,
             "layout": self.layout.to_string(),
             "offload": offload,
             "kernels": result.product_kernels,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use orthostep_reports::{Report, chrome_trace};
 
-use super::flags::{StepFlags, parse};
+use super::flags::{StepFlags, TensorCoreFlag, parse};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::pictures::publish;
 use super::table::Row;
@@ -33,6 +33,8 @@ pub(super) struct Timeline {
     #[arg(long, default_value = "auto", hide_possible_values = true)]
     backend: Backend,
     #[command(flatten)]
+    tensor_core: TensorCoreFlag,
+    #[command(flatten)]
     step: StepFlags,
 }
 
@@ -45,7 +47,7 @@ impl Timeline {
         let model = &self.step.options.model(&self.model, None)?;
         let (setup, output) =
             (Setup { model, layout, options, settings }, output.marked(settings)?);
-        let (backend, device) = open_device(self.backend)?;
+        let (backend, device) = open_device(self.backend, self.tensor_core.given)?;
         if backend != Backend::Cuda {
             setup.require_host_memory(true)?;
         }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use super::driver::{Event, Gpu, Stream};
 use super::trace::Trace;
-use crate::Result;
 use crate::plan::Queue;
+use crate::{Result, TensorCore};
 
 /// The CPU, or one stream of a GPU. Work given to one `Device` or its clones runs in order.
 ///
@@ -18,6 +18,8 @@ use crate::plan::Queue;
 pub struct Device {
     pub(super) stream: Option<Stream>,
     pub(super) allocator: Option<Arc<dyn Allocator>>,
+    /// Whose rounding the CPU backend follows. A GPU has its own.
+    pub(crate) emulated: TensorCore,
     /// Makes the CPU backend run each plan in a legal order picked by this seed, on poisoned scratch.
     pub(crate) order_seed: Option<u64>,
     /// Holds one of a plan's streams back: on a GPU by this time before each operation, and in a
@@ -30,7 +32,8 @@ pub struct Device {
 impl Device {
     /// The CPU backend, which runs the GPU's plans and gives a Hopper GPU's bits.
     pub fn cpu() -> Self {
-        Self { stream: None, allocator: None, order_seed: None, lag: None, trace: None }
+        let emulated = TensorCore::Hopper;
+        Self { stream: None, allocator: None, emulated, order_seed: None, lag: None, trace: None }
     }
 
     /// A new stream on this GPU.

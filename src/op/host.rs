@@ -4,10 +4,13 @@ use bytemuck::Pod;
 use half::bf16;
 
 use super::{Place, Role, Span, StepScalars};
-use crate::Result;
+use crate::{Result, TensorCore};
 
 /// One run's memory and numbers, as the CPU backend holds them.
 pub(crate) trait Host: Sync {
+    /// Whose rounding products follow.
+    fn tensor_core(&self) -> TensorCore;
+
     fn scalars(&self, tensor: usize) -> StepScalars;
 
     fn clip_factor(&self, index: usize) -> f32;

@@ -5,7 +5,7 @@ use std::fmt;
 
 use ndarray::Array2;
 use orthostep_oracle::Format;
-use orthostep_oracle::tensor_core::{self, Part};
+use orthostep_oracle::tensor_core::{Part, Simd};
 use rayon::prelude::*;
 
 use super::*;
@@ -164,7 +164,8 @@ impl Product {
 
         let (a, b, symmetric) = (load(self.a)?, load(self.b)?, self.form.is_symmetric());
         let [a_transposed, b_transposed] = self.form.transposed();
-        let mut d = tensor_core::product(
+        let mut d = host.tensor_core().model().product(
+            Simd::detect(),
             if a_transposed { a.t() } else { a.view() },
             if b_transposed { b.view() } else { b.t() },
             if self.operand == DType::F16 { Format::F16 } else { Format::Bf16 },

@@ -65,7 +65,7 @@ impl Builder {
         let built = Rank::new(&device, groups, settings, clip, &world).and_then(|rank| {
             let lines = match world.size() {
                 1 => Vec::new(),
-                _ => fingerprint::at_start(&rank, &Arithmetic::of(&device)?),
+                _ => fingerprint::at_start(&rank, Arithmetic::of(&device)?.describe()?),
             };
             Ok((rank, lines))
         });

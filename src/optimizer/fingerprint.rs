@@ -5,11 +5,10 @@ use serde_json::json;
 use super::parameters::ParameterTable;
 use super::rank::Rank;
 use crate::Settings;
-use crate::backend::Arithmetic;
 use crate::checkpoint::options::SavedOptions;
 use crate::transport::Fingerprint;
 
-pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
+pub(super) fn at_start(rank: &Rank, arithmetic: String) -> Vec<String> {
     let Rank { table, settings, clip, programs, .. } = rank;
     let tensors = table.specs.iter().enumerate().map(|(tensor, spec)| {
         let (dtype, group) = (table.weights[tensor].dtype(), table.groups[tensor]);
@@ -34,7 +33,7 @@ pub(super) fn at_start(rank: &Rank, arithmetic: &Arithmetic) -> Vec<String> {
     lines.extend(clip.iter().map(|clip| format!("QK-clip at {}", clip.threshold)));
     let layers = clip.iter().flat_map(|clip| &clip.layers);
     lines.extend(layers.map(|layer| format!("QK-clip of {layer:?}")));
-    lines.push(format!("tensor cores whose probe gives {}", arithmetic.0));
+    lines.push(arithmetic);
     lines
 }
 

@@ -22,7 +22,8 @@ impl Optimizer {
     /// With a file of the command's own in it.
     pub(crate) fn save_with(&self, folder: &Path, extra: Option<&[u8]>) -> Result<()> {
         self.ranks().all.together(self.check_trusted())?;
-        checkpoint::save(folder, &self.rank.held(), extra, self.inexact, self.ranks())
+        let device = &self.rank.programs.engine.device;
+        checkpoint::save(folder, &self.rank.held(), extra, self.inexact, device, self.ranks())
     }
 
     /// Replaces all that [`Self::save`] writes, whatever layout, backend and offload mode wrote it.

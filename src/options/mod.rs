@@ -4,12 +4,14 @@ mod dtype;
 mod iteration;
 mod named;
 mod settings;
+mod tensor_core;
 
 pub use dtype::DType;
 pub use iteration::{Coefficients, Iteration, Method};
 pub(crate) use named::named;
 pub(crate) use settings::MIN_STAGING_BYTES;
 pub use settings::{Mode, Offload, ProductKernel, Settings};
+pub use tensor_core::TensorCore;
 
 use crate::Result;
 use crate::error::require;

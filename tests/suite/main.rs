@@ -28,4 +28,5 @@ mod routing;
 mod safety;
 mod splits;
 mod sweep;
+mod tensor_cores;
 mod workbench;

@@ -295,7 +295,9 @@ fn the_orthogonalizer_equals_the_oracle_for_any_output(device: &Device) {
         // The largest sizes that bf16 has, where a sum of squares in f32 would overflow.
         let input = Array::noise(DType::F32, shape, 1, 5e37);
         let expected =
-            reference::orthogonalize("input", &input, &Iteration::default()).unwrap().values();
+            reference::orthogonalize(tensor_core(device), "input", &input, &Iteration::default())
+                .unwrap()
+                .values();
         for &dtype in DType::ALL {
             let output = Tensor::zeros(device, dtype, shape).unwrap();
             orthogonalizer.run(&input.upload(device).unwrap(), &output).unwrap();

@@ -39,6 +39,10 @@ pub fn gpu() -> Device {
     Device::cuda(0).unwrap().with_allocator(Arc::new(Poisoning))
 }
 
+pub fn tensor_core(device: &Device) -> TensorCore {
+    device.tensor_core().unwrap().expect("the oracle has a model of this card")
+}
+
 /// Options and settings are not exhaustive, so they are made by changing the defaults.
 pub fn with<T: Default>(change: impl FnOnce(&mut T)) -> T {
     let mut value = T::default();
@@ -62,7 +66,7 @@ pub fn run_with(
     let layout: Layout = layout.parse().unwrap();
     let ranks =
         RankRunner::local(device, TIME_LIMIT).shuffled(0).run(problem, &layout, settings).unwrap();
-    let expected = reference::run(problem, settings.guard).unwrap();
+    let expected = reference::run_on(tensor_core(device), problem, settings.guard).unwrap();
     if let Some(mismatch) = expected.first_mismatch(&ranks, &problem.model, &layout).unwrap() {
         panic!("{layout}, {settings:?}: {mismatch}");
     }

@@ -23,6 +23,7 @@ pub struct Record {
 pub struct Environment {
     pub version: Option<String>,
     pub device: String,
+    pub tensor_core: Option<String>,
     pub driver_cuda: Option<String>,
     pub driver: Option<String>,
     pub nvrtc: Option<String>,
@@ -38,7 +39,10 @@ impl Environment {
         if !on_cpu && self.driver.is_none() && self.driver_cuda.is_none() {
             parts.push("driver not recorded".to_owned());
         }
+        // Hopper's rounding is the default, and goes without saying.
+        let rounding = self.tensor_core.clone().filter(|name| name != "hopper");
         let known = [
+            ("rounds as ", &rounding),
             ("driver ", &self.driver),
             ("CUDA ", &self.driver_cuda),
             ("NVRTC ", &self.nvrtc),

@@ -2,7 +2,7 @@
 
 use crate::backend::bindings::Bound;
 use crate::op::{Arena, Host, Place, Slot, StepScalars};
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, TensorCore};
 
 impl Bound<'_> {
     fn tensor(&self, slot: Slot) -> Result<Tensor> {
@@ -14,6 +14,10 @@ impl Bound<'_> {
 }
 
 impl Host for Bound<'_> {
+    fn tensor_core(&self) -> TensorCore {
+        self.device.emulated
+    }
+
     fn scalars(&self, tensor: usize) -> StepScalars {
         self.bindings.scalars[tensor]
     }

@@ -1,4 +1,4 @@
-//! The CPU backend. It runs a plan one operation at a time, with the bits that Hopper gives.
+//! The CPU backend. It runs a plan one operation at a time, with the bits that a GPU gives.
 
 mod memory;
 mod order;

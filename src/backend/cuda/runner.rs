@@ -84,7 +84,7 @@ impl Runner {
         dependent: bool,
         bound: &Bound,
     ) -> Result<()> {
-        let Bound { bindings, workspace, verdict } = bound;
+        let Bound { bindings, workspace, verdict, .. } = bound;
         let parameters = (launch.parameters)(&Addresses {
             bindings: self.table.pointers(),
             scratch: workspace[Arena::Scratch as usize].address(),

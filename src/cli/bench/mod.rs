@@ -7,7 +7,7 @@ mod speed;
 use clap::Subcommand;
 use speed::{WorkloadFlags, time_oracle};
 
-use crate::cli::flags::{GpuFlag, parse};
+use crate::cli::flags::{GpuFlag, TensorCoreFlag, parse};
 use crate::cli::output::{Output, SUCCESS};
 use crate::lab::bench::latency;
 use crate::{DType, Result};
@@ -33,6 +33,8 @@ pub(super) enum Bench {
         /// f16 or bf16 [default: both]
         #[arg(value_name = "NAME", value_parser = parse::<DType>)]
         names: Vec<DType>,
+        #[command(flatten)]
+        tensor_core: TensorCoreFlag,
     },
 }
 
@@ -52,7 +54,7 @@ impl Bench {
                 output.text(format!("{tensors} tensors: {first_step_ms:.0} ms to build and take the first step, {:.3} ms to issue a later one", issue.ms));
                 Ok(SUCCESS)
             }
-            Self::Oracle { names } => time_oracle(names, output),
+            Self::Oracle { names, tensor_core } => time_oracle(names, tensor_core.given, output),
         }
     }
 }

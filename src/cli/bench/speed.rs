@@ -11,9 +11,10 @@ use crate::cli::output::{Output, SUCCESS, note};
 use crate::cli::table::Row;
 use crate::lab::bench::oracle_rate;
 use crate::lab::bench::speed::{SpeedBench, SpeedRecord};
+use crate::lab::launch::Backend;
 use crate::lab::model::{Model, Workloads, forecast};
 use crate::lab::workbench::require_exact;
-use crate::{DType, Device, Result, Routing};
+use crate::{DType, Result, Routing, TensorCore};
 
 #[derive(Args)]
 pub(in crate::cli) struct WorkloadFlags {
@@ -81,15 +82,20 @@ impl WorkloadFlags {
     }
 }
 
-pub(super) fn time_oracle(operands: &[DType], output: Output) -> Result<u8> {
+pub(super) fn time_oracle(
+    operands: &[DType],
+    tensor_core: Option<TensorCore>,
+    output: Output,
+) -> Result<u8> {
+    let device = Backend::Cpu.open(0, tensor_core)?;
     let mut rows = Vec::new();
     for &operand in if operands.is_empty() { &[DType::F16, DType::Bf16] } else { operands } {
         let threads = BTreeSet::from([1, rayon::current_num_threads()]);
         for (threads, simd) in
             threads.into_iter().cartesian_product(Simd::supported().collect_vec())
         {
-            let record = oracle_rate::measure(operand, simd, threads)?;
-            output.measured("oracle", &Device::cpu(), &record);
+            let record = oracle_rate::measure(operand, device.emulated, simd, threads)?;
+            output.measured("oracle", &device, &record);
             let row = Row::default()
                 .text("product", format!("{operand}, {} cubed", record.side))
                 .text("instructions", record.simd)

@@ -81,7 +81,8 @@ impl Memory {
             "other_device_bytes": bytes("other device memory", self.other_device_gib, 0.0)?,
             "other_host_bytes": bytes("other host memory", self.other_host_gib, 0.0)?,
         });
-        let device = if self.measure { Backend::Cuda.resolve()?.0.open(0)? } else { Device::cpu() };
+        let device =
+            if self.measure { Backend::Cuda.resolve()?.0.open(0, None)? } else { Device::cpu() };
         let (output, mut lines) = (output.marked(&settings)?, String::new());
 
         let layouts =

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use orthostep_oracle::tensor_core::Simd;
 use serde_json::{Value, json};
 
-use crate::inspect::{Arithmetic, Nvrtc, Sources, cache, digest, driver};
+use crate::inspect::{Nvrtc, Sources, cache, digest, driver};
 use crate::lab::launch::Backend;
 use crate::transport::Nccl;
 use crate::{Device, Error, Result};
@@ -28,6 +28,7 @@ pub fn describe(device: &Device) -> Value {
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "device": device.gpu().map_or("cpu", |gpu| &gpu.name),
+        "tensor_core": device.tensor_core().ok().flatten(),
         "driver": device.gpu().and_then(|_| driver_release()),
         "driver_cuda": device.gpu().and_then(|_| driver::version().ok()).map(version),
         "nvrtc": device.gpu().and_then(|_| Nvrtc::get().ok()).map(|nvrtc| version(nvrtc.version)),
@@ -47,7 +48,8 @@ fn driver_release() -> Option<String> {
 
 /// Each component's name, with a description or the reason that it cannot be used.
 pub fn components() -> Vec<(String, Result<String>)> {
-    let cpu = format!("{} threads, {}", rayon::current_num_threads(), Simd::detect().name());
+    let (threads, simd) = (rayon::current_num_threads(), Simd::detect().name());
+    let cpu = format!("{threads} threads, {simd}; rounds as {} by default", Device::cpu().emulated);
     let cuda = |(major, minor)| format!("supports CUDA {major}.{minor}");
     let nvrtc = |Nvrtc { version: (major, minor), path, .. }: &Nvrtc| {
         format!("{major}.{minor} at {}", path.display())
@@ -81,11 +83,10 @@ fn gpu(ordinal: usize) -> Result<String> {
     let (device, gpu) = (Device::cuda(ordinal)?, driver::Gpu::open(ordinal)?);
     let ((major, minor), gib) = (gpu.capability, gpu.memory_bytes()?.1 >> 30);
     let kernel = if gpu.capability == (9, 0) { "the Hopper kernel" } else { "the simple kernel" };
-    let bits = match Arithmetic::matches_model(&device) {
-        Ok(true) => "its tensor cores give the CPU's bits".into(),
-        Ok(false) => {
-            "its tensor cores round otherwise than Hopper's, so its bits differ from the CPU's"
-                .into()
+    let bits = match device.tensor_core() {
+        Ok(Some(own)) => format!("its tensor cores give the CPU's bits under --tensor-core {own}"),
+        Ok(None) => {
+            "its tensor cores round as no known ones do, so its bits differ from the CPU's".into()
         }
         Err(error) => format!("its tensor cores were not probed: {error}"),
     };

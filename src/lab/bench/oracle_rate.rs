@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use ndarray::Array2;
 use orthostep_oracle::Format;
-use orthostep_oracle::tensor_core::{Part, Simd, product_with};
+use orthostep_oracle::tensor_core::{Part, Simd};
 use serde::Serialize;
 
 use crate::inspect::require;
 use crate::lab::model::Array;
-use crate::{DType, Error, Result};
+use crate::{DType, Error, Result, TensorCore};
 
 const SIDE: usize = 512;
 
@@ -28,12 +28,17 @@ pub struct Record {
 }
 
 /// Times a product of square matrices, packing included.
-pub fn measure(workload: DType, simd: Simd, threads: usize) -> Result<Record> {
+pub fn measure(
+    workload: DType,
+    tensor_core: TensorCore,
+    simd: Simd,
+    threads: usize,
+) -> Result<Record> {
     require("workload", workload, workload != DType::F32, "f16 or bf16")?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
     let pool = pool.map_err(|error| Error::driver("starting a thread", error))?;
     let multiply_adds_a_second =
-        pool.install(|| rate(simd, workload, SIDE, Duration::from_millis(500)));
+        pool.install(|| rate(tensor_core, simd, workload, SIDE, Duration::from_millis(500)));
     let ms = 1e3 * (SIDE as f64).powi(3) / multiply_adds_a_second;
     let (simd, default) = (simd.name(), simd == Simd::detect());
     let (peer, side) = ("orthostep", SIDE);
@@ -42,10 +47,16 @@ pub fn measure(workload: DType, simd: Simd, threads: usize) -> Result<Record> {
 
 /// Multiply-adds a second on all threads, measured briefly for forecasts.
 pub fn quick_rate() -> f64 {
-    rate(Simd::detect(), DType::F16, 256, Duration::from_millis(30))
+    rate(TensorCore::Hopper, Simd::detect(), DType::F16, 256, Duration::from_millis(30))
 }
 
-fn rate(simd: Simd, operand: DType, side: usize, duration: Duration) -> f64 {
+fn rate(
+    tensor_core: TensorCore,
+    simd: Simd,
+    operand: DType,
+    side: usize,
+    duration: Duration,
+) -> f64 {
     let [a, b] = [1, 2].map(|seed| {
         let values = Array::noise(operand, &[side, side], seed, 1.0).values();
         Array2::from_shape_fn((side, side), |(row, column)| values[row * side + column])
@@ -53,7 +64,7 @@ fn rate(simd: Simd, operand: DType, side: usize, duration: Duration) -> f64 {
     let format = if operand == DType::F16 { Format::F16 } else { Format::Bf16 };
     let (started, mut products) = (Instant::now(), 0.0);
     while started.elapsed() < duration {
-        black_box(product_with(simd, a.view(), b.view(), format, Part::Whole));
+        black_box(tensor_core.model().product(simd, a.view(), b.view(), format, Part::Whole));
         products += 1.0;
     }
     products * (side as f64).powi(3) / started.elapsed().as_secs_f64()

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use strum::Display;
 
 use crate::inspect::{Nvrtc, driver, require};
-use crate::{Device, Result, Settings};
+use crate::{Device, Result, Settings, TensorCore};
 
 /// Where a command runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Display)]
@@ -47,9 +47,12 @@ impl Backend {
     }
 
     /// Opens the device of a rank. A machine's ranks take its GPUs round-robin.
-    pub fn open(self, local_rank: usize) -> Result<Device> {
-        let Self::Cuda = self else { return Ok(Device::cpu()) };
-        Device::cuda(local_rank % driver::gpu_count()?)
+    pub fn open(self, local_rank: usize, tensor_core: Option<TensorCore>) -> Result<Device> {
+        let device = match self {
+            Self::Cuda => Device::cuda(local_rank % driver::gpu_count()?)?,
+            _ => Device::cpu(),
+        };
+        tensor_core.into_iter().try_fold(device, Device::with_tensor_core)
     }
 
     /// Refuses edited kernels on a backend that would ignore them.

@@ -9,7 +9,7 @@ use super::runner::RankRunner;
 use super::spawn::spawn_ranks;
 use crate::inspect::{driver, require};
 use crate::transport::Nccl;
-use crate::{Error, Result};
+use crate::{Error, Result, TensorCore};
 
 /// More ranks than this on one machine would swamp it, and are probably a typing error.
 const MAX_PROCESSES: usize = 128;
@@ -19,6 +19,8 @@ pub struct RankConfig {
     pub backend: Backend,
     /// Why `auto` did not choose the GPU, if it did not.
     pub reason: String,
+    /// Whose rounding every rank must follow, if that is not left to its device.
+    pub tensor_core: Option<TensorCore>,
     pub transport: TransportKind,
     /// Set if a launcher started this process as one of its ranks.
     pub env: Option<RankEnv>,
@@ -29,6 +31,7 @@ impl RankConfig {
     /// Fills in what the user left open, from the machine and the environment.
     pub fn resolve(
         backend: Backend,
+        tensor_core: Option<TensorCore>,
         transport: Option<TransportKind>,
         seconds: Option<u32>,
     ) -> Result<Self> {
@@ -51,7 +54,7 @@ impl RankConfig {
         // A CPU can be busy with one matrix for many minutes.
         let seconds = seconds.unwrap_or(if on_gpu { 120 } else { 3600 });
         let time_limit = Duration::from_secs(seconds.into());
-        Ok(Self { backend, reason, transport, env, time_limit })
+        Ok(Self { backend, reason, tensor_core, transport, env, time_limit })
     }
 
     /// Whether this process is rank 0, or has no rank yet.
@@ -75,7 +78,8 @@ impl RankConfig {
 
     /// Opens this process's device, and joins the other processes if there are any.
     pub fn runner(&self) -> Result<RankRunner> {
-        let device = self.backend.open(self.env.as_ref().map_or(0, |env| env.local_rank))?;
+        let local_rank = self.env.as_ref().map_or(0, |env| env.local_rank);
+        let device = self.backend.open(local_rank, self.tensor_core)?;
         let join = |env| RankProcess::join(&device, self.time_limit, self.transport, env);
         let process = self.env.as_ref().map(join).transpose()?;
         Ok(RankRunner { process, ..RankRunner::local(&device, self.time_limit) })

@@ -101,7 +101,9 @@ impl RankProcess {
         let outline = [format!("layout {layout}"), steps];
         let model = digest(&[format!("{:?}", problem.model).as_bytes()]);
         let model = format!("a model with digest {}", &model[..16]);
-        let details = [format!("{:?}", problem.options()), format!("{settings:?}"), model];
+        let rounding = format!("{} tensor cores", device.emulated);
+        let details =
+            [format!("{:?}", problem.options()), format!("{settings:?}"), model, rounding];
         // This is also a barrier: all start together, however long rank 0 took over the last result.
         let (leader_outline, leader_details) =
             self.broadcast((outline.clone(), details.clone()))?;

@@ -10,7 +10,9 @@ use super::files::{TensorFile, dtype_of};
 use super::forecast::Setup;
 use super::saved::SavedModel;
 use crate::inspect::mix;
-use crate::{DType, Error, Layout, Offload, Options, QkClip, Result, Routing, Settings};
+use crate::{
+    DType, Error, Layout, Offload, Options, QkClip, Result, Routing, Settings, TensorCore,
+};
 
 /// Gives a tensor's weight for `None`, and its gradient, if it has one, for a step.
 type Values = Arc<dyn Fn(Option<usize>, &Entry) -> Result<Option<Array>> + Send + Sync>;
@@ -24,6 +26,8 @@ pub struct Problem {
     pub resume: Option<PathBuf>,
     /// Whether that checkpoint is marked as inexact.
     pub resumes_inexact: bool,
+    /// Whose rounding that checkpoint says its run followed.
+    pub saved_tensor_core: Option<TensorCore>,
     /// Where to save after the last step, with the bytes of any extra file.
     pub save: Option<(PathBuf, Option<Arc<[u8]>>)>,
     /// Each group's options, for a problem with no steps.
@@ -116,7 +120,7 @@ impl Problem {
     fn starting_from(mut self, saved: &SavedModel) -> Self {
         self.steps.iter_mut().for_each(|step| step.options = saved.options.clone());
         (self.resume, self.resumes_inexact) = (Some(saved.folder.clone()), saved.inexact);
-        Self { idle_options: saved.options.clone(), ..self }
+        Self { idle_options: saved.options.clone(), saved_tensor_core: saved.tensor_core, ..self }
     }
 
     fn new(model: Model, options: &Options, steps: usize, values: Values) -> Self {
@@ -124,7 +128,18 @@ impl Problem {
         let steps =
             vec![Step { options: idle_options.clone(), logits: None, offload: None }; steps];
         let (clip, resume, resumes_inexact, save, first_step) = (None, None, false, None, 0);
-        Self { model, steps, clip, resume, resumes_inexact, save, idle_options, first_step, values }
+        Self {
+            model,
+            steps,
+            clip,
+            resume,
+            resumes_inexact,
+            saved_tensor_core: None,
+            save,
+            idle_options,
+            first_step,
+            values,
+        }
     }
 
     /// The steps before this one, which end with a save, and the rest, which resume from it.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::description::{Entry, Model};
 use crate::inspect::{Manifest, SavedTensor, TensorFile, dtype_of, matches};
-use crate::{DType, Error, Options, Result, Routing};
+use crate::{DType, Error, Options, Result, Routing, TensorCore};
 
 pub struct SavedModel {
     pub folder: PathBuf,
@@ -18,6 +18,7 @@ pub struct SavedModel {
     pub extra: Option<PathBuf>,
     /// Whether any step was taken with `--inexact` kernels.
     pub inexact: bool,
+    pub tensor_core: Option<TensorCore>,
 }
 
 impl SavedModel {
@@ -36,6 +37,7 @@ impl SavedModel {
             steps: manifest.tensors.iter().map(|saved| saved.steps as usize).max().unwrap_or(0),
             extra: manifest.extra.as_ref().map(|file| folder.join(&file.name)),
             inexact: manifest.inexact,
+            tensor_core: manifest.tensor_core,
         })
     }
 

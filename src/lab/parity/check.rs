@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::cases::{Case, Sweep, Variation};
 use super::reference;
-use crate::inspect::Arithmetic;
 use crate::lab::launch::RankRunner;
 use crate::lab::model::forecast::RankForecast;
 use crate::lab::model::{Mismatch, Problem, RunResult};
@@ -21,14 +20,14 @@ const F64_BOUND: f64 = 0.05;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ParityTarget {
     Oracle,
-    /// The card does not round as Hopper does. Layouts must still equal one rank on that card, and
+    /// The card rounds as none of the models. Layouts must still equal one rank on that card, and
     /// that must be close to f64.
     SingleRank,
 }
 
 impl ParityTarget {
     pub fn for_device(device: &Device) -> Result<Self> {
-        Ok(if Arithmetic::matches_model(device)? { Self::Oracle } else { Self::SingleRank })
+        Ok(if device.tensor_core()?.is_some() { Self::Oracle } else { Self::SingleRank })
     }
 }
 
@@ -83,7 +82,7 @@ impl<'a> ParityCheck<'a> {
         let (expected, inaccuracy) = match self.expected.entry(case.variation) {
             hash_map::Entry::Occupied(known) => known.into_mut(),
             hash_map::Entry::Vacant(new) => new.insert(match self.target {
-                ParityTarget::Oracle => (reference::run(&problem, case.settings.guard)?, None),
+                ParityTarget::Oracle => on_oracle(&self.runner.device, &problem, case)?,
                 ParityTarget::SingleRank => single_rank(&self.runner.device, &problem, case)?,
             }),
         };
@@ -119,6 +118,13 @@ impl<'a> ParityCheck<'a> {
         }
         Ok(ranks)
     }
+}
+
+/// The oracle's result, under the device's rounding.
+fn on_oracle(device: &Device, problem: &Problem, case: &Case) -> Result<Expected> {
+    let unknown = || Error::option("tensor core", format!("the oracle has no model of {device}"));
+    let tensor_core = device.tensor_core()?.ok_or_else(unknown)?;
+    Ok((reference::run_on(tensor_core, problem, case.settings.guard)?, None))
 }
 
 /// One rank's result, and the first f32 weight in it that is too far from f64.

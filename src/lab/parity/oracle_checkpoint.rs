@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::inspect::{LocalTensor, ProcessGroup, Ranks, Store, TensorSpec, read_json};
 use crate::lab::model::{Entry, Problem, RunResult};
-use crate::{DType, Device, Error, Offload, Result, Sharding};
+use crate::{DType, Device, Error, Offload, Result, Sharding, TensorCore};
 
 /// Overwrites each state with the saved one. It does not check the files' digests.
 pub(super) fn load(folder: &Path, entries: &[Entry], states: &mut [oracle::State]) -> Result<()> {
@@ -68,9 +68,9 @@ fn set_block(whole: &mut ArrayD<f32>, ranges: &str, values: &[f32]) -> Option<us
 }
 
 /// Saves the whole tensors that a problem ended with, if it asks for that.
-pub(super) fn save(problem: &Problem, result: &RunResult) -> Result<()> {
+pub(super) fn save(problem: &Problem, result: &RunResult, tensor_core: TensorCore) -> Result<()> {
     let Some((folder, extra)) = &problem.save else { return Ok(()) };
-    let (device, entries) = (Device::cpu(), &problem.model.tensors);
+    let (device, entries) = (Device::cpu().with_tensor_core(tensor_core)?, &problem.model.tensors);
     let options = problem.steps.last().map_or(problem.options(), |step| &step.options);
     let (mut specs, mut weights) = (Vec::new(), Vec::new());
     for Entry { name, shape, dtype, route, group, .. } in entries {
@@ -92,5 +92,5 @@ pub(super) fn save(problem: &Problem, result: &RunResult) -> Result<()> {
     }
     let world = ProcessGroup::new(&device, None)?;
     let ranks = Ranks { own: &world, all: &world };
-    crate::inspect::save(folder, &held, extra.as_deref(), problem.resumes_inexact, ranks)
+    crate::inspect::save(folder, &held, extra.as_deref(), problem.resumes_inexact, &device, ranks)
 }

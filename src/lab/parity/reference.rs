@@ -12,16 +12,24 @@ use crate::inspect::Cut;
 use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
 use crate::{
     Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, Options, Result, Scale,
-    Split,
+    Split, TensorCore,
 };
 
-/// The weights and state that every backend and layout must end with.
+/// [`run_on`] Hopper.
 pub fn run(problem: &Problem, guard: bool) -> Result<RunResult> {
+    run_on(TensorCore::Hopper, problem, guard)
+}
+
+/// The weights and state that every backend and layout must end with, on these tensor cores.
+pub fn run_on(tensor_core: TensorCore, problem: &Problem, guard: bool) -> Result<RunResult> {
     let entries = &problem.model.tensors;
     let start = |entry: &Entry| {
         let (options, values) = (&problem.options()[entry.group], problem.weight(entry)?);
         let (rule, format) = (rule(entry, options), format(entry.dtype));
-        Ok(oracle::State::new(&rule, values.to_ndarray(), format, options.master_weights))
+        let mut state =
+            oracle::State::new(&rule, values.to_ndarray(), format, options.master_weights);
+        state.tensor_core = tensor_core.model();
+        Ok(state)
     };
     let mut states = entries.iter().map(start).collect::<Result<Vec<_>>>()?;
     if let Some(folder) = &problem.resume {
@@ -35,7 +43,7 @@ pub fn run(problem: &Problem, guard: bool) -> Result<RunResult> {
     if guard && problem.save.is_some() {
         result.check_finite(problem)?;
     }
-    oracle_checkpoint::save(problem, &result).map(|()| result)
+    oracle_checkpoint::save(problem, &result, tensor_core).map(|()| result)
 }
 
 /// Returns the tensor that made the guard skip the step, if one did.
@@ -123,8 +131,13 @@ pub fn truth(problem: &Problem) -> Result<BTreeMap<String, Truth>> {
     problem.model.tensors.par_iter().map(of_tensor).collect()
 }
 
-/// What [`crate::Orthogonalizer`] must write to an f32 output.
-pub fn orthogonalize(name: &str, input: &Array, options: &Iteration) -> Result<Array> {
+/// What [`crate::Orthogonalizer`] must write to an f32 output, on these tensor cores.
+pub fn orthogonalize(
+    tensor_core: TensorCore,
+    name: &str,
+    input: &Array,
+    options: &Iteration,
+) -> Result<Array> {
     options.validate()?;
     let (values, mut output) = (input.values(), Vec::new());
     if input.shape.len() < 2 {
@@ -135,7 +148,7 @@ pub fn orthogonalize(name: &str, input: &Array, options: &Iteration) -> Result<A
     for (elements, size) in matrices {
         let d = ArrayView2::from_shape(size, &values[elements]);
         let d = d.map_err(|error| Error::tensor(name, error))?;
-        output.extend(&oracle::orthogonalize(d, &iteration(options)));
+        output.extend(&oracle::orthogonalize_on(tensor_core.model(), d, &iteration(options)));
     }
     Ok(Array::from_values(DType::F32, &input.shape, &output))
 }

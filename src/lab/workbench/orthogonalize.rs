@@ -30,28 +30,28 @@ pub(super) fn require_finite_as_bf16(file: &TensorFile, name: &str, values: &[f3
     Err(Error::file(&file.path, reason))
 }
 
-/// Returns each tensor's f32 result, and adds the product kernels that ran to `kernels`. Without a
-/// device it uses the oracle.
+/// Returns each tensor's f32 result, and adds the product kernels that ran to `kernels`. With
+/// `on_oracle`, the device is the CPU, and only says whose rounding to follow.
 pub fn orthogonalize_file(
     file: &TensorFile,
-    device: Option<&Device>,
+    device: &Device,
+    on_oracle: bool,
     iteration: &Iteration,
     settings: &Settings,
     kernels: &mut BTreeSet<String>,
 ) -> Result<Vec<(String, Array)>> {
-    let on_device = device.cloned().unwrap_or_else(Device::cpu);
-    let mut orthogonalizer = Orthogonalizer::new(&on_device, iteration.clone(), settings.clone())?;
+    let mut orthogonalizer = Orthogonalizer::new(device, iteration.clone(), settings.clone())?;
     let mut results = Vec::new();
     for (name, _) in file.tensors() {
         let Some(input) = file.array(&name)? else { continue };
         require_finite_as_bf16(file, &name, &input.values())?;
-        let result = if let Some(device) = device {
+        let result = if on_oracle {
+            reference::orthogonalize(device.emulated, &name, &input, iteration)?
+        } else {
             let result = Tensor::zeros(device, DType::F32, &input.shape)?;
             orthogonalizer.run(&input.upload(device)?, &result)?;
             kernels.extend(orthogonalizer.product_kernels());
             Array::download(&result)?
-        } else {
-            reference::orthogonalize(&name, &input, iteration)?
         };
         if !result.is_finite() {
             let reason = "the iteration diverged; use other coefficients, or more restarts";
