@@ -16,13 +16,15 @@ pub struct Builder {
     clip: Option<QkClip>,
     transport: Option<Arc<dyn Transport>>,
     guard_group: Option<Arc<dyn Transport>>,
+    defers: bool,
 }
 
 impl Optimizer {
     /// Starts an optimizer whose weights are on this device, and whose work goes on its stream.
     pub fn builder(device: &Device) -> Builder {
         let (device, groups, settings) = (device.clone(), Vec::new(), Settings::default());
-        Builder { device, groups, settings, clip: None, transport: None, guard_group: None }
+        let (clip, transport, guard_group) = (None, None, None);
+        Builder { device, groups, settings, clip, transport, guard_group, defers: false }
     }
 }
 
@@ -54,15 +56,24 @@ impl Builder {
         Self { guard_group: Some(transport), ..self }
     }
 
+    /// Leaves the state for [`Optimizer::allocate_state`], or for the first call that writes to it.
+    /// Until then there is none to view, save or snapshot.
+    pub fn defer_state(self) -> Self {
+        Self { defers: true, ..self }
+    }
+
     /// Reserves state and workspace and compiles the kernels. If one rank fails, or ranks differ in
     /// tensors, layout, options or tensor cores, every rank gets an error that says how.
     pub fn build(self) -> Result<Optimizer> {
-        let Self { device, groups, settings, clip, transport, guard_group } = self;
+        let Self { device, groups, settings, clip, transport, guard_group, defers } = self;
         let world = ProcessGroup::new(&device, transport)?;
         let guard_group =
             guard_group.map(|transport| ProcessGroup::new(&device, Some(transport))).transpose()?;
 
-        let built = Rank::new(&device, groups, settings, clip, &world).and_then(|rank| {
+        let built = Rank::new(&device, groups, settings, clip, &world).and_then(|mut rank| {
+            if !defers {
+                rank.allocate_state()?;
+            }
             let lines = match world.size() {
                 1 => Vec::new(),
                 _ => fingerprint::at_start(&rank, &Arithmetic::of(&device)?),

@@ -65,14 +65,21 @@ impl Optimizer {
         Ok(())
     }
 
-    /// A parameter's state. It exists from the start.
+    /// Allocates the state that [`Builder::defer_state`] left out, if it is still missing. Master
+    /// copies take the weights as they are now. This concerns this rank alone.
+    pub fn allocate_state(&mut self) -> Result<()> {
+        self.rank.allocate_state()
+    }
+
+    /// A parameter's state. It exists from the start, unless it was deferred.
     pub fn state(&self, name: &str) -> Option<&State> {
-        self.rank.table.find(name).map(|tensor| &self.rank.store.states[tensor])
+        self.rank.table.find(name).and_then(|tensor| self.rank.store.states.get(tensor))
     }
 
     /// Sets a parameter's step count, for a caller that writes its state.
     pub fn set_steps(&mut self, name: &str, steps: u64) -> Result<()> {
         crate::error::require("steps", steps, steps < 1 << 63, "below 2^63")?;
+        self.allocate_state()?;
         self.rank.store.states[self.rank.table.require(name)?].steps = steps;
         Ok(())
     }

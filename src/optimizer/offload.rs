@@ -29,8 +29,10 @@ impl Optimizer {
 
 impl Rank {
     fn move_state(&mut self, offload: Offload) -> Result<()> {
-        let (device, table) = (&self.programs.engine.device, &self.table);
-        self.store = Store::new(device, &table.specs, &table.weights, offload, Some(&self.store))?;
+        let (device, table, old) = (&self.programs.engine.device, &self.table, Some(&self.store));
+        if self.has_state() {
+            self.store = Store::new(device, &table.specs, &table.weights, offload, old)?;
+        }
         self.settings.offload = offload;
         self.programs.release();
         Ok(())

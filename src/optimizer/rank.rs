@@ -40,10 +40,21 @@ impl Rank {
         // Planning checks the routes, so it comes before the state is allocated.
         let store = Store::new(device, &[], &[], settings.offload, None)?;
         let mut rank = Self { table, store, settings, clip, head_rows, programs };
-        rank.plan_again(world)?;
-        let ParameterTable { specs, weights, .. } = &rank.table;
-        rank.store = Store::new(device, specs, weights, rank.settings.offload, None)?;
-        rank.fill_masters().map(|()| rank)
+        rank.plan_again(world).map(|()| rank)
+    }
+
+    pub fn has_state(&self) -> bool {
+        self.store.states.len() == self.table.specs.len()
+    }
+
+    pub fn allocate_state(&mut self) -> Result<()> {
+        if self.has_state() {
+            return Ok(());
+        }
+        let (device, table) = (&self.programs.engine.device, &self.table);
+        let store = Store::new(device, &table.specs, &table.weights, self.settings.offload, None)?;
+        let empty = std::mem::replace(&mut self.store, store);
+        self.fill_masters().inspect_err(|_| self.store = empty)
     }
 
     pub fn select(&mut self, present: &[bool], clipped: bool, world: &ProcessGroup) -> Result<()> {

@@ -32,8 +32,10 @@ impl Optimizer {
     /// The built-in rules may have changed since the save. A tensor that they routed takes the route
     /// that it was saved with, and earlier views of any [`State`](crate::State) are then left behind.
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let allocated = self.allocate_state();
         let (folder, ranks, rank) = (folder.as_ref(), self.ranks(), &self.rank);
-        let rerouted = ranks.all.together(rank.with_saved_routes(folder))?;
+        let rerouted =
+            ranks.all.together(allocated.and_then(|()| rank.with_saved_routes(folder)))?;
         let held = rerouted.as_ref().map_or_else(|| rank.held(), |it| rank.held_in(&it.0, &it.1));
         let reader = Reader::open(folder, &held, LoadScope::Everything, ranks)?;
         let options = rank.options_by_group(&reader.saved);
@@ -53,6 +55,8 @@ impl Optimizer {
     /// Replaces the weights alone, and widens them into their master copies. The state, its step counts
     /// and the options stay, and need not be like the checkpoint's.
     pub fn load_weights(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let allocated = self.allocate_state();
+        self.ranks().all.together(allocated)?;
         let reader =
             Reader::open(folder.as_ref(), &self.rank.held(), LoadScope::Weights, self.ranks())?;
         let read = self.ranks().all.together(reader.read().and_then(|()| self.rank.fill_masters()));
@@ -70,6 +74,9 @@ impl Optimizer {
 
     /// Waits for the steps so far, and fails if one of them may have stopped part-way.
     pub(super) fn check_trusted(&self) -> Result<()> {
+        if !self.rank.has_state() {
+            return Err(Error::option("defer_state", "there is no state yet; call allocate_state"));
+        }
         self.broken.clone().map_or_else(|| self.synchronize(), Err)
     }
 

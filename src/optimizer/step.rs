@@ -243,6 +243,7 @@ impl Rank {
         logits: Logits,
         world: &ProcessGroup,
     ) -> Result<Vec<Option<&'a Tensor>>> {
+        self.allocate_state()?;
         let gradients = self.table.gradients(gradients, &self.programs.engine.device)?;
         if let Some(logits) = logits {
             let refuse = |reason: &str| Error::option("logits", reason);

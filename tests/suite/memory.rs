@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use orthostep::lab::forecast::Setup;
-use orthostep::lab::{BenchFixture, Model};
+use orthostep::lab::{Array, BenchFixture, Model};
 use orthostep::*;
 
 use crate::support::*;
@@ -12,6 +12,7 @@ use crate::support::*;
 on_each_backend!(
     the_allocator_the_ledger_and_the_forecast_agree,
     offload_gives_the_device_memory_back,
+    deferred_state_takes_no_memory_and_changes_no_bit,
     nothing_grows_over_a_thousand_steps,
     state_just_over_a_power_of_two_pins_that_much,
     too_little_memory_is_an_error_that_loses_nothing,
@@ -124,6 +125,49 @@ fn offload_gives_the_device_memory_back(device: &Device) {
         let held = meter.device_bytes() - before;
         let built_so = fixture.optimizer(&options(), &settings(offload)).unwrap().ledger();
         assert_eq!((optimizer.ledger(), held), (built_so, built_so.device_bytes()));
+    }
+}
+
+fn deferred_state_takes_no_memory_and_changes_no_bit(device: &Device) {
+    let (meter, device) = Meter::on(device);
+    let upload = |seed| Array::noise(DType::Bf16, &[24, 16], seed, 1.0).upload(&device).unwrap();
+    let (gradient, folder) = (upload(1), tempfile::tempdir().unwrap());
+    let builder = |weight: &Tensor| {
+        Optimizer::builder(&device).group(Group::new(options(), vec![Parameter::new("w", weight)]))
+    };
+    let step = |optimizer: &mut Optimizer| {
+        assert_eq!(optimizer.step(&[Some(&gradient)]), Ok(Outcome::Stepped));
+        let snapshot = optimizer.snapshot().unwrap();
+        let (weight, state) = snapshot.get("w").unwrap();
+        [weight, &state.momentum, state.master.as_ref().unwrap()].map(|it| it.to_bytes().unwrap())
+    };
+    let mut usual = builder(&upload(0)).build().unwrap();
+    let snapshot = usual.save(folder.path()).and_then(|()| usual.snapshot()).unwrap();
+    let expected = step(&mut usual);
+
+    type Need<'a> = &'a dyn Fn(&mut Optimizer) -> Result<()>;
+    let needs: [Need; 6] = [
+        &|_| Ok(()),
+        &Optimizer::allocate_state,
+        &|it| it.set_steps("w", 0),
+        &|it| it.load(folder.path()),
+        &|it| it.load_weights(folder.path()),
+        &|it| it.restore(&snapshot),
+    ];
+    for need in needs {
+        let (weight, pinned) = (upload(0), meter.held[1].load(Relaxed));
+        let mut deferred = builder(&weight).defer_state().build().unwrap();
+        assert_eq!(deferred.ledger().state_bytes, 0);
+        deferred.set_offload(Offload::All).and_then(|()| deferred.refresh_masters()).unwrap();
+        assert!(deferred.state("w").is_none() && meter.held[1].load(Relaxed) == pinned);
+        assert_refused(deferred.save(folder.path()), &["allocate_state"]);
+        assert_refused(deferred.snapshot(), &["allocate_state"]);
+
+        meter.limits[1].store(pinned, Relaxed);
+        assert_refused(deferred.step(&[Some(&gradient)]), &["not enough", "pinned"]);
+        meter.limits[1].store(usize::MAX, Relaxed);
+        need(&mut deferred).unwrap();
+        assert!(step(&mut deferred) == expected && deferred.ledger().pinned_bytes > 0);
     }
 }
 
