@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from os.path import commonprefix
 
 from torch import Tensor, nn
 
@@ -182,14 +183,37 @@ def _heads_by_shape(
     for holder in (model, getattr(model, "config", None)):
         classes |= {it for key in _CLASS_COUNTS if isinstance(it := getattr(holder, key, 0), int)}
     linear = ("linear", "inner linear", "last linear")
-    inputs = {it.shape[1] for it, kind in kinds.items() if kind in linear}
-    for name, weight in model.named_parameters():
-        if (kind := kinds.get(weight)) not in linear:
-            continue
-        rows, columns = weight.shape[:2]
+    layers = {name: it for name, it in model.named_parameters() if kinds.get(it) in linear}
+    for name, weight in layers.items():
+        kind, (rows, columns) = kinds[weight], weight.shape[:2]
         if kind == "last linear" and rows != columns and rows in classes:
             yield weight, "embedding"
-        is_like_a_table = (rows, columns) in tables and rows not in inputs
+        is_like_a_table = (rows, columns) in tables and rows != columns
         is_outside = weight not in repeated and not _SUBLAYER.search(name)
         if kind == "linear" and is_like_a_table and is_outside:
-            yield weight, "likely head"
+            yield weight, _head_or_hidden(name, layers)
+
+
+def _head_or_hidden(name: str, layers: Mapping[str, Tensor]) -> Kind:
+    """For a layer with an output for each token: an MLP may be just as wide.
+
+    A layer with that many inputs is taken to be fed from the smallest module around it that has a
+    layer with that many outputs.
+    """
+    width, inputs = layers[name].shape[:2]
+    givers = [key for key, it in layers.items() if it.shape[0] == width]
+    feeders = [_nearest(key, givers) for key, it in layers.items() if it.shape[1] == width]
+    if own := [it for it in feeders if name in it]:
+        # With more layers that could feed than are fed, one of them may be the head.
+        return "linear" if len(own) >= min(map(len, own)) else "likely inner"
+    # Unless the others widen what this one reads, it may be what gives them their input.
+    are_mlps = all(any(layers[key].shape[1] == inputs for key in it) for it in feeders)
+    return "likely head" if are_mlps else "likely inner"
+
+
+def _nearest(name: str, others: Sequence[str]) -> list[str]:
+    """Those whose paths have most in common with this one's."""
+    parts = name.split(".")
+    shared = {it: len(commonprefix([parts, it.split(".")])) for it in others if it != name}
+    most = max(shared.values(), default=0)
+    return [it for it, count in shared.items() if count == most]

@@ -40,6 +40,7 @@ impl KindArgument {
             "last linear" => Kind::LastLinear,
             "inner linear" => Kind::InnerLinear,
             "likely head" => Kind::LikelyHead,
+            "likely inner" => Kind::LikelyInner,
             "transposed linear" => Kind::TransposedLinear,
             "convolution" => Kind::Convolution,
             "depthwise" => Kind::Depthwise,

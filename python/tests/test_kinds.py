@@ -134,6 +134,23 @@ def test_hidden_layers_are_not_taken_for_heads():
         assert sides(holder(**layers))[layer] == "matrix"
 
 
+def test_a_head_as_wide_as_the_mlp_is_found_or_flagged():
+    def model(**layers):
+        return holder(table=nn.Embedding(16, 8), **layers, value=linear(8, 8))
+
+    for body in (block(), nn.ModuleList([block(), block()])):
+        found = sides(model(body=body, guess=linear(8, 16)))
+        assert found["guess"] == "adamw?"
+        assert {it for name, it in found.items() if name.startswith("body")} == {"matrix"}
+    # Side by side, either of the two could feed the third.
+    flat = model(up=linear(8, 16), down=linear(16, 8), guess=linear(8, 16))
+    assert [sides(flat)[it] for it in ("up", "down", "guess")] == ["matrix?", "matrix", "matrix?"]
+    assert "guess.weight: matrix (shaped like an output head" in Muon(flat).summary()
+    # Here it is the model that is as wide as the vocabulary, and a narrow table is widened to it.
+    wide = model(widen=linear(8, 16), body=holder(up=linear(16, 32), down=linear(32, 16)))
+    assert sides(wide)["widen"] == "matrix?"
+
+
 def test_a_head_in_a_list_is_found_or_flagged():
     head = nn.Sequential(nn.LayerNorm(8), linear(8, 10))
     assert sides(nn.Sequential(nn.Embedding(10, 8), block(), head))["2.1"] == "adamw"

@@ -30,6 +30,8 @@ pub enum Kind {
     Blocks(usize),
     /// A parameter of none of these modules.
     Bare,
+    /// A linear layer's weight that has an output head's shape, but may feed a layer beside it.
+    LikelyInner,
 }
 
 macro_rules! reasons {
@@ -69,6 +71,7 @@ reasons! {
     LikelyHidden = "last layer, taken for a hidden one",
     LikelyMatrix = "looks like one matrix",
     LikelyStack = "looks like a stack of matrices",
+    LikelyInner = "shaped like an output head, taken for a hidden layer",
 }
 
 impl Reason {
@@ -76,6 +79,6 @@ impl Reason {
     pub fn is_guess(self) -> bool {
         use Reason::*;
         matches!(self, LikelyEmbedding | LikelyMask | LikelyDepthwise)
-            || matches!(self, LikelyHidden | LikelyMatrix | LikelyStack)
+            || matches!(self, LikelyHidden | LikelyMatrix | LikelyStack | LikelyInner)
     }
 }

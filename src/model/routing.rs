@@ -80,6 +80,7 @@ impl Routing {
                 adamw(Reason::LikelyEmbedding)
             }
             Some(Kind::LastLinear) => (Route::Matrix, Reason::LikelyHidden),
+            Some(Kind::LikelyInner) => (Route::Matrix, Reason::LikelyInner),
             Some(Kind::Linear) => (Route::Matrix, Reason::Linear),
             Some(Kind::TransposedLinear) => (split(false, true, Cut::Whole), Reason::Linear),
             Some(Kind::Convolution) => (Route::Matrix, Reason::Convolution),

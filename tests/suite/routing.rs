@@ -60,6 +60,7 @@ fn by_name(#[case] name: &str, #[case] shape: &[usize], #[case] route: &str) {
 #[case("layers.0.fc.weight", &[10, 16], Kind::LastLinear, "matrix")]
 #[case("classifier.0.weight", &[32, 16], Kind::InnerLinear, "matrix")]
 #[case("linears.0.weight", &[100, 16], Kind::LikelyHead, "adamw")]
+#[case("linears.0.weight", &[100, 16], Kind::LikelyInner, "matrix")]
 #[case("bank.b1", &[4, 24], Kind::Stack, "adamw")]
 #[case("bank.weight", &[768, 3, 16, 16], Kind::Bare, "matrix")]
 #[case("bank.weight", &[4, 24, 16], Kind::Bare, "stack")]
