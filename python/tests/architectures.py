@@ -33,7 +33,18 @@ OTHERS = [
 # Enough layers for a hybrid to have one of each kind.
 MOST = dict.fromkeys(("num_hidden_layers", "num_layers", "encoder_layers", "decoder_layers"), 8)
 # For architectures whose default configuration does not describe a model.
+ASSISTANT = {
+    "text_config": {
+        "num_hidden_layers": 6,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+    },
+    "use_ordered_embeddings": True,
+}
 NEEDED = {
+    "CohereCompassForCausalLM": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "DbrxForCausalLM": {
         "d_model": 64,
         "n_layers": 2,
@@ -41,11 +52,22 @@ NEEDED = {
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96},
     },
     "Dots1ForCausalLM": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "Gemma4AssistantForCausalLM": ASSISTANT,
+    "Gemma4UnifiedAssistantForCausalLM": ASSISTANT,
     "HunYuanDenseV1ForCausalLM": {"head_dim": 128},
     "HunYuanMoEV1ForCausalLM": {"head_dim": 128, "num_experts": 4},
     "Lfm2MoeForCausalLM": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "MinistralForCausalLM": {"head_dim": 128},
     "NemotronForCausalLM": {"num_key_value_heads": 8},
+    "Qwen4ExpForCausalLM": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 256,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "eos_token_id": 1,
+    },
     "ReformerModelWithLMHead": {"is_decoder": True},
     "Wav2Vec2ConformerForCTC": {"vocab_size": 32},
 }

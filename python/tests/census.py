@@ -2,6 +2,8 @@
 
 A parameter is judged by the sizes in its model's configuration, by PyTorch's own module types and
 by where it lies, and never by the kind that the router found for it.
+
+Gemma 3n's vision tower is a model of timm's, so it needs `pip install timm`.
 """
 
 import sys
@@ -42,7 +44,7 @@ def sizes(config, *endings):
 
 def judge(model, routes):
     """For each parameter that the evidence speaks of: its name, what it is, and if it is right."""
-    scores = sizes(model.config, "vocab_size", "num_labels")
+    labels, tokens = sizes(model.config, "num_labels"), sizes(model.config, "vocab_size")
     experts = sizes(model.config, "experts")
     lists = [
         f"{name}."
@@ -56,6 +58,9 @@ def judge(model, routes):
         is_hidden, to_adamw = name.startswith(tuple(lists)), route == "adamw"
         is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
         is_convolution = hasattr(module, "kernel_size") and hasattr(module, "groups")
+        # Convolutions score classes but not tokens. Gemma 3n's have as many filters as it has
+        # tokens for images.
+        scores = labels if is_convolution else labels | tokens
         if sum(size > 1 for size in shape) < 2:
             if is_linear and is_hidden and key == "weight":
                 yield name, "hidden linear with one output, so a vector", to_adamw
@@ -101,7 +106,7 @@ def main(names):
     faults = [(what, *it) for what, own in wrong[todays_routes].items() for it in own]
     for fault in faults:
         print(*fault)
-    return bool(faults)
+    return bool(faults) or built.total() < len(names)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,11 @@ def test_the_census_finds_no_fault_but_could(name):
     assert faults(census.legacy_routes) != []
 
 
+@pytest.mark.parametrize("name", census.architectures.NEEDED)
+def test_those_that_need_a_configuration_are_built_and_have_no_fault(name):
+    assert not census.main([name])
+
+
 @pytest.mark.parametrize(
     ("name", "ending", "route"),
     [
