@@ -5,6 +5,7 @@ from ._muon import Muon
 from ._native import VERSION as __version__
 from ._orthogonalize import orthogonalize
 from ._sweep import check_layouts
+from ._trainer import register_with_torch_load as _register_with_torch_load
 from ._verdicts import Finding, LayoutReport
 
 __all__ = [
@@ -16,3 +17,5 @@ __all__ = [
     "get_default_muon_param_groups",
     "orthogonalize",
 ]
+
+_register_with_torch_load()
