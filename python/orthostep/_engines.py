@@ -45,11 +45,17 @@ Recipe = EngineConfig
 class Engines:
     """Takes over whatever `state` holds. Building is collective.
 
-    Parameters get state if they train, have some already, or are named in `promised`.
+    Parameters get state if they train, have some already, or are named in `promised`. With
+    `defers_state` that waits for `allocate_state`, which a rank may call alone.
     """
 
     def __init__(
-        self, config: EngineConfig, groups: Sequence[Group], state: State, promised: Container[str]
+        self,
+        config: EngineConfig,
+        groups: Sequence[Group],
+        state: State,
+        promised: Container[str],
+        defers_state: bool = False,
     ) -> None:
         self.members = list(config.router.members(groups))
         self.sizes = [len(group["params"]) for group in groups]
@@ -76,13 +82,25 @@ class Engines:
                 (self.members[0].parameter.device, Sharding.over(config.guard_group), [])
             )
         common = self.members, groups, config.settings, config.clip_config, config.time_limit
-        self.partitions = [Partition(device, peers, own, *common) for device, peers, own in layouts]
+        self.partitions = [
+            Partition(device, peers, own, *common, defers_state) for device, peers, own in layouts
+        ]
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
-        existing = [it for it in self.states if state.get(it.parameter)]
-        self.write([it.prepare(state[it.parameter]) for it in existing], state)
+        self.has_state = False
+        if not defers_state:
+            self.allocate_state(state)
         # NCCL must close while the interpreter and the driver are still whole.
         self.close = weakref.finalize(self, _clear, self.partitions, self.states)
+
+    def allocate_state(self, state: State) -> None:
+        if self.has_state:
+            return
+        for partition in self.partitions:
+            partition.allocate_state()
+        existing = [it for it in self.states if state.get(it.parameter)]
+        self.write([it.prepare(state[it.parameter]) for it in existing], state)
+        self.has_state = True
 
     def has_parameters(self, groups: Sequence[Group]) -> bool:
         parameters = (parameter for group in groups for parameter in group["params"])
@@ -101,6 +119,7 @@ class Engines:
 
     def catch_up(self, state: State) -> None:
         """Takes in the weights that `fits` found moved, and the entries that were replaced."""
+        self.allocate_state(state)
         for partition in self.partitions:
             partition.rebind_weights()
         if replaced := [it for it in self.states if not it.is_published(state.get(it.parameter))]:
@@ -180,9 +199,10 @@ class Engines:
                     partition.engine.set_offload(mode)
             self.offload = mode
         finally:
-            for own in self.states:
-                own.take_views()
-            self.publish(state)
+            if self.has_state:
+                for own in self.states:
+                    own.take_views()
+                self.publish(state)
 
     @contextmanager
     def _in_order(self) -> Iterator[None]:

@@ -30,7 +30,7 @@ class Lifecycle:
         self.config = config
         self.engines: Engines | None = None
         self.state: State = defaultdict(dict)
-        # Whether some parameter still waits for its state.
+        # Whether some parameter still waits for its engine.
         self.is_pending = True
         # Those that trained when they were added. Freezing one since does not cancel its state.
         self.promised: set[str] = set()
@@ -48,7 +48,17 @@ class Lifecycle:
 
     @property
     def is_blank(self) -> bool:
-        return self.engines is None and not self.state
+        return (self.engines is None or self.is_deferred) and not self.state
+
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the engines are built, but have yet to allocate their state."""
+        return self.engines is not None and not self.engines.has_state
+
+    def allocate_deferred(self) -> None:
+        """Builds nothing, so one rank may call it alone."""
+        if self.engines is not None:
+            self.engines.allocate_state(self.state)
 
     def members(self, groups: Sequence[Group]) -> list[Member]:
         """Builds nothing, so one rank may call it alone."""
@@ -59,13 +69,18 @@ class Lifecycle:
     def is_on_meta(self, groups: Sequence[Group]) -> bool:
         return any(it.is_meta and is_trained(it) for group in groups for it in group["params"])
 
-    def build(self, groups: Sequence[Group]) -> Engines:
+    def build(self, groups: Sequence[Group], defers_state: bool = False) -> Engines:
         """The engines, built anew if the parameters are no longer those that they had."""
         if self.engines is None or not self.engines.fits(groups):
             self.synchronize()
             self._drop_swapped(groups)
-            self.adopt(Engines(self.config, groups, self.state, self.promised), groups)
+            self.adopt(
+                Engines(self.config, groups, self.state, self.promised, defers_state), groups
+            )
         assert self.engines is not None
+        if defers_state:
+            # A later build must find the same, whether or not this rank has read its state by then.
+            self.promised.update(it.name for it in self.engines.states)
         self.is_pending = False
         return self.engines
 
@@ -83,6 +98,7 @@ class Lifecycle:
         """Builds the engines now if ranks share parameters, and else leaves that for later.
 
         Building is collective. All ranks are here, but a later reader of the state may be alone.
+        Allocating the state is not, so that waits in either case.
         """
         config, weights = self.config, [it.parameter for it in added]
         is_shared = (
@@ -92,7 +108,7 @@ class Lifecycle:
             or (self.engines is not None and self.engines.is_shared)
         )
         if is_shared and not self.is_on_meta(groups):
-            self.build(groups)
+            self.build(groups, defers_state=True)
         else:
             self.is_pending = True
         self.promised.update(it.name for it in added if is_trained(it.parameter))
@@ -121,7 +137,9 @@ class Lifecycle:
         if self.engines is None:
             check_settings(settings)
         else:
-            engines = self.current(groups)
+            engines = (
+                self.build(groups, defers_state=True) if self.is_blank else self.current(groups)
+            )
             try:
                 engines.set_offload(mode, self.state)
             except BaseException:

@@ -152,7 +152,7 @@ class Muon(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> State:
         """Each parameter's state. The first read allocates it, unless they are on `meta`."""
-        if self._lifecycle.is_pending:
+        if self._lifecycle.is_pending or self._lifecycle.is_deferred:
             self._allocate()
         return self._lifecycle.state
 
@@ -175,9 +175,11 @@ class Muon(torch.optim.Optimizer):
 
     @outside_graphs
     def _allocate(self) -> None:
-        with self._lifecycle.exclusive():
-            if not self._lifecycle.is_on_meta(self.param_groups):
-                self._lifecycle.build(self.param_groups)
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            if lifecycle.is_pending and not lifecycle.is_on_meta(self.param_groups):
+                lifecycle.build(self.param_groups)
+            lifecycle.allocate_deferred()
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as several if its parameters need different rates or decays.
@@ -372,16 +374,19 @@ class Muon(torch.optim.Optimizer):
         groups, router = restored or (self.param_groups, config.router)
         config, entries = replace(config, router=router), saved["state"]
         is_own = isinstance(entries, DeferredState) and entries.is_unread(self._state_by_position)
-        if lifecycle.is_blank and (is_own or not entries):
+        options_only = lifecycle.is_blank and (is_own or not entries)
+        rebuilds = restored is not None
+        if options_only and lifecycle.engines is None:
+            rebuilds = False
+        elif config.guard_group is not None and members:
+            # Building is collective, so if one pipeline stage must, all do.
+            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
+            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
+        if options_only and not rebuilds:
             for group, change in zip(groups, _loading.option_changes(theirs, groups), strict=True):
                 group.update(change)
             lifecycle.config, self.param_groups[:] = config, groups
             return
-        rebuilds = restored is not None
-        if config.guard_group is not None and members:
-            # Building is collective, so if one pipeline stage must, all do.
-            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
-            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
         if rebuilds:
             state: State = {}
             lifecycle.synchronize()
@@ -413,6 +418,9 @@ class Muon(torch.optim.Optimizer):
             return names
 
     def __getstate__(self) -> dict[str, Any]:
+        with self._lifecycle.exclusive():
+            # A copy has no engines, so one rank alone could not allocate its state later.
+            self._lifecycle.allocate_deferred()
         self.synchronize()
         lifecycle, own = self._lifecycle, ("_grouping", "_warnings", "skipped", "skipped_steps")
         return {

@@ -12,7 +12,7 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import ParameterState
-from ._tensors import View, gradient_view, unwrapped, view
+from ._tensors import View, gradient_view, relocated, unwrapped, view
 
 
 class Partition:
@@ -28,6 +28,7 @@ class Partition:
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
         time_limit: float | None,
+        defers_state: bool,
     ) -> None:
         self.context, self.peers = DeviceContext(device), peers
         indices = dict.fromkeys(member.group for member, _ in members)
@@ -51,8 +52,20 @@ class Partition:
                 settings,
                 (self.clip.threshold, self.clip.layers) if self.clip else None,
                 peers.connect(self.context, time_limit),
+                defers_state,
             )
         self.states = [ParameterState(*member, self.engine) for member in members]
+
+    def allocate_state(self) -> None:
+        """Other ranks take no part. The master copies are filled from where the weights now are."""
+        if not self.locate_weights():
+            # This engine is about to be replaced, so it reads the old storages, which it still has.
+            self.located = [relocated(it) for it in self.bound]
+        self.rebind_weights()
+        with self.context.in_order():
+            self.engine.allocate_state()
+        for own in self.states:
+            own.take_views()
 
     def locate_weights(self) -> bool:
         """Weights may move, as FSDP2's do. False if one has another device, type or shape."""

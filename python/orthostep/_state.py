@@ -27,7 +27,8 @@ class ParameterState:
         self.name, self.parameter, self.member = member.name, member.parameter, member
         self.sharding, self.engine = sharding, engine
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
-        self.take_views()
+        # The entry has no tensors until the engine has state and `take_views` is called.
+        self.addresses: list[int] = []
 
     def take_views(self) -> None:
         keys, buffers = (

@@ -64,7 +64,7 @@ def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
             f"products: {', '.join(partition.engine.kernels()) or 'none'}",
             f"MiB: {state:.1f} of state, {workspace:.1f} of workspace, {pinned:.1f} offloaded",
         ]
-    built = {it.parameter for partition in partitions for it in partition.states}
+    built = {it.parameter for it in engines.states} if engines and engines.has_state else set()
     waiting = Counter(it.parameter.device for it in trained if it.parameter not in built)
     for device, count in waiting.items():
         lines.append(f"\n{count} tensors on {device}, whose state is allocated when first needed")

@@ -76,6 +76,12 @@ def view(tensor: Tensor) -> View:
     return View(*where, dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
+def relocated(old: View) -> View:
+    """The same elements, wherever a resize has since left their storage."""
+    storage = old.storage
+    return old._replace(address=storage.data_ptr(), bytes=storage.nbytes()) if old.bytes else old
+
+
 def require_dense(what: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else f"sparse ({tensor.layout})"

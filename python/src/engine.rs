@@ -51,6 +51,7 @@ impl Engine {
         settings: RunSettings,
         clip: Option<(f64, Vec<Layer>)>,
         transport: Option<&Transport>,
+        defers_state: bool,
     ) -> PyResult<Self> {
         let device = device.0.clone();
         let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
@@ -65,6 +66,9 @@ impl Engine {
             if let Some((threshold, layers)) = clip {
                 builder = builder.qk_clip(qk_clip(threshold, layers));
             }
+            if defers_state {
+                builder = builder.defer_state();
+            }
             transport
                 .into_iter()
                 .fold(builder, |builder, transport| builder.transport(transport.0.clone()))
@@ -72,6 +76,10 @@ impl Engine {
         };
         let optimizer = py.detach(build).or_raise()?;
         Ok(Self { optimizer, device, names })
+    }
+
+    fn allocate_state(&mut self, py: Python) -> PyResult<()> {
+        py.detach(|| self.optimizer.allocate_state()).or_raise()
     }
 
     fn set_options(&mut self, group: usize, options: GroupOptions) -> PyResult<()> {

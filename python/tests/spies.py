@@ -6,22 +6,36 @@ from contextlib import contextmanager
 from unittest import mock
 
 from orthostep import _native
+from orthostep._partition import Partition
 
 
 @contextmanager
 def state_allocations():
-    """The bytes of state, on the device and offloaded, of each engine that is built with any."""
-    sizes, build = [], _native.Engine
+    """The bytes of state, on the device and offloaded, each time that an engine allocates any."""
+    sizes, build, allocate = [], _native.Engine, Partition.allocate_state
 
-    def recording(*arguments):
+    def building(*arguments):
         engine = build(*arguments)
-        resident, _, offloaded = engine.ledger()
-        if resident + offloaded:
-            sizes.append(resident + offloaded)
+        if size := state_bytes(engine):
+            sizes.append(size)
         return engine
 
-    with mock.patch.object(_native, "Engine", recording):
+    def allocating(partition):
+        before = state_bytes(partition.engine)
+        allocate(partition)
+        if size := state_bytes(partition.engine) - before:
+            sizes.append(size)
+
+    with (
+        mock.patch.object(_native, "Engine", building),
+        mock.patch.object(Partition, "allocate_state", allocating),
+    ):
         yield sizes
+
+
+def state_bytes(engine):
+    resident, _, offloaded = engine.ledger()
+    return resident + offloaded
 
 
 @contextmanager
