@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from ._checks import check_settings
 from ._engines import EngineConfig, Engines, State
 from ._options import Group
-from ._router import Member
+from ._router import Member, Router
 from ._signals import signals_deferred
 from ._tensors import is_trained
 
@@ -112,6 +112,19 @@ class Lifecycle:
         else:
             self.is_pending = True
         self.promised.update(it.name for it in added if is_trained(it.parameter))
+
+    def reroute(self, groups: list[Group], new_groups: Sequence[Group], router: Router) -> None:
+        """Puts the same parameters in `groups` anew. Those that stay on their side keep state."""
+        self.synchronize()
+        sides = {it.parameter: it.uses_muon for it in self.members(groups)}
+        for member in router.members(new_groups):
+            if member.uses_muon != sides[member.parameter]:
+                self.state.pop(member.parameter, None)
+        was_shared = self.engines is not None and self.engines.is_shared
+        self.config, groups[:] = replace(self.config, router=router), new_groups
+        self.engines, self.is_pending = None, True
+        if was_shared:
+            self.build(groups, defers_state=True)
 
     def try_building(self, groups: Sequence[Group]) -> None:
         """Where building may well fail, finds that out now, and keeps nothing.

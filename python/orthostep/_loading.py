@@ -1,6 +1,7 @@
 """Reads state that this optimizer, or another Muon, has written."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,12 +11,15 @@ from torch import Tensor
 from . import _native
 from ._engines import Engines, State
 from ._options import OPTIONAL, Group, options_of
+from ._router import name_parts
 from ._saved_routes import FORMAT_KEY, recorded
 from ._state import MOMENTUM, STEP
+from ._tensors import local
 
 # These describe the model or this run's memory, so a load leaves them as they are.
 _OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
 _OWN_KEYS |= {"momentum_dtype", "master_weights", FORMAT_KEY}
+_MOMENTS = (MOMENTUM, "exp_avg")
 
 
 def saved_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
@@ -27,6 +31,7 @@ def saved_groups(saved: Mapping[str, Any]) -> Sequence[Group]:
 def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state: State) -> None:
     """Checks everything before it changes anything."""
     theirs = saved_groups(saved)
+    _warn_of_unread(theirs, saved["state"])
     changes, gains, entries = option_changes(theirs, groups), [], {}
     for own, other, change in zip(groups, theirs, changes, strict=True):
         gains.append(_gain(_form_of(other), own | change))
@@ -94,6 +99,26 @@ def import_momentum(
         writes.append(own.prepare(own.entry | {MOMENTUM: momentum}, gain))
     engines.write(writes, state)
     return list(found)
+
+
+def _warn_of_unread(theirs: Sequence[Group], state: Mapping[Any, Any]) -> None:
+    """With `allow_partial_load`, torch.distributed.checkpoint passes over the keys that it lacks.
+
+    A parameter that has changed sides then has zeros, in a group that was saved without its name.
+    """
+    for other in theirs:
+        # Its keys are names too, but without a wrapper's first parts.
+        names = map(name_parts, other.get("param_names", ()))
+        endings = {".".join(it[start:]) for it in names for start in range(len(it))}
+        strangers = [it for it in other["params"] if it not in endings]
+        for key in strangers if len(strangers) < len(other["params"]) else ():
+            moments = [it for name, it in _entry_at(state, key).items() if name in _MOMENTS]
+            if any(isinstance(it, Tensor) and not local(it).any() for it in moments):
+                warnings.warn(
+                    f"no state was read for {key}; if the checkpoint has it under another route, "
+                    "call load_routes before loading",
+                    stacklevel=5,
+                )
 
 
 def _entry_at(state: Mapping[Any, Any], key: object) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import _loading, _native, _saved_routes
+from ._checkpoint_routes import Checkpoint, restore_from
 from ._checks import Taken, check_added, check_settings
 from ._clip import Logits
 from ._deferred import DeferredState, awaits_accelerate
@@ -399,6 +400,22 @@ class Muon(torch.optim.Optimizer):
         else:
             _loading.load(saved, lifecycle.current(groups), groups, lifecycle.state)
         lifecycle.has_history = True
+
+    def load_routes(self, checkpoint: Checkpoint, key: str | None = None) -> None:
+        """Takes the routes and groups of a torch.distributed.checkpoint, so that it can be loaded.
+
+        Call it on all ranks before that load, with the checkpoint's folder or a `StorageReader`.
+        `key` is where the optimizer was saved, as in "app.optim", if several have its parameters.
+        A parameter that changes between Muon and AdamW loses any state that it had.
+        """
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            own, router = self.param_groups, lifecycle.config.router
+            restored = restore_from(checkpoint, key, own, lifecycle.members(own), router)
+            # Building is collective, so if one pipeline stage may have to, all do.
+            if restored is not None or lifecycle.config.guard_group is not None:
+                groups, router = restored or (own, router)
+                lifecycle.reroute(own, groups, router)
 
     def import_momentum(
         self,

@@ -41,12 +41,12 @@ def restore(
     if not all({FORMAT_KEY, "param_names", "params"} <= other.keys() for other in theirs):
         return None
     own = _by_group(groups, members)
-    homes = _by_saved_group(theirs, members) or own
+    homes = by_saved_group(theirs, members) or own
     if [len(it) for it in homes] != [len(other["params"]) for other in theirs]:
         return None
     routes: dict[Member, str] = {}
     for other, home in zip(theirs, homes, strict=True):
-        routes |= _routes(other, home, groups, router.strict)
+        routes |= routes_of(other, home, groups, router.strict)
     kept = {
         it: route
         for it, route in routes.items()
@@ -76,7 +76,7 @@ def _by_group(groups: Sequence[Group], members: Sequence[Member]) -> list[list[M
     return own
 
 
-def _by_saved_group(theirs: Sequence[Group], members: Sequence[Member]) -> list[list[Member]]:
+def by_saved_group(theirs: Sequence[Group], members: Sequence[Member]) -> list[list[Member]]:
     """Empty unless the state has just our parameters, by name."""
     # torch.distributed.checkpoint has names in the keys' place, and these say where state went.
     names = [
@@ -98,9 +98,10 @@ def _unwrapped(names: Sequence[str]) -> list[str]:
     return [".".join(it[shared:]) for it in parts]
 
 
-def _routes(
+def routes_of(
     other: Group, home: Sequence[Member], groups: Sequence[Group], strict: bool
 ) -> dict[Member, str]:
+    """The routes that a saved group gave its members."""
     routes, names, use_muon = recorded(other), other["param_names"], other.get("use_muon")
     if not routes:
         keys = (expert_keys(groups[it.group]) for it in home)
