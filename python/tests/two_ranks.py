@@ -4,9 +4,12 @@ import random
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import test_trainer
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -16,11 +19,13 @@ from sharded_model import Model, mesh, shard
 from spies import state_allocations
 from support import bits, ending, feed, named, noise, train
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import orthostep
 from orthostep import Muon
+from orthostep._partition import Partition
 
 
 def take_steps(model, optimizer, steps):
@@ -140,6 +145,103 @@ def one_rank_alone_may_read_a_new_optimizer():
     dist.barrier()
 
 
+def shared_parameters_have_no_state_until_one_rank_needs_it():
+    world = dist.group.WORLD
+    for ranks in ({}, {"process_group": world}, {"guard_group": world}):
+        endings = []
+        for reader in (None, 0):
+            model = Model(DEVICE).bfloat16() if ranks else sharded(Model(DEVICE).bfloat16())
+            first, *rest = model.named_parameters()
+            with state_allocations() as sizes:
+                optimizer = Muon(rest, master_weights=True, time_limit=20, **ranks)
+                optimizer.add_param_group({"params": [first]})
+                optimizer.turn_on_cpu_offload()
+                optimizer.refresh_masters()
+                assert "allocated when first needed" in optimizer.summary()
+                assert sizes == []
+                if dist.get_rank() == reader:
+                    master = optimizer.state[first[1]]["master_weight"]
+                    assert bits(own_block(master)) == bits(own_block(first[1]).float())
+                assert len(sizes) == (dist.get_rank() == reader)
+                dist.barrier()
+                take_steps(model, optimizer, [0])
+            assert len(sizes) == 1
+            entries = optimizer.state_dict()["state"].values()
+            endings.append([bits(own_block(it)) for own in entries for it in own.values()])
+        assert endings[0] == endings[1]
+
+
+def one_rank_alone_may_read_after_the_weights_have_changed():
+    for change in (torch.neg, torch.Tensor.bfloat16):
+        parameters, twins = named(DEVICE, SHAPES), named("cpu", SHAPES)
+        optimizer = Muon(parameters, process_group=dist.group.WORLD, time_limit=20)
+        for _, weight in parameters + twins:
+            weight.data = change(weight.data)
+        if dist.get_rank() == 0:
+            assert len(optimizer.state) == len(SHAPES)
+        dist.barrier()
+        train(optimizer, parameters, [0])
+        train(alone := Muon(twins), twins, [0])
+        assert ending(optimizer, parameters) == ending(alone, twins)
+
+
+def no_room_for_state_on_one_rank_raises_on_all_and_a_retry_works():
+    parameters, twins = named(DEVICE, SHAPES), named("cpu", SHAPES)
+    optimizer = Muon(parameters, process_group=dist.group.WORLD, time_limit=20)
+    full = mock.patch.object(Partition, "allocate_state", side_effect=MemoryError("no room"))
+    refused = pytest.raises((MemoryError, RuntimeError), match="no room")
+    with full if dist.get_rank() else nullcontext(), refused:
+        train(optimizer, parameters, [0])
+    train(optimizer, parameters, [0])
+    train(alone := Muon(twins), twins, [0])
+    assert ending(optimizer, parameters) == ending(alone, twins)
+
+
+def shards_resume_with_the_routes_that_they_were_saved_under():
+    def run(resumes):
+        model = sharded(fresh_model(resumes).to(DEVICE))
+        routes = {} if resumes else {"w1.weight": "adamw"}
+        optimizer = Muon(model, routes=routes, offload="state", time_limit=20)
+        if resumes:
+            with state_allocations() as sizes:
+                optimizer.load_routes(FOLDER / "rerouted")
+            assert sizes == []
+            if dist.get_rank() == 0:
+                assert len(optimizer.state) == len(list(model.parameters()))
+        else:
+            take_steps(model, optimizer, range(HALFWAY))
+        state = dict(zip(("model", "optim"), get_state_dict(model, optimizer), strict=True))
+        (dcp.load if resumes else dcp.save)(state, checkpoint_id=FOLDER / "rerouted")
+        set_optimizer_state_dict(model, optimizer, state["optim"])
+        take_steps(model, optimizer, range(HALFWAY, STEPS))
+        return final_bits(model, optimizer)
+
+    assert run(resumes=False) == run(resumes=True)
+
+
+def trainer_with_ddp_resumes_with_its_state_on_the_host():
+    folder, devices = FOLDER / "trainer", []
+
+    def watched(model):
+        def note(_, saved):
+            entries = saved["state"].values()
+            devices.append({it.device.type for own in entries for it in tensors_of(own)})
+
+        optimizer = Muon(model, lr=1e-3, offload="state")
+        optimizer.register_load_state_dict_pre_hook(note)
+        return {"optimizers": (optimizer, None)}
+
+    def tensors_of(entry):
+        return [it for it in entry.values() if isinstance(it, torch.Tensor)]
+
+    with mock.patch.dict(test_trainer.WAYS, watched=watched):
+        unbroken = test_trainer.train(DEVICE, "watched", folder)
+        dist.barrier()
+        checkpoint = str(folder / f"checkpoint-{HALFWAY}")
+        assert test_trainer.train(DEVICE, "watched", FOLDER / "resumed", checkpoint) == unbroken
+    assert devices[-1] == {"cpu"}
+
+
 def loaded_weights_outrank_their_master_copies():
     model, other = (sharded(fresh_model(it).to(DEVICE, torch.bfloat16)) for it in (False, True))
     optimizer = Muon(model, master_weights=True, offload="all")
@@ -239,11 +341,17 @@ CASES = [
     built_before_sharding_or_on_meta,
     gathered_parameters_are_not_taken_for_new_ones,
     one_rank_alone_may_read_a_new_optimizer,
+    shared_parameters_have_no_state_until_one_rank_needs_it,
+    one_rank_alone_may_read_after_the_weights_have_changed,
+    no_room_for_state_on_one_rank_raises_on_all_and_a_retry_works,
+    shards_resume_with_the_routes_that_they_were_saved_under,
     loaded_weights_outrank_their_master_copies,
     torchaos_float8_weights_are_stepped,
     bad_input_on_one_rank_raises_on_all_and_a_retry_works,
     a_bad_rate_on_one_rank_raises_on_all_while_they_build,
     signals_between_exchanges_find_everything_of_one_step,
+    # Last, as `Trainer` sets accelerate up anew.
+    trainer_with_ddp_resumes_with_its_state_on_the_host,
 ]
 
 if __name__ == "__main__":
