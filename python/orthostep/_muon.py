@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import _loading, _native, _saved_routes
+from ._checkpoint_routes import Checkpoint, restore_from
 from ._checks import Taken, check_added, check_settings
 from ._clip import Logits
 from ._deferred import DeferredState, awaits_accelerate
@@ -152,7 +153,7 @@ class Muon(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> State:
         """Each parameter's state. The first read allocates it, unless they are on `meta`."""
-        if self._lifecycle.is_pending:
+        if self._lifecycle.is_pending or self._lifecycle.is_deferred:
             self._allocate()
         return self._lifecycle.state
 
@@ -175,9 +176,11 @@ class Muon(torch.optim.Optimizer):
 
     @outside_graphs
     def _allocate(self) -> None:
-        with self._lifecycle.exclusive():
-            if not self._lifecycle.is_on_meta(self.param_groups):
-                self._lifecycle.build(self.param_groups)
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            if lifecycle.is_pending and not lifecycle.is_on_meta(self.param_groups):
+                lifecycle.build(self.param_groups)
+            lifecycle.allocate_deferred()
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as several if its parameters need different rates or decays.
@@ -372,16 +375,19 @@ class Muon(torch.optim.Optimizer):
         groups, router = restored or (self.param_groups, config.router)
         config, entries = replace(config, router=router), saved["state"]
         is_own = isinstance(entries, DeferredState) and entries.is_unread(self._state_by_position)
-        if lifecycle.is_blank and (is_own or not entries):
+        options_only = lifecycle.is_blank and (is_own or not entries)
+        rebuilds = restored is not None
+        if options_only and lifecycle.engines is None:
+            rebuilds = False
+        elif config.guard_group is not None and members:
+            # Building is collective, so if one pipeline stage must, all do.
+            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
+            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
+        if options_only and not rebuilds:
             for group, change in zip(groups, _loading.option_changes(theirs, groups), strict=True):
                 group.update(change)
             lifecycle.config, self.param_groups[:] = config, groups
             return
-        rebuilds = restored is not None
-        if config.guard_group is not None and members:
-            # Building is collective, so if one pipeline stage must, all do.
-            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
-            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
         if rebuilds:
             state: State = {}
             lifecycle.synchronize()
@@ -394,6 +400,22 @@ class Muon(torch.optim.Optimizer):
         else:
             _loading.load(saved, lifecycle.current(groups), groups, lifecycle.state)
         lifecycle.has_history = True
+
+    def load_routes(self, checkpoint: Checkpoint, key: str | None = None) -> None:
+        """Takes the routes and groups of a torch.distributed.checkpoint, so that it can be loaded.
+
+        Call it on all ranks before that load, with the checkpoint's folder or a `StorageReader`.
+        `key` is where the optimizer was saved, as in "app.optim", if several have its parameters.
+        A parameter that changes between Muon and AdamW loses any state that it had.
+        """
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            own, router = self.param_groups, lifecycle.config.router
+            restored = restore_from(checkpoint, key, own, lifecycle.members(own), router)
+            # Building is collective, so if one pipeline stage may have to, all do.
+            if restored is not None or lifecycle.config.guard_group is not None:
+                groups, router = restored or (own, router)
+                lifecycle.reroute(own, groups, router)
 
     def import_momentum(
         self,
@@ -413,6 +435,9 @@ class Muon(torch.optim.Optimizer):
             return names
 
     def __getstate__(self) -> dict[str, Any]:
+        with self._lifecycle.exclusive():
+            # A copy has no engines, so one rank alone could not allocate its state later.
+            self._lifecycle.allocate_deferred()
         self.synchronize()
         lifecycle, own = self._lifecycle, ("_grouping", "_warnings", "skipped", "skipped_steps")
         return {
