@@ -71,14 +71,6 @@ struct Cursor {
   }
 };
 
-// The shuffle tells the compiler that the whole warp has one value, and so takes one branch.
-DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
-// Waits for this many threads that give the same number.
-DEVICE void sync_group(int number, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "r"(threads) : "memory");
-}
-
 DEVICE bool all_in_warpgroup(int warpgroup, bool vote) {
   u32 all;
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; bar.red.and.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"

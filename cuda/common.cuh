@@ -9,6 +9,9 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 
+// A loop that is unrolled, so that the arrays that it indexes stay in registers.
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < int(count); i++)
+
 // A struct that Rust writes is followed by ASSERT_LAYOUT(Name). The host defines LAYOUT_OF_Name from
 // the Rust struct of that name, so a kernel that would misread its arguments does not compile.
 #define ASSERT_LAYOUT(Name) LAYOUT_OF_##Name
@@ -60,6 +63,14 @@ DEVICE void follow_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// The shuffle tells the compiler that the whole warp has one value, and so takes one branch.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Waits for this many threads that give the same number.
+DEVICE void sync_group(int number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number + 1), "r"(threads) : "memory");
 }
 
 // Whoever loads the new value also sees what this thread wrote before, and what it had waited for.

@@ -64,6 +64,25 @@ DEVICE void multiply(Sums& sums, const Block& a, const Block& b) {
   multiply_half(sums + 4, a, b[2], b[3]);
 }
 
+DEVICE uint4 load_shared(u32 address) {
+  uint4 values;
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(values.x), "=r"(values.y), "=r"(values.z), "=r"(values.w)
+               : "r"(address)
+               : "memory");
+  return values;
+}
+
+DEVICE void store_shared(u32 address, uint4 values) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(values.x), "r"(values.y),
+               "r"(values.z), "r"(values.w)
+               : "memory");
+}
+
+DEVICE void store_shared(u32 address, u32 pair) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(pair) : "memory");
+}
+
 // Starts copying eight values to shared memory. Those past the first `present` become zeros.
 DEVICE void copy_async(u32 address, const u16* source, int present) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source), "r"(2 * present)
@@ -87,8 +106,14 @@ DEVICE void round_block(Block& c, const ProductArguments& product, const Sums& s
 #pragma unroll
   for (int i = 0; i < 4; i++) {
     const float2 addend = widen_pair(OPERAND, c[i]);
-    c[i] = narrow_pair(OPERAND, product.finish(sums[2 * i], addend.x), product.finish(sums[2 * i + 1], addend.y));
+    c[i] = narrow_pair(OPERAND, product.finish(sums[2 * i], addend.x),
+                       product.finish(sums[2 * i + 1], addend.y));
   }
+}
+
+// The same without C.
+DEVICE void round_block(Block& d, float alpha, const Sums& sums) {
+  EACH(i, 4) d[i] = narrow_pair(OPERAND, fmaf(alpha, sums[2 * i], 0.0f), fmaf(alpha, sums[2 * i + 1], 0.0f));
 }
 
 // A·B need not be symmetric to the bit, so what lies above the diagonal is taken from its mirror image.

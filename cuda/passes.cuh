@@ -10,7 +10,6 @@
 #include "bindings.cuh"
 #include "box.cuh"
 #include "norm.cuh"
-#define PREFETCH 0
 
 struct PassMatrix {
   u64 tensor, start;
@@ -20,7 +19,7 @@ ASSERT_LAYOUT(PassMatrix);
 
 struct PassBatch {
   const PassMatrix* matrices;
-  u16* x;  // Their U, or their d and then X, one matrix after another.
+  u16* x;             // Their U, or their d and then X, one matrix after another.
   u32 count, blocks;  // Matrices, and the blocks of each.
 };
 ASSERT_LAYOUT(PassBatch);
@@ -31,8 +30,7 @@ struct Passes {
   double* sums;
   float2* factors;
   double eps;
-  u32* counters;     // Tickets drawn, tickets finished and warps finished. Zero between launches.
-  u64 has_momentum;  // If not, the gradient is d.
+  u32* counters;  // Tickets drawn, tickets finished and warps finished. Zero between launches.
 };
 ASSERT_LAYOUT(Passes);
 
@@ -60,7 +58,9 @@ struct Quad<F32> {
 
   DEVICE static Quad of(float a, float b, float c, float d) { return {{a, b, c, d}}; }
 
-  DEVICE float operator[](u32 i) const { return i == 0 ? bits.x : i == 1 ? bits.y : i == 2 ? bits.z : bits.w; }
+  DEVICE float operator[](u32 i) const {
+    return i == 0 ? bits.x : i == 1 ? bits.y : i == 2 ? bits.z : bits.w;
+  }
 };
 
 // A thread's quad of each 32, from some element of a buffer on.
@@ -77,20 +77,8 @@ struct Quads {
   }
 
   DEVICE void advance(u32 quads) { own += quads; }
-
-  // Asks L2 for the whole block, so that only the first loads wait for device memory.
-  DEVICE void prefetch_block() const {
-#if PREFETCH == 1
-    if (lane() == 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own), "n"(BLOCK / 4 * int(sizeof(*own))));
-#elif PREFETCH == 2
-    if (lane() == 0)
-      asm volatile("{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p; cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, p;}" ::"l"(own), "n"(BLOCK / 4 * int(sizeof(*own))));
-#endif
-  }
 };
 
-#define EACH(i, count) _Pragma("unroll") for (u32 i = 0; i < count; i++)
 #define EACH_GROUP(group) _Pragma("unroll 1") for (u32 group = 0; group < LANES / 32; group++)
 
 // tree_sum.cuh's order, for a warp that adds up one group of 32 lanes after another.
@@ -117,14 +105,11 @@ class PassRunner {
   // Every warp of the grid calls this once, and returns when no ticket is left.
   DEVICE void run() {
     const PassBatch &previous = passes.previous, &next = passes.next;
+    __syncwarp();
     follow_previous_kernel();
     ticket = uniform(lane() == 0 ? draw() : 0);
     for_each_block<1>(previous, [&](u32 matrix, u32 block) { update(matrix, block); });
-    if (passes.has_momentum) {
-      for_each_block<1>(next, [&](u32 matrix, u32 block) { momentum(matrix, block); });
-    } else {
-      for_each_block<4>(next, [&](u32 matrix, u32 block) { sum_squares(matrix, block); });
-    }
+    for_each_block<1>(next, [&](u32 matrix, u32 block) { momentum(matrix, block); });
     for_each_ticket(next.count, [&](u32 matrix) { norm(matrix); });
     for_each_block<4>(next, [&](u32 matrix, u32 block) { normalise(matrix, block); });
     leave();
@@ -206,7 +191,6 @@ class PassRunner {
     auto precise = in_tensor<PRECISE>(own, HAS_MASTER ? MASTER : WEIGHT, block);
     auto rounded = in_tensor<BF16>(own, WEIGHT, block);
     auto source = in_scratch<OPERAND>(passes.previous, matrix, block);
-    precise.prefetch_block(), source.prefetch_block();
     EACH_GROUP(group) {
       Quad<PRECISE> w[QUADS];
       Quad<BF16> written[QUADS] = {};
@@ -242,7 +226,6 @@ class PassRunner {
     auto gradient = in_tensor<GRADIENT_TYPE>(own, GRADIENT, block);
     auto state = in_tensor<STATE_TYPE>(own, FIRST_STATE, block);
     auto direction = in_scratch<BF16>(passes.next, matrix, block);
-    gradient.prefetch_block(), state.prefetch_block();
     WarpTreeSum squares;
     EACH_GROUP(group) {
       Quad<GRADIENT_TYPE> g[QUADS];
@@ -263,27 +246,6 @@ class PassRunner {
       squares.add_group(group, sum);
       gradient.advance(32), state.advance(32), direction.advance(32);
     }
-    write_sum(squares, matrix, block);
-  }
-
-  DEVICE void sum_squares(u32 matrix, u32 block) const {
-    constexpr u32 GROUPS = 4;  // Loaded together.
-    const auto source = in_tensor<BF16>(passes.next.matrices[matrix], GRADIENT, block);
-    WarpTreeSum squares;
-#pragma unroll 1
-    for (u32 first = 0; first < LANES / 32; first += GROUPS) {
-      Quad<BF16> d[GROUPS][QUADS];
-      EACH(group, GROUPS) EACH(q, QUADS) d[group][q] = source.load(32 * (first + group) + q * LANES);
-      EACH(group, GROUPS) {
-        double sum = 0.0;
-        EACH(q, QUADS) EACH(i, 4) sum = add_square(sum, d[group][q][i]);
-        squares.add_group(first + group, sum);
-      }
-    }
-    write_sum(squares, matrix, block);
-  }
-
-  DEVICE void write_sum(const WarpTreeSum& squares, u32 matrix, u32 block) const {
     const double sum = squares.total();
     if (lane() == 0) passes.sums[matrix * passes.next.blocks + block] = sum;
   }
@@ -305,19 +267,18 @@ class PassRunner {
   DEVICE void normalise(u32 matrix, u32 block) const {
     constexpr u32 AT_ONCE = 16;
     const float2 factor = passes.factors[matrix];
-    const auto source = passes.has_momentum ? in_scratch<BF16>(passes.next, matrix, block)
-                                            : in_tensor<BF16>(passes.next.matrices[matrix], GRADIENT, block);
-    source.prefetch_block();
-    const auto target = in_scratch<OPERAND>(passes.next, matrix, block);
+    auto source = in_scratch<BF16>(passes.next, matrix, block);
+    auto target = in_scratch<OPERAND>(passes.next, matrix, block);
 #pragma unroll 1
-    for (u32 first = 0; first < BLOCK / 4; first += 32 * AT_ONCE) {
+    for (u32 left = BLOCK / 4; left > 0; left -= 32 * AT_ONCE) {
       Quad<BF16> d[AT_ONCE];
-      EACH(q, AT_ONCE) d[q] = source.load(first + 32 * q);
+      EACH(q, AT_ONCE) d[q] = source.load(32 * q);
       EACH(q, AT_ONCE) {
         float x[4];
         EACH(i, 4) x[i] = d[q][i] * factor.x * factor.y;
-        target.store(first + 32 * q, x);
+        target.store(32 * q, x);
       }
+      source.advance(32 * AT_ONCE), target.advance(32 * AT_ONCE);
     }
   }
 };

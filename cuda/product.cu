@@ -9,7 +9,8 @@
 //   CONSUMERS     1 or 2: a tile has 64·CONSUMERS rows
 //   MAX_PIECES    1 to 4: a tile has at most 64·MAX_PIECES columns
 //   CLUSTER       1 or 2: blocks whose tiles lie one above the other, and that share their loads of B
-//   PASSES        1 if warps with nothing else to do run passes over other batches (passes.cuh)
+//   PASSES        1 if two spare warps run other batches' passes (passes.cuh). When the tiles are
+//                 finished, all the others help with what is left
 //   STAGES        the length of the ring
 //   RESIDENT      blocks that share a multiprocessor
 //   THREADS, SHARED_BYTES   what a block is launched with
@@ -270,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     __cluster_dims__(CLUSTER)
 #endif
         product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain,
- const __grid_constant__ Passes passes) {
+                const __grid_constant__ Passes passes) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   if (threadIdx.x == 0) {
@@ -289,11 +290,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
     if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, shared.mailbox);
-    if (PASSES) __syncwarp(), PassRunner(passes).run();
+    if (PASSES) PassRunner(passes).run();
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MANY_REGISTERS));
     Consumer(shared, maps, chain, warpgroup).run();
-    if (PASSES) __syncwarp(), PassRunner(passes).run();
+    if (PASSES) PassRunner(passes).run();
   }
   // A block's barriers must outlive the other's arrivals on them.
   if (CLUSTER > 1) sync_cluster();

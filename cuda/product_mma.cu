@@ -20,7 +20,7 @@ struct alignas(128) Panel {
 
 struct Shared {
   union {
-    Panel stages[STAGES][2];  // Of A and of B.
+    Panel stages[STAGES][2];     // Of A and of B.
     u16 result[TILE][TILE + 8];  // The padding spreads a column over the banks.
   };
   Job job;
@@ -43,7 +43,8 @@ class Operand {
     const u32 target = panel(shared, stage) + offset(row(), column());
     if (columns_left >= 8 && rows_left > ROWS - APART) {
 #pragma unroll
-      for (u32 down = 0; down < ROWS; down += APART) copy_async(target + 16 * CHUNKS * down, source + u64(stride) * down);
+      for (u32 down = 0; down < ROWS; down += APART)
+        copy_async(target + 16 * CHUNKS * down, source + u64(stride) * down);
     } else {
 #pragma unroll 1
       for (int down = 0; down < ROWS; down += APART) {
@@ -61,7 +62,8 @@ class Operand {
     const auto [row, column] = lane_position<SIDE_OF_PRODUCT, TRANSPOSED>(half * (TILE / 2), 0);
     // Counting from the first block like this needs no register for each of the others.
     const u32 down = TRANSPOSED ? slice : index, across = TRANSPOSED ? index : slice;
-    load_matrices<TRANSPOSED>(block, panel(shared, stage) + (offset(row, column) ^ 32 * across) + 256 * CHUNKS * down);
+    load_matrices<TRANSPOSED>(
+        block, panel(shared, stage) + (offset(row, column) ^ 32 * across) + 256 * CHUNKS * down);
   }
 
  private:
@@ -82,7 +84,9 @@ class Operand {
     return 16 * (row * CHUNKS + (column / 8 ^ (CHUNKS < 8 ? row / 2 % 4 : row % 8)));
   }
 
-  DEVICE static u32 panel(const Shared& shared, int stage) { return shared_address(&shared.stages[stage][SIDE_OF_PRODUCT]); }
+  DEVICE static u32 panel(const Shared& shared, int stage) {
+    return shared_address(&shared.stages[stage][SIDE_OF_PRODUCT]);
+  }
 };
 
 class TileProduct {

@@ -2,6 +2,10 @@
 // walk.cuh says how. It pads the short side only to a multiple of 16, and takes long slices of X.
 // An X that fits in the ring is read and written just once.
 //
+// Eight warps stream X. Each of the others takes one block of the symmetric products, and adds a slice
+// to X·Xᵀ while the next is being prepared. With so few warps every instruction's latency counts, so
+// shared memory is reached by addresses that are worked out once.
+//
 // The host also defines:
 //   SHORT     16, 32, 48 or 64: the padded short side
 //   WIDTH     how much of the long side a slice holds
@@ -10,234 +14,290 @@
 #include "mma.cuh"
 #include "walk.cuh"
 
-constexpr int BLOCKS = SHORT / 16, WARPS = THREADS / 32;
-static_assert(BLOCKS * (BLOCKS + 1) / 2 <= WARPS, "a warp takes one block of a symmetric product");
+constexpr int BLOCKS = SHORT / 16, STREAMERS = 256;
+static_assert(THREADS == STREAMERS + 32 * BLOCKS * (BLOCKS + 1) / 2);
 
+// A matrix in shared memory.
 template <int ROWS, int COLUMNS>
-struct alignas(16) Panel {
-  u16 values[ROWS][COLUMNS + 8];  // The padding spreads a column over the banks.
+struct Panel {
+  static constexpr u32 STRIDE = COLUMNS + 8;  // The padding spreads a column over the banks.
+  static constexpr u32 BYTES = 2 * ROWS * STRIDE;
+
+  u32 address;
+
+  DEVICE u32 at(u32 row, u32 column) const { return address + 2 * (row * STRIDE + column); }
 
   template <Side SIDE_OF_PRODUCT, bool TRANSPOSED = false>
-  DEVICE void read(Block& block, int outer, int k) const {
-    const auto [row, column] = lane_position<SIDE_OF_PRODUCT, TRANSPOSED>(outer, k);
-    load_matrices<TRANSPOSED>(block, shared_address(&values[row][column]));
+  DEVICE void read(Block& block, u32 outer, u32 k) const {
+    const auto [row, column] = lane_position<SIDE_OF_PRODUCT, TRANSPOSED>(0, 0);
+    load_matrices<TRANSPOSED>(block,
+                              Panel{at(row, column)}.at(TRANSPOSED ? k : outer, TRANSPOSED ? outer : k));
   }
 
-  // What lies past the matrix becomes zero. It is zero already, unless an infinity has made it NaN.
-  DEVICE void put(int row, int column, u32 pair, int rows, int columns) {
-    const u32 kept = row >= rows || column >= columns ? 0u : column + 1 == columns ? 0xffffu : ~0u;
-    *reinterpret_cast<u32*>(&values[row][column]) = pair & kept;
+  DEVICE void write(const Block& block, u32 top, u32 left) const {
+    const Panel own = {at(top + pair_row(0), left + pair_column(0))};
+    EACH(q, 4) store_shared(own.at(q % 2 * 8, q / 2 * 8), block[q]);
   }
 
-  // Gives a thread its share of the panel, eight values at a time.
+  // Gives a streaming thread its share of the panel, in chunks of eight values: their row, column and
+  // address.
   template <class Work>
-  DEVICE void for_each_chunk(Work work) {
-#pragma unroll
-    for (int first = 0; first < ROWS * COLUMNS / 8; first += THREADS) {
-      const u32 index = first + threadIdx.x, row = index / (COLUMNS / 8), column = index % (COLUMNS / 8) * 8;
-      if (ROWS * COLUMNS / 8 % THREADS == 0 || row < ROWS)
-        work(int(row), int(column), *reinterpret_cast<uint4*>(&values[row][column]));
+  DEVICE void for_each_chunk(Work work) const {
+    constexpr u32 ACROSS = COLUMNS / 8, DOWN = STREAMERS / ACROSS;
+    const u32 row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
+    if (STREAMERS % ACROSS && row >= DOWN) return;
+    EACH(i, (ROWS + DOWN - 1) / DOWN) {
+      if ((i + 1) * DOWN <= ROWS || row + i * DOWN < ROWS)
+        work(row + i * DOWN, column, at(row, column) + 2 * i * DOWN * STRIDE);
     }
   }
 };
 
 using Square = Panel<SHORT, SHORT>;
 using Slice = Panel<TALL ? WIDTH : SHORT, TALL ? SHORT : WIDTH>;  // Laid out as in memory.
+static_assert(4 * Square::BYTES + STAGES * Slice::BYTES <= SHARED_BYTES,
+              "raise extra_shared_bytes in launch.json");
 
-struct Shared {
-  Square squares[4];
-  Slice slices[STAGES];
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES, "raise extra_shared_bytes in launch.json");
+// Zeroes what lies past so many rows and columns. It is zero already, unless an infinity has made it NaN.
+DEVICE void clip(Block& block, int rows, int columns) {
+  EACH(q, 4) {
+    const int left = columns - pair_column(q);
+    block[q] &= (pair_row(q) < rows ? ~0u : 0u) & (left > 1 ? ~0u : left == 1 ? 0xffffu : 0u);
+  }
+}
 
-// Where a slice starts in its matrix, and how much of the matrix lies beyond that.
+// The part of a buffer from where a slice starts.
 struct Window {
-  int top, left, rows, columns;
+  u16* corner;
+  u32 stride;
+  int rows, columns;
 
-  DEVICE Window(const Chain& chain, int slice) {
-    const int along = slice * WIDTH, side = chain.products[0].rows, rest = chain.products[0].depth - along;
-    top = TALL ? along : 0, left = TALL ? 0 : along, rows = TALL ? rest : side, columns = TALL ? side : rest;
+  DEVICE u16* at(u32 row, u32 column) const { return corner + (row * stride + column); }
+
+  DEVICE void next_slice() {
+    corner += TALL ? WIDTH * stride : WIDTH;
+    (TALL ? rows : columns) -= WIDTH;
   }
-
-  DEVICE int length() const { return min(WIDTH, TALL ? rows : columns); }
 };
 
-class Iteration {
- public:
-  DEVICE Iteration(Shared& shared, const Buffers& buffers, const Chain& chain, int matrix)
-      : shared(shared), buffers(buffers), chain(chain), matrix(matrix) {
-    // The blocks of the lower triangle go to the warps row by row.
-    for (left = threadIdx.x / 32 * 16; left > top;) top += 16, left -= top;
-  }
+// What both roles work on.
+struct Iteration {
+  u32 shared;
+  const Chain& chain;
 
-  DEVICE void run() {
-    walk(
-        chain, [&](const Pass& pass) { stream(pass); }, [&](const ProductArguments& product) { square(product); });
-    if (chain.kept != NONE) keep(buffers.of[chain.kept]);
+  DEVICE int side() const { return chain.products[0].rows; }
+
+  DEVICE Square square(int index) const { return {shared + index * Square::BYTES}; }
+
+  DEVICE Slice in_ring(u32 slice) const { return {square(4).address + slice % STAGES * Slice::BYTES}; }
+};
+
+// Both roles come here when a slice is ready to be added up, and before and after each pass.
+DEVICE void meet() { sync_group(0, THREADS); }
+
+class Streamer : Iteration {
+ public:
+  DEVICE Streamer(Iteration iteration, const Buffers& buffers) : Iteration(iteration), buffers(buffers) {}
+
+  DEVICE void run(int matrix) {
+    walk(chain, [&](const Pass& pass) { stream(pass, matrix); }, [](const ProductArguments&) {});
+    if (chain.kept != NONE) meet(), keep(buffers.of[chain.kept], matrix);
   }
 
  private:
-  Shared& shared;
   const Buffers& buffers;
-  const Chain& chain;
-  const int matrix;
-  int top = 0, left;  // Of this warp's block of a symmetric product.
 
-  DEVICE bool has_block() const { return top < SHORT; }
+  DEVICE Window window(int buffer, int matrix, int length) const {
+    const MatricesRef& of = buffers.of[buffer];
+    return {of.at(matrix, 0, 0), u32(of.stride), TALL ? length : side(), TALL ? side() : length};
+  }
 
-  DEVICE void stream(const Pass& pass) {
+  DEVICE void stream(const Pass& pass, int matrix) {
     const ProductArguments& product = chain.products[pass.product];
     const int slices = pass.slices(WIDTH);
     const bool stays = slices <= STAGES, loads = !stays || pass.number == 0;
     const bool stores = pass.applies && (!stays || !pass.adds_up);
     const bool normalises = chain.factors && loads && pass.reads_input();
     const float2 factor = normalises ? chain.factors[matrix] : float2{};
+    Window source = window(TALL ? product.a : product.b, matrix, pass.length);
+    Window target = window(stores ? product.d : 0, matrix, pass.length);
     const auto load = [&](int slice) {
-      if (loads && slice < slices) start_loading(buffers.of[TALL ? product.a : product.b], slice);
+      if (loads && slice < slices) start_loading(in_ring(slice), source);
       commit_copies();
     };
 
-    Sums sums = {};
 #pragma unroll 1
-    for (int slice = 1 - STAGES; slice < slices; slice++) {
-      if (slice >= 0) {
-        wait_for_copies<STAGES - 2>();
-        if (normalises) in_ring(slice).for_each_chunk([&](int, int, uint4& d) { d = normalised(d, factor); });
-        __syncthreads();
+    for (int slice = 0; slice < STAGES - 1; slice++) load(slice);
+    meet();
+#pragma unroll 1
+    for (int slice = 0; slice < slices; slice++) {
+      const Slice x = in_ring(slice);
+      wait_for_copies<STAGES - 2>();
+      if (normalises) normalise(x, factor);
+      if (pass.applies) {
+        if (loads) sync_group(1, STREAMERS);
+        const int length = pass.length - slice * WIDTH;
+        product.c == NONE ? apply<false>(product, x, length) : apply<true>(product, x, length);
       }
+      meet();
       load(slice + STAGES - 1);
-      if (slice < 0) continue;
-      if (pass.applies) apply(product, slice);
-      if (stores) store(buffers.of[product.d], slice);
-      if (pass.adds_up && has_block()) add_up(sums, slice);
+      if (stores) store(x, target);
     }
-    if (pass.adds_up) write(chain.products[pass.product + pass.applies], sums);
-    __syncthreads();
+    meet();
   }
 
-  DEVICE Slice& in_ring(int slice) const { return shared.slices[u32(slice) % STAGES]; }
-
-  DEVICE void start_loading(const MatricesRef& from, int slice) {
-    const Window window(chain, slice);
-    const u16* corner = from.at(matrix, window.top, window.left);
-    in_ring(slice).for_each_chunk([&](int row, int column, uint4& chunk) {
-      const int present = row < window.rows ? max(0, min(8, window.columns - column)) : 0;
-      copy_async(shared_address(&chunk), corner + row * from.stride + column, present);
+  DEVICE static void start_loading(Slice x, Window& from) {
+    x.for_each_chunk([&](int row, int column, u32 address) {
+      copy_async(address, from.at(row, column), row < from.rows ? max(0, min(8, from.columns - column)) : 0);
     });
+    from.next_slice();
+  }
+
+  // Each thread takes the chunks that it loaded. All are read before any is written, to wait only once.
+  DEVICE static void normalise(Slice x, float2 factor) {
+    uint4 chunks[WIDTH * SHORT / 8 / STREAMERS + 1];
+    int read = 0, written = 0;
+    x.for_each_chunk([&](int, int, u32 address) { chunks[read++] = load_shared(address); });
+    x.for_each_chunk(
+        [&](int, int, u32 address) { store_shared(address, normalised(chunks[written++], factor)); });
   }
 
   // A stride is a multiple of eight, so what a chunk has past the end of a row is padding.
-  DEVICE void store(const MatricesRef& to, int slice) {
-    const Window window(chain, slice);
-    u16* corner = to.at(matrix, window.top, window.left);
-    in_ring(slice).for_each_chunk([&](int row, int column, uint4& chunk) {
-      if (row < window.rows && column < window.columns)
-        __stcg(reinterpret_cast<uint4*>(corner + row * to.stride + column), chunk);
+  DEVICE static void store(Slice x, Window& to) {
+    x.for_each_chunk([&](int row, int column, u32 address) {
+      const uint4 chunk = load_shared(address);
+      if (row < to.rows && column < to.columns) *reinterpret_cast<uint4*>(to.at(row, column)) = chunk;
     });
+    to.next_slice();
   }
 
-  // S·X in place, or X·S if it is tall. Each warp takes 16 of the long side at a time.
-  DEVICE void apply(const ProductArguments& product, int slice) {
-    const Square& s = shared.squares[TALL ? product.b : product.a];
-    const Window window(chain, slice);
-    Slice& x = in_ring(slice);
-#pragma unroll
-    for (int along = threadIdx.x / 32 * 16, turn = 0; turn < WIDTH / 16 / WARPS; along += 16 * WARPS, turn++) {
-      if (along >= window.length()) break;
-      Sums sums[BLOCKS] = {};
-#pragma unroll
-      for (int k = 0; k < SHORT; k += 16) {
-        Block of_x, of_s;
-        x.read<TALL ? LEFT : RIGHT, !TALL>(of_x, along, k);
-#pragma unroll
-        for (int i = 0; i < BLOCKS; i++) {
-          s.read<TALL ? RIGHT : LEFT>(of_s, 16 * i, k);
-          TALL ? multiply(sums[i], of_x, of_s) : multiply(sums[i], of_s, of_x);
-        }
+  // S·X in place, or X·S if it is tall. Each warp takes a few blocks of the long side.
+  template <bool ADDS>
+  DEVICE void apply(const ProductArguments& product, Slice whole, int length) {
+    constexpr int LONG = WIDTH / 16 / (STREAMERS / 32);
+    const int first = 16 * LONG * uniform(threadIdx.x / 32);
+    if (first < length) {
+      const Square s = square(TALL ? product.b : product.a);
+      const Slice x = {TALL ? whole.at(first, 0) : whole.at(0, first)};
+      Sums sums[LONG][BLOCKS] = {};
+      EACH(k, BLOCKS) {
+        Block of_x[LONG], of_s[BLOCKS];
+        EACH(j, LONG) x.read<TALL ? LEFT : RIGHT, !TALL>(of_x[j], 16 * j, 16 * k);
+        EACH(i, BLOCKS) s.read<TALL ? RIGHT : LEFT>(of_s[i], 16 * i, 16 * k);
+        EACH(j, LONG)
+            EACH(i, BLOCKS) TALL ? multiply(sums[j][i], of_x[j], of_s[i])
+                                 : multiply(sums[j][i], of_s[i], of_x[j]);
       }
-#pragma unroll
-      for (int i = 0; i < BLOCKS; i++) {
-        const int top = TALL ? along : 16 * i, left = TALL ? 16 * i : along;
-        Block c = {};
-        if (product.c != NONE) x.read<LEFT>(c, top, left);
-        round_block(c, product, sums[i]);
-#pragma unroll
-        for (int q = 0; q < 4; q++) x.put(top + pair_row(q), left + pair_column(q), c[q], window.rows, window.columns);
+      EACH(j, LONG) EACH(i, BLOCKS) {
+        const int top = 16 * (TALL ? j : i), left = 16 * (TALL ? i : j);
+        const int across = i + 1 < BLOCKS ? 16 : side() - 16 * i, along = length - first - 16 * j;
+        Block d = {};
+        if (ADDS) x.read<LEFT>(d, top, left);
+        ADDS ? round_block(d, product, sums[j][i]) : round_block(d, product.alpha, sums[j][i]);
+        clip(d, TALL ? along : across, TALL ? across : along);
+        x.write(d, top, left);
       }
-    }
-    __syncthreads();
-  }
-
-  // The tensor core takes one step of K after another, so the loads run a few steps ahead of it.
-  DEVICE void add_up(Sums& sums, int slice) const {
-    constexpr int AHEAD = WIDTH % 64 == 0 ? 4 : 2;
-    const Slice& x = in_ring(slice);
-    const int length = Window(chain, slice).length();
-    Block a[AHEAD], b[AHEAD];
-    const auto read = [&](int i, int k) { x.read<LEFT, TALL>(a[i], top, k), x.read<RIGHT, TALL>(b[i], left, k); };
-#pragma unroll
-    for (int i = 0; i < AHEAD; i++) read(i, 16 * i);
-#pragma unroll 1
-    for (int k = 0; k < length; k += 16 * AHEAD) {
-#pragma unroll
-      for (int i = 0; i < AHEAD; i++) {
-        multiply(sums, a[i], b[i]);
-        if (k + 16 * AHEAD < length) read(i, k + 16 * (AHEAD + i));
-      }
-    }
-  }
-
-  DEVICE void square(const ProductArguments& product) {
-    Sums sums = {};
-#pragma unroll
-    for (int k = 0; k < SHORT; k += 16) {
-      if (!has_block()) break;
-      Block a, b;
-      shared.squares[product.a].read<LEFT>(a, top, k);
-      shared.squares[product.b].read<RIGHT>(b, left, k);
-      multiply(sums, a, b);
-    }
-    write(product, sums);
-    __syncthreads();
-  }
-
-  // A result never takes the place of one of its own operands.
-  DEVICE void write(const ProductArguments& product, const Sums& sums) {
-    if (!has_block()) return;
-    Block c = {};
-    if (product.c != NONE) shared.squares[product.c].read<LEFT>(c, top, left);
-    round_block(c, product, sums);
-    Block mirrored = {transposed(c[0]), transposed(c[2]), transposed(c[1]), transposed(c[3])};
-    const auto put = [&](int square, int top, int left, int quarter, u32 pair) {
-      const int row = top + pair_row(quarter), column = left + pair_column(quarter);
-      shared.squares[square].put(row, column, pair, product.rows, product.rows);
-    };
-#pragma unroll
-    for (int q = 0; q < 4; q++) {
-      const int below = top - left + pair_row(q) - pair_column(q);
-      const u32 d = from_below(c[q], mirrored[q], below);
-      put(product.d, top, left, q, d);
-      if (top > left) put(product.d, left, top, q, mirrored[q]);
-      if (product.shifted == NONE) continue;
-      put(product.shifted, top, left, q, shifted_by(product.shift, d, below));
-      if (top > left) put(product.shifted, left, top, q, mirrored[q]);
     }
   }
 
   // A chain is cut short at a symmetric product only to look at its result.
-  DEVICE void keep(const MatricesRef& to) {
-    const ProductArguments& last = chain.products[chain.count - 1];
-    shared.squares[last.d].for_each_chunk([&](int row, int column, uint4& chunk) {
-      if (max(row, column) < last.rows) *reinterpret_cast<uint4*>(to.at(matrix, row, column)) = chunk;
+  DEVICE void keep(const MatricesRef& to, int matrix) {
+    square(chain.products[chain.count - 1].d).for_each_chunk([&](int row, int column, u32 address) {
+      if (max(row, column) < side())
+        *reinterpret_cast<uint4*>(to.at(matrix, row, column)) = load_shared(address);
     });
-    __syncthreads();
+  }
+};
+
+// Takes one block of the lower triangle of each symmetric product.
+class Multiplier : Iteration {
+ public:
+  // The blocks go to the warps row by row.
+  DEVICE Multiplier(Iteration iteration, int warp) : Iteration(iteration), left(16 * warp) {
+    while (left > top) top += 16, left -= top;
+  }
+
+  DEVICE void run() {
+    walk(
+        chain, [&](const Pass& pass) { follow(pass); },
+        [&](const ProductArguments& product) { multiply_squares(product); });
+    if (chain.kept != NONE) meet();
+  }
+
+ private:
+  int top = 0, left;
+
+  DEVICE static void sync() { BLOCKS == 1 ? __syncwarp() : sync_group(2, THREADS - STREAMERS); }
+
+  DEVICE void follow(const Pass& pass) {
+    Sums sums = {};
+    meet();
+#pragma unroll 1
+    for (int slice = 0; slice < pass.slices(WIDTH); slice++) {
+      meet();
+      if (!pass.adds_up) continue;
+      const Slice x = in_ring(slice);
+      const int length = pass.length - slice * WIDTH;
+      if (length >= WIDTH) {
+        add_up<WIDTH>(sums, x);
+      } else {
+#pragma unroll 1
+        for (int k = 0; k < length; k += 64) add_up<64>(sums, {TALL ? x.at(k, 0) : x.at(0, k)});
+      }
+    }
+    meet();
+    if (pass.adds_up) write(chain.products[pass.product + pass.applies], sums);
+  }
+
+  // The tensor core takes one step of K after another, and the loads keep a few steps ahead of it.
+  template <int DEPTH>
+  DEVICE void add_up(Sums& sums, Slice x) const {
+    constexpr int STEPS = DEPTH / 16, AHEAD = 4;
+    Block a[AHEAD], b[AHEAD];
+    EACH(i, STEPS + AHEAD) {
+      if (i >= AHEAD) multiply(sums, a[i % AHEAD], b[i % AHEAD]);
+      if (i < STEPS)
+        x.read<LEFT, TALL>(a[i % AHEAD], top, 16 * i), x.read<RIGHT, TALL>(b[i % AHEAD], left, 16 * i);
+    }
+  }
+
+  DEVICE void multiply_squares(const ProductArguments& product) {
+    Sums sums = {};
+    Block a[BLOCKS], b[BLOCKS];
+    const Square of_a = square(product.a), of_b = square(product.b);
+    sync();
+    EACH(k, BLOCKS) of_a.read<LEFT>(a[k], top, 16 * k), of_b.read<RIGHT>(b[k], left, 16 * k);
+    EACH(k, BLOCKS) multiply(sums, a[k], b[k]);
+    write(product, sums);
+  }
+
+  // A result never takes the place of one of its own operands.
+  DEVICE void write(const ProductArguments& product, const Sums& sums) {
+    Block d = {};
+    if (product.c != NONE) square(product.c).read<LEFT>(d, top, left);
+    round_block(d, product, sums);
+    clip(d, side() - top, side() - left);
+    const Block mirrored = {transposed(d[0]), transposed(d[2]), transposed(d[1]), transposed(d[3])};
+    const auto write_to = [&](Square to) {
+      to.write(d, top, left);
+      if (top > left) to.write(mirrored, left, top);
+    };
+    EACH(q, 4) d[q] = from_below(d[q], mirrored[q], top - left + pair_row(q) - pair_column(q));
+    write_to(square(product.d));
+    if (product.shifted == NONE) return;
+    EACH(q, 4) d[q] = shifted_by(product.shift, d[q], top - left + pair_row(q) - pair_column(q));
+    clip(d, side() - top, side() - left);
+    write_to(square(product.shifted));
   }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     thin(const __grid_constant__ Buffers buffers, const __grid_constant__ Chain chain) {
-  extern __shared__ Shared dynamic_shared[];
+  extern __shared__ uint4 dynamic_shared[];
+  // Through the shuffle, or the compiler would work this address out anew at each use.
+  const Iteration iteration = {u32(uniform(shared_address(dynamic_shared))), chain};
+  const int warp = uniform(threadIdx.x / 32) - STREAMERS / 32;
   follow_previous_kernel();
   for (int matrix = blockIdx.x; matrix < chain.batch; matrix += gridDim.x)
-    Iteration(dynamic_shared[0], buffers, chain, matrix).run();
+    warp < 0 ? Streamer(iteration, buffers).run(matrix) : Multiplier(iteration, warp).run();
 }

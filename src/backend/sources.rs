@@ -100,9 +100,14 @@ impl Sources {
 
     /// Whether `passes.cuh` may stand in for the kernels of its passes. It must not hide an edit to one.
     pub fn has_passes(&self) -> bool {
-        let kernels = ["momentum", "sum_squares", "norms", "normalise", "update"];
+        let kernels = ["momentum", "norms", "normalise", "update"];
         let unedited = || kernels.iter().all(|kernel| self.of(kernel) == ALL.of(kernel));
         self.folder.is_none() || (self.files.contains_key("passes.cuh") && unedited())
+    }
+
+    /// Whether `passes.cuh` may run, and is not the shipped one.
+    pub fn has_edited_passes(&self) -> bool {
+        self.has_passes() && self.files.get("passes.cuh") != ALL.files.get("passes.cuh")
     }
 
     /// The names and texts of a kernel's file, and then of the headers that it may reach.

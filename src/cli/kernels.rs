@@ -12,7 +12,8 @@ use crate::inspect::KernelConfig;
 use crate::lab::launch::Backend;
 use crate::lab::model::{Workloads, forecast};
 use crate::lab::workbench::{
-    CheckVerdict, KernelCheck, KernelReport, export_kernels, unchecked_edits,
+    CheckVerdict, KernelCheck, KernelReport, export_kernels, first_difference_in_passes,
+    unchecked_edits,
 };
 use crate::{Device, Result, Settings};
 
@@ -91,6 +92,14 @@ impl Check {
         for kernel in unchecked_edits(&builds, &checked) {
             let advice = "give another shape, or --product";
             note(format!("{kernel}.cu is edited, but none of these shapes takes it; {advice}"));
+        }
+        if let Some(gpu) = gpu.filter(|_| builds.iter().any(|it| it.sources.has_edited_passes())) {
+            let found = first_difference_in_passes(gpu, &iteration, &settings, self.time_limit)?;
+            passed &= found.is_none();
+            note(found.map_or(
+                "passes.cuh is edited, and gives the bits of the unfused kernels".into(),
+                |place| format!("edited passes.cuh differs from the unfused kernels: {place}"),
+            ));
         }
         Ok(if passed { SUCCESS } else { FAILED_CHECK })
     }

@@ -33,7 +33,6 @@ cuda_struct! {
         factors: u64,
         eps: f64,
         counters: u64,
-        has_momentum: u64,
     }
 }
 
@@ -65,10 +64,6 @@ impl Passes {
                 Work::Momentum(items) => {
                     let all =
                         items.iter().map(|it| matrix(it.span.tensor, it.span.elements.start, 0.0));
-                    (passes.next, passes.has_momentum) = (batch(all.collect(), items[0].len()), 1);
-                }
-                Work::SumSquares(items) => {
-                    let all = items.iter().map(|it| matrix(0, it.source.start, 0.0));
                     passes.next = batch(all.collect(), items[0].len());
                 }
                 Work::Norms(norms) => {

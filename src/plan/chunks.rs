@@ -1,7 +1,6 @@
 //! Cuts the matrices that travel into chunks. Each chunk is one gather and one scatter.
 
-use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::graph::HALF_BYTES;
@@ -58,7 +57,7 @@ pub(super) fn cut(
 ) -> Vec<Chunk> {
     let patterns = replica_patterns(jobs);
     // Every owner's first matrix comes before any owner's second, so that chunks keep all ranks busy.
-    travelling.sort_by_cached_key(|&job| Reverse(request.class(&jobs[job]).cost()));
+    travelling.sort_by_cached_key(|&job| request.class(&jobs[job]).order());
     let mut taken = HashMap::new();
     let mut turns = vec![0; jobs.len()];
     for &job in &travelling {
@@ -71,7 +70,9 @@ pub(super) fn cut(
         Some(size) => travelling.chunks(size).map(<[usize]>::to_vec).collect(),
         None => {
             let alike = travelling.chunk_by(|&a, &b| patterns[a] == patterns[b]);
-            alike.flat_map(|alike| fill(request, jobs, alike, pipeline.share)).collect::<Vec<_>>()
+            alike
+                .flat_map(|alike| fill_evenly(request, jobs, alike, pipeline.share))
+                .collect::<Vec<_>>()
         }
     };
     let chunk = |list: Vec<usize>| Chunk {
@@ -111,7 +112,26 @@ fn replica_patterns(jobs: &[Job]) -> Vec<usize> {
     jobs.iter().map(pattern).collect()
 }
 
-/// Takes jobs in order for as long as no rank has more than `share` elements as an owner, or as a
+/// A class of matrices that needs several chunks gets chunks of its own, all about as full. That makes
+/// for large batches, and none that is a lone matrix left over.
+fn fill_evenly(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<Vec<usize>> {
+    let fill = |order: &[usize]| fill(request, jobs, order, share);
+    let (mut lists, mut small) = (Vec::new(), Vec::new());
+    for class in order.chunk_by(|&a, &b| request.class(&jobs[a]) == request.class(&jobs[b])) {
+        let chunks = fill(class).len();
+        if chunks == 1 {
+            small.extend(class);
+            continue;
+        }
+        let owners: HashSet<usize> = class.iter().map(|&job| jobs[job].owners[0]).collect();
+        let size = class.len().div_ceil(chunks).next_multiple_of(owners.len());
+        lists.extend(fill(&std::mem::take(&mut small)));
+        lists.extend(class.chunks(size).flat_map(fill));
+    }
+    lists.into_iter().chain(fill(&small)).collect()
+}
+
+/// Takes jobs in order for as long as no rank moves more than `share` elements as an owner, or as a
 /// sender in the gather. A larger matrix is its owner's only one in the chunk, and senders may
 /// then have as much, so that every rank can be given one.
 fn fill(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<Vec<usize>> {
@@ -121,7 +141,7 @@ fn fill(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<V
     let (mut elements, mut largest) = (vec![[0, 0]; request.world_size], 0);
     for &index in order {
         let (job, len) = (&jobs[index], jobs[index].matrix().len());
-        let owned = job.owners.iter().map(|&owner| (owner, OWNED, len));
+        let owned = job.owners.iter().map(|&owner| (owner, OWNED, job.travelling_len(owner)));
         let travels =
             job.shards().iter().filter(|shard| job.gatherers(shard.rank).next().is_some());
         let needs = owned.chain(travels.map(|shard| (shard.rank, SENT, shard.elements.len())));

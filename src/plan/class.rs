@@ -1,5 +1,7 @@
 //! What a job costs, and which jobs can share a batch.
 
+use std::cmp::Reverse;
+
 use super::batch::MatrixClass;
 use super::graph::{ALIGNMENT_BYTES, HALF_BYTES};
 use crate::model::Piece;
@@ -29,6 +31,11 @@ impl<'a> JobClass<'a> {
     pub fn bytes(&self) -> usize {
         let groups = self.pieces.iter().map(|group| group.len() * self.of_piece(&group[0]).bytes());
         groups.max().map_or(self.whole.bytes(), |most| self.stored_len() * HALF_BYTES + most)
+    }
+
+    /// Sorts the most expensive first, and keeps a shape apart from its transpose.
+    pub fn order(&self) -> impl Ord + use<> {
+        (Reverse(self.cost()), self.whole.rows)
     }
 
     pub fn cost(&self) -> u128 {

@@ -60,6 +60,14 @@ impl Job {
         }
     }
 
+    /// At most so many elements come to an owner as d, or leave it as U. Its own shard does neither,
+    /// unless another rank has a copy of some shard.
+    pub fn travelling_len(&self, owner: usize) -> usize {
+        let has_copies = self.distribution.ranks.last().is_some_and(|rank| rank.replica > 0);
+        let own = self.shard_of(owner).filter(|_| !has_copies && self.owners.len() == 1);
+        self.matrix().len() - own.map_or(0, |shard| shard.elements.len())
+    }
+
     pub fn is_gathered(&self) -> bool {
         self.shards().iter().any(|shard| self.gatherers(shard.rank).next().is_some())
     }

@@ -41,8 +41,7 @@ pub(super) fn batch_sizes(
     budget_bytes: usize,
 ) -> Option<Vec<usize>> {
     let region_bytes = (budget_bytes / REGIONS).saturating_sub(class.buffers() * ALIGNMENT_BYTES);
-    let parts: usize = std::env::var("X_PARTS").map_or(1, |it| it.parse().unwrap());
-    let most = (region_bytes / class.region_bytes()).min(count.div_ceil(parts).max(2));
+    let most = region_bytes / class.region_bytes();
     let sizes = (class.can_overlap() && most > 0).then(|| equal_parts(count, most))?;
     sizes.iter().all(|&size| size > 1).then_some(sizes)
 }

@@ -1,6 +1,5 @@
 //! What all ranks agree on without talking: who iterates each matrix, and in which chunk.
 
-use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -100,7 +99,7 @@ impl<'a> Schedule<'a> {
 /// one holder have no choice, so they are counted before all others.
 fn assign_owners(request: &Request, jobs: &mut [Job]) {
     let mut order: Vec<&mut Job> = jobs.iter_mut().collect();
-    order.sort_by_cached_key(|job| (job.shards().len() > 1, Reverse(request.class(job).cost())));
+    order.sort_by_cached_key(|job| (job.shards().len() > 1, request.class(job).order()));
     let mut loads = vec![0; request.world_size];
     for job in order {
         let mut lightest = BTreeMap::new();

@@ -173,3 +173,41 @@ fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     check(&plans).unwrap();
     assert!(plans.iter().all(|plan| plan.workspace_bytes.iter().sum::<usize>() <= 1 << 30));
 }
+
+/// One rank's plan for three stacks that can overlap.
+fn overlapped(settings: &Settings, irregular: &[usize]) -> Plan {
+    let whole = Sharding::replicated(1).unwrap();
+    let spec = |shape: [usize; 3]| {
+        TensorSpec::new("w", &shape, DType::F32, Route::Stack, whole.clone(), &Options::default())
+    };
+    let tensors = &[[40, 256, 256], [9, 256, 1024], [2, 512, 256]].map(spec);
+    let request =
+        Request { tensors, present: &[true; 3], irregular, clip: &[], settings, world_size: 1 };
+    Schedule::new(request).unwrap().plan(0)
+}
+
+#[rstest]
+fn overlapped_plans_are_sound_and_keep_to_their_workspace(#[values(4, 9, 20, 1024)] mib: usize) {
+    let plan = overlapped(&Settings { workspace_bytes: mib << 20, ..Settings::default() }, &[]);
+    assert!(plan.bytes(Arena::Scratch) <= mib << 20);
+    assert!(plan.ops.iter().any(|op| op.overlaps));
+    assert_eq!(plan.batches().iter().map(|shape| shape.batch).sum::<usize>(), 51);
+    check(&[plan]).unwrap();
+}
+
+#[test]
+fn only_regular_tensors_overlap_and_only_when_fused() {
+    let overlapping = |plan: Plan| plan.ops.iter().filter(|op| op.overlaps).count();
+    // Each batch but the first has three passes before it hidden, and each but the last one after it.
+    assert_eq!(overlapping(overlapped(&Settings::default(), &[])), 8);
+    assert_eq!(overlapping(overlapped(&Settings::default(), &[1])), 4);
+    assert_eq!(overlapping(overlapped(&Settings { fused: false, ..Settings::default() }, &[])), 0);
+}
+
+#[test]
+fn the_checker_catches_a_pass_beside_products_that_need_it() {
+    let mut plan = overlapped(&Settings::default(), &[]);
+    let normalise = plan.ops.iter().position(|op| matches!(op.work, Work::Normalise(_))).unwrap();
+    plan.ops[normalise].overlaps = true;
+    assert_caught(&[plan], "with the products beside it");
+}

@@ -34,8 +34,7 @@ struct Config {
 }
 
 impl Config {
-    /// The deepest stages that leave room for two blocks on a multiprocessor, and as many blocks as
-    /// then fit. `None` if what was chosen does not fit at all.
+    /// As many blocks on a multiprocessor as fit, with the deepest stages that let them. `None` if what was chosen does not fit at all.
     fn new(
         tile: usize,
         choice: Choice,
@@ -174,5 +173,29 @@ impl Architecture for Mma {
             .flatten()
             .flat_map(|it| [DType::F16, DType::Bf16].map(|operand| it.variant(operand)))
             .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rstest::rstest;
+
+    use super::*;
+
+    /// `cuda_mma_equals_the_simple_kernel` runs each of these on whatever card it has.
+    #[rstest]
+    #[case::sm_80((8, 0), [[32, 4, 2], [64, 3, 3], [128, 3, 3]])]
+    #[case::sm_86((8, 6), [[32, 3, 2], [32, 4, 3], [128, 3, 2]])]
+    #[case::sm_89((8, 9), [[32, 3, 2], [32, 4, 3], [128, 3, 2]])]
+    #[case::sm_100((10, 0), [[64, 3, 2], [64, 4, 3], [128, 4, 3]])]
+    #[case::sm_120((12, 0), [[32, 3, 2], [32, 4, 3], [128, 3, 2]])]
+    fn each_card_has_its_depth_stages_and_blocks(
+        #[case] capability: (u32, u32),
+        #[case] expected: [[usize; 3]; 3],
+    ) {
+        let device = DeviceInfo { capability, multiprocessors: 100 };
+        let configs =
+            TILES.map(|(tile, _)| Config::new(tile, Choice::default(), device, 0).unwrap());
+        assert_eq!(configs.map(|it| [it.depth, it.stages, it.resident]), expected);
     }
 }

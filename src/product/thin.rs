@@ -5,8 +5,12 @@ use super::{Architecture, Choice, DeviceInfo, Products};
 use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
-/// Each padded short side, with a block's warps and the width of its slices.
-const SHAPES: [[usize; 3]; 4] = [[16, 8, 512], [32, 8, 256], [48, 8, 128], [64, 10, 160]];
+/// Each padded short side, with the width of its slices and the blocks whose registers fit on a multiprocessor.
+const SHAPES: [[usize; 3]; 4] = [[16, 512, 2], [32, 256, 2], [48, 128, 2], [64, 128, 1]];
+/// The warps that stream X.
+const STREAMING_WARPS: usize = 8;
+/// With a longer side than this, a few matrices are faster in tiles, unless they are very thin.
+const MAX_LONE_SIDE: usize = 2560;
 /// More gain nothing.
 const MAX_STAGES: usize = 8;
 
@@ -15,7 +19,6 @@ pub(super) struct Thin;
 #[derive(Clone, Copy)]
 struct Config {
     short: usize,
-    warps: usize,
     width: usize,
     tall: bool,
     stages: usize,
@@ -33,13 +36,12 @@ impl Config {
         extra_shared_bytes: usize,
     ) -> Option<Self> {
         let BatchShape { batch, rows, columns } = shape;
-        let [short, warps, width] = SHAPES.into_iter().find(|it| it[0] >= rows.min(columns))?;
-        let (tall, most) = (rows > columns, if batch > device.multiprocessors { 2 } else { 1 });
+        let [short, width, most] = SHAPES.into_iter().find(|it| it[0] >= rows.min(columns))?;
+        let (tall, most) = (rows > columns, if batch > device.multiprocessors { most } else { 1 });
         let stages = stages.map_or(2..=MAX_STAGES, |stages| stages..=stages).rev();
         let mut configs = (1..=most).rev().flat_map(|resident| {
             stages.clone().map(move |stages| Self {
                 short,
-                warps,
                 width,
                 tall,
                 stages,
@@ -64,7 +66,9 @@ impl Config {
     }
 
     fn variant(self, operand: DType) -> Variant {
-        let Self { short, warps, width, tall, stages, resident, .. } = self;
+        let Self { short, width, tall, stages, resident, .. } = self;
+        // One more for each block of 16 by 16 in the lower triangle.
+        let warps = STREAMING_WARPS + short / 16 * (short / 16 + 1) / 2;
         let numbers = [
             ("SHORT", short),
             ("WIDTH", width),
@@ -104,9 +108,18 @@ impl Architecture for Thin {
     }
 
     fn takes(&self, products: &Products) -> bool {
-        let Products { list, choice, .. } = *products;
-        let wanted = choice.kernel == Some(ProductKernel::Thin)
-            || choice == Choice { kernel: choice.kernel, ..Choice::default() };
+        let Products { list, choice, device, .. } = *products;
+        let BatchShape { batch, rows, columns } = products.shape();
+        let has_resident = device.capability == (9, 0) && choice.kernel != Some(ProductKernel::Mma);
+        let is_busy = 4 * batch >= device.multiprocessors || rows.max(columns) <= MAX_LONE_SIDE;
+        let pays = match rows.min(columns) {
+            ..=32 => true,
+            33..=48 => is_busy,
+            _ => is_busy && !has_resident,
+        };
+        // A choice that says more than the kernel is meant for one with tiles.
+        let is_plain = choice == Choice { kernel: choice.kernel, ..Choice::default() };
+        let wanted = choice.kernel == Some(ProductKernel::Thin) || (is_plain && pays);
         wanted && list.len() <= MAX_PRODUCTS && Config::of(products).is_some()
     }
 

@@ -159,6 +159,14 @@ fn every_cuda_product_kernel_equals_the_oracle(
     }
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn the_cuda_kernels_for_other_cards_give_the_recorded_digests() {
+    for (name, problem) in problems() {
+        assert_eq!(digest_on(&gpu(), &problem, ProductKernel::Mma), recorded(&name), "{name}");
+    }
+}
+
 /// Run it by name to print a new `tests/data/digests.json`, after adding a problem.
 #[test]
 #[ignore = "needs a GPU and ORTHOSTEP_DATA"]

@@ -18,6 +18,7 @@ mod large;
 mod memory;
 mod offload;
 mod one_rank;
+mod overlap;
 mod phases;
 mod processes;
 mod products;

@@ -1,4 +1,4 @@
-//! Every way of launching the Hopper kernels gives the simple kernel's bits, on awkward shapes.
+//! Every way of launching the tuned kernels gives the simple kernel's bits, on awkward shapes.
 
 use orthostep::lab::Array;
 use orthostep::*;
@@ -76,6 +76,59 @@ fn cuda_resident_equals_the_simple_kernel(
                 assert_equal(&json!({"kernel": "resident"}), shape, &iteration),
                 ["wgmma resident"]
             );
+        }
+    }
+}
+
+/// With the depths and stages that other cards' shared memory gives.
+#[rstest]
+#[case(128, 64, 3)]
+#[case(128, 32, 4)]
+#[case(128, 32, 3)]
+#[case(64, 64, 4)]
+#[case(64, 64, 3)]
+#[case(64, 32, 4)]
+#[case(32, 128, 4)]
+#[case(32, 128, 3)]
+#[ignore = "needs a GPU"]
+fn cuda_mma_equals_the_simple_kernel(
+    #[case] tile: usize,
+    #[case] depth: usize,
+    #[case] stages: usize,
+) {
+    let name = format!("mma.sync {tile}x{tile}x{depth}");
+    for (window, blocks, shape) in
+        [(0, None, [4, 600, 1001]), (1, Some(1), [7, 9, 20]), (3, None, [7, 777, 321])]
+    {
+        let choice = json!({"kernel": "mma", "tile": tile, "depth": depth, "stages": stages, "window": window, "blocks": blocks, "band_rows": 300});
+        for iteration in iterations() {
+            assert_eq!(assert_equal(&choice, shape, &iteration), [&*name]);
+        }
+    }
+    let long =
+        with(|iteration: &mut Iteration| (iteration.steps, iteration.operand) = (30, DType::Bf16));
+    assert_equal(
+        &json!({"kernel": "mma", "tile": tile, "depth": depth, "stages": stages}),
+        [5, 300, 400],
+        &long,
+    );
+}
+
+#[rstest]
+#[ignore = "needs a GPU"]
+fn cuda_thin_equals_the_simple_kernel(
+    #[values(1, 16, 27, 40, 64)] short: usize,
+    #[values(false, true)] tall: bool,
+) {
+    // X stays in the ring in the first two, and streams in the others. Small cards have two stages.
+    for (batch, long, stages) in
+        [(1, 128, None), (300, 200, None), (3, 1001, Some(2)), (140, 4400, None)]
+    {
+        let shape = if tall { [batch, long, short] } else { [batch, short, long] };
+        let choice = json!({"kernel": "thin", "stages": stages, "blocks": 200});
+        let bf16 = with(|iteration: &mut Iteration| iteration.operand = DType::Bf16);
+        for iteration in iterations().into_iter().chain((batch == 1).then_some(bf16)) {
+            assert_eq!(assert_equal(&choice, shape, &iteration), ["mma.sync thin"]);
         }
     }
 }

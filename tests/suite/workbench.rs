@@ -163,6 +163,18 @@ fn findings(finished: &Finished) -> Vec<Value> {
     "write_to(shared.squares[product.d], product.shift)",
     "iteration 1, Z = c·(R·R) + b·R"
 )]
+#[case(
+    "thin",
+    "write_to(square(product.d));",
+    "d[0] ^= product.c != NONE;\n write_to(square(product.d));",
+    "iteration 1, Z = c·(R·R) + b·R"
+)]
+#[case(
+    "product_mma",
+    "shifted_by(product.shift,",
+    "shifted_by(-product.shift,",
+    "iteration 1, Z = c·(R·R) + b·R"
+)]
 #[case("product_simple", "+ product.shift", "- product.shift", "iteration 1, Z = c·(R·R) + b·R")]
 #[ignore = "needs a GPU"]
 fn cuda_locates_a_fault_in_each_kernel(
@@ -175,6 +187,8 @@ fn cuda_locates_a_fault_in_each_kernel(
     let shape = match kernel {
         "product" => "40x512x1024",
         "product_simple" => "3x100x200 --product simple",
+        "product_mma" => "3x100x200 --product mma",
+        "thin" => "3x24x200",
         _ => "3x100x200",
     };
     let finished = folder.run(&format!("kernels check --json --kernel-dir k {shape}"));
@@ -186,6 +200,32 @@ fn cuda_locates_a_fault_in_each_kernel(
         ["edited", kernel, stage]
     );
     assert_eq!(finished.status, Some(1));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_finds_a_fault_in_the_passes() {
+    let folder = edited(&[("passes.cuh", "fmaf(-rate,", "fmaf(rate,")]);
+    let finished = folder.run("kernels check --kernel-dir k 3x100x200");
+    assert_says(&finished.stderr, &["passes.cuh differs", "experts."]);
+    assert_eq!(finished.status, Some(1));
+    assert_fails(folder.run("step --model tiny-moe --kernel-dir k"), &["--inexact", "passes.cuh"]);
+}
+
+/// The launch tables of a forecast tell which kernels would run.
+#[test]
+fn an_edit_to_a_pass_is_never_hidden_by_fusing() {
+    let tables = |folder: Folder| {
+        let records = folder.run("plan --json --model gpt2-small --kernel-dir k").records();
+        records[1]["ledger"]["table_bytes"].as_u64().unwrap()
+    };
+    let (fused, earlier) = (tables(edited(&[])), edited(&[]));
+    fs::remove_file(earlier.path("k/passes.cuh")).unwrap();
+    let unfused = tables(earlier);
+    assert_ne!(fused, unfused);
+    assert_eq!(tables(edited(&[("product.cu", "// Kernel", "// Mine")])), fused);
+    assert_eq!(tables(edited(&[("update.cu", "rates.decay", "1.0f")])), unfused);
+    assert_eq!(tables(edited(&[("tree_sum.cuh", "sum = 0.0", "sum = 1.0")])), unfused);
 }
 
 #[test]

@@ -68,7 +68,8 @@ fn all_variants(capability: (u32, u32)) -> Vec<Variant> {
     let architectures = product::architectures().into_iter().filter(|it| it.runs_on(capability));
     let others = op::kernels().into_iter().map(|(variant, _)| variant);
     let device = product::DeviceInfo { capability, multiprocessors: 100 };
-    others.chain(architectures.flat_map(|it| it.variants(device))).collect()
+    itertools::Itertools::unique(others.chain(architectures.flat_map(|it| it.variants(device))))
+        .collect()
 }
 
 /// The compiler's options for a variant on a GPU of this compute capability.
@@ -192,11 +193,14 @@ mod tests {
     use super::*;
 
     #[rstest]
-    #[case::sm_80((8, 0))]
-    #[case::sm_90a((9, 0))]
-    #[case::sm_100((10, 0))]
+    #[case::sm_80((8, 0), "")]
+    #[case::sm_90a((9, 0), "")]
+    #[case::sm_100((10, 0), "")]
+    #[case::sm_86((8, 6), " f16")]
+    #[case::sm_89((8, 9), "product_mma")]
+    #[case::sm_120((12, 0), " f16")]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_compiles_every_variant_cleanly(#[case] capability: (u32, u32)) {
+    fn nvrtc_compiles_every_variant_cleanly(#[case] capability: (u32, u32), #[case] named: &str) {
         let nvrtc = Nvrtc::get().unwrap();
         println!("NVRTC {:?} at {}", nvrtc.version, nvrtc.path.display());
         let complaint = |variant: Variant| {
@@ -208,8 +212,9 @@ mod tests {
             (!clean || log.contains("warning") || log.contains("Performance Loss"))
                 .then(|| format!("{variant}: {log}"))
         };
+        let wanted = |variant: &Variant| variant.to_string().contains(named);
         let complaints: Vec<String> =
-            all_variants(capability).into_par_iter().filter_map(complaint).collect();
+            all_variants(capability).into_par_iter().filter(wanted).filter_map(complaint).collect();
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
 

@@ -11,6 +11,7 @@ use serde::Serialize;
 use super::comparator::{Candidate, Comparator};
 use super::finding::Finding;
 use super::harness::KernelHarness;
+use super::passes::first_difference_in_passes;
 use super::readback::Readback;
 use super::test_plan::TestPlan;
 use super::watchdog::with_watchdog;
@@ -275,13 +276,23 @@ pub fn unchecked_edits<'a>(builds: &'a [KernelConfig], checked: &[&str]) -> Vec<
 pub fn require_exact(device: &Device, iteration: &Iteration, settings: &Settings) -> Result<()> {
     let applies = !settings.inexact && device.gpu().is_some();
     let Some(folder) = settings.kernel_dir.as_ref().filter(|_| applies) else { return Ok(()) };
-    let (builds, shapes) = ([KernelConfig::load(settings)?], [[20, 640, 904], [5, 72, 200]]);
+    let builds = [KernelConfig::load(settings)?];
+    let shapes = [[20, 640, 904], [5, 72, 200], [3, 24, 600]];
+    let refuse = |place: &dyn std::fmt::Display| {
+        let reason = "its kernels change the bits, which needs --inexact";
+        Err(Error::file(folder, format!("{reason}. They differ at {place}")))
+    };
     for check in KernelCheck::for_shapes(Some(device), &shapes, iteration, &builds)? {
         let reports = check.run(120, false, false)?;
         if let Some(finding) = reports[0].iter().find_map(|report| report.finding.as_ref()) {
-            let reason = "its kernels change the bits, which needs --inexact";
-            return Err(Error::file(folder, format!("{reason}. They differ at {finding}")));
+            return refuse(finding);
         }
+    }
+    if settings.fused
+        && builds[0].sources.has_edited_passes()
+        && let Some(place) = first_difference_in_passes(device, iteration, settings, 120)?
+    {
+        return refuse(&format!("passes.cuh: {place}"));
     }
     Ok(())
 }

@@ -98,9 +98,19 @@ impl<'a> Tuner<'a> {
                     let sized = |size| Choice { cluster: Some(size), ..Choice::of(kernel) };
                     all.extend([1, 2].map(sized));
                 }
+                all.extend((rows.min(columns) <= 64).then(|| Choice::of(ProductKernel::Thin)));
+                // On Hopper these never win.
+                if self.device.gpu().is_some_and(|gpu| gpu.capability != (9, 0)) {
+                    all.extend(
+                        [32, 64, 128].map(|side| Choice {
+                            tile: Some(side),
+                            ..Choice::of(ProductKernel::Mma)
+                        }),
+                    );
+                }
                 all
             }
-            1 if tile.is_some() || resident.is_none() => {
+            1 if tile.is_some() || best.tile.is_some() || resident.is_none() => {
                 // Much smaller windows only make tiles wait.
                 let least = (8 << 20) / rows.min(columns).pow(2) / 2;
                 let mut windows = vec![1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256];
@@ -114,6 +124,7 @@ impl<'a> Tuner<'a> {
             }
             3 => {
                 let usual = tile.map(|tile| tile.stages).or(resident.map(|shape| shape.stages));
+                let usual = if best.tile.is_some() { Some(4) } else { usual };
                 let others = usual.into_iter().flat_map(|usual| [usual - 2, usual - 1, 2 * usual]);
                 others.map(|stages| Choice { stages: Some(stages), ..best }).collect()
             }

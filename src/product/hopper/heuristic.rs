@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::estimate::{Estimates, fastest};
 use super::shapes::{ResidentShape, TileShape};
 use crate::op::{BatchShape, ProductShape};
 use crate::product::Products;
@@ -13,12 +14,8 @@ const PAIRED_SIDE: usize = 2048;
 /// Tiles that a window should have of each product, for each block. With fewer, tiles wait for their
 /// operands. With more, those have left L2.
 const WINDOW_TILES: f64 = 2.5;
-/// A chain takes the first of these that gives every block a tile of each product. If none does, a
-/// launch for each product is faster.
-const CHAINED: [ProductKernel; 3] =
-    [ProductKernel::Tile128x256, ProductKernel::Tile128x128, ProductKernel::Tile64x64];
-/// Elements that one multiprocessor streams in the time that a launch for each product takes.
-const LONE_RESIDENT_ELEMENTS: usize = 3 << 16;
+/// Past this many of the largest tiles for each block, a chain of those is the fastest.
+const FULL_TILES: f64 = 4.0;
 
 pub(super) enum Strategy {
     Resident(ResidentShape),
@@ -27,21 +24,24 @@ pub(super) enum Strategy {
         shape: TileShape,
         window: usize,
     },
-    /// A launch for each product, with whichever of these shapes suits it.
+    /// A launch for each product, each with its shape.
     Separate(Vec<TileShape>),
 }
 
-pub(super) fn strategy(products: &Products) -> Result<Strategy> {
-    let Products { list, choice, device, extra_shared_bytes, .. } = *products;
-    let BatchShape { batch, rows, columns } = list[0].batch_shape();
-    let pays = 4 * batch >= device.multiprocessors || rows * columns <= LONE_RESIDENT_ELEMENTS;
-    let wanted = match choice.kernel.unwrap_or(ProductKernel::Auto) {
-        ProductKernel::Auto | ProductKernel::Thin => pays,
-        kernel => kernel == ProductKernel::Resident,
+/// The fastest of what the user's choice allows, by the estimates. So no shape is far from its neighbours.
+pub(super) fn strategy(products: &Products, estimates: &Estimates) -> Result<Strategy> {
+    let Products { list, choice, extra_shared_bytes, .. } = *products;
+    let BatchShape { rows, columns, .. } = products.shape();
+    let may_reside = choice.kernel.and_then(TileShape::of).is_none() && list.len() <= MAX_PRODUCTS;
+    let Some(usual) = ResidentShape::of(rows, columns).filter(|_| may_reside) else {
+        return Ok(tiled(products, estimates)?.0);
     };
-    let resident =
-        ResidentShape::of(rows, columns).filter(|_| wanted && list.len() <= MAX_PRODUCTS);
-    let Some(usual) = resident else { return tiled(products, batch, rows.min(columns)) };
+    if choice.kernel != Some(ProductKernel::Resident)
+        && let Ok((tiled, cycles)) = tiled(products, estimates)
+        && cycles < Estimates::resident(products, usual)
+    {
+        return Ok(tiled);
+    }
     let stages = choice.stages.unwrap_or(usual.stages);
     match (ResidentShape { stages, extra_shared_bytes, ..usual }) {
         shape if shape.resident() > 0 => Ok(Strategy::Resident(shape)),
@@ -49,39 +49,66 @@ pub(super) fn strategy(products: &Products) -> Result<Strategy> {
     }
 }
 
-fn tiled(products: &Products, batch: usize, side: usize) -> Result<Strategy> {
-    let Products { choice, device, extra_shared_bytes, .. } = *products;
-    let given = choice.kernel.filter(|&kernel| TileShape::of(kernel).is_some());
-    let shapes = |kernels: &[ProductKernel]| {
-        let kernels = given.as_ref().map_or(kernels, std::slice::from_ref).iter();
-        let adjusted = kernels.filter_map(|&kernel| TileShape::of(kernel)).map(|usual| {
-            let stages = choice.stages.unwrap_or(usual.stages);
-            TileShape { cluster: choice.cluster.unwrap_or(1), stages, extra_shared_bytes, ..usual }
-        });
-        let (fitting, others): (Vec<_>, Vec<_>) = adjusted.partition(|shape| shape.resident() > 0);
-        match others.last() {
-            Some(other) if fitting.is_empty() => Err(too_large(other, other.shared_bytes())),
-            _ => Ok(fitting),
-        }
-    };
+/// With its estimate.
+fn tiled(products: &Products, estimates: &Estimates) -> Result<(Strategy, f64)> {
+    let Products { choice, device, .. } = *products;
+    let BatchShape { batch, rows, columns } = products.shape();
+    let (side, shapes) = (rows.min(columns), allowed_shapes(products)?);
     // One matrix's tiles of a symmetric product, for each block.
-    let share = |shape: &TileShape| {
+    let share = |shape: TileShape| {
         let square =
             ProductShape { batch, rows: side, columns: side, depth: side, symmetric: true };
         (shape.tiles(square, side).len() * shape.cluster) as f64
             / (device.multiprocessors * shape.resident()) as f64
     };
+    let largest = shapes[shapes.len() - 1];
+    let is_full = batch > 1 && side > 256 && batch as f64 * share(largest) >= FULL_TILES;
+    let chainable = shapes
+        .iter()
+        .flat_map(|&shape| [Some(shape), shape.alone().filter(|_| choice.stages.is_none())])
+        .flatten();
+    // Hiding passes gains more than a better tile would.
+    let hides = !products.passes.is_empty() && batch as f64 * share(largest) >= 1.0;
+    let chainable = chainable.filter(|shape| {
+        if is_full {
+            *shape == largest
+        } else {
+            !hides || shape.can_run_passes() || shapes.len() == 1
+        }
+    });
+    let timed = chainable.map(|shape| (shape, estimates.chained(products, shape)));
+    let (mut shape, cycles) = fastest(timed).unwrap_or((largest, f64::INFINITY));
 
-    let chained = shapes(&CHAINED)?;
-    let filling = chained.iter().find(|shape| batch > 1 && batch as f64 * share(shape) >= 1.0);
-    let mut shape = *filling.unwrap_or(&chained[chained.len() - 1]);
-    let usual_window = ((WINDOW_TILES / share(&shape)).ceil() as usize).max(2);
-    let pairs = side >= PAIRED_SIDE && batch as f64 * share(&shape) >= WINDOW_TILES;
+    if choice.window.map_or(!is_full && !hides, |window| window == 0) {
+        let (shapes, separate) = estimates.separate(products, &shapes);
+        if choice.window.is_some() || separate < cycles {
+            return Ok((Strategy::Separate(shapes), separate));
+        }
+    }
+    let usual_window = ((std::env::var("X_H").map_or(WINDOW_TILES, |it| it.parse().unwrap())
+        / share(shape))
+    .ceil() as usize)
+        .max(2);
+    let pairs = side >= PAIRED_SIDE && batch as f64 * share(shape) >= WINDOW_TILES;
     shape.cluster = choice.cluster.unwrap_or(1 + usize::from(pairs));
-    Ok(match choice.window.unwrap_or(filling.map_or(0, |_| usual_window)) {
-        0 => Strategy::Separate(shapes(ProductKernel::ALL)?),
-        window => Strategy::Chained { shape, window: even_window(batch, window) },
-    })
+    let window = even_window(batch, choice.window.unwrap_or(usual_window));
+    Ok((Strategy::Chained { shape, window }, cycles))
+}
+
+/// The tiles that the user's choice allows and that fit, from the smallest to the largest. Never empty.
+fn allowed_shapes(products: &Products) -> Result<Vec<TileShape>> {
+    let Products { choice, extra_shared_bytes, .. } = *products;
+    let given = choice.kernel.filter(|&kernel| TileShape::of(kernel).is_some());
+    let kernels = given.as_ref().map_or(ProductKernel::ALL, std::slice::from_ref).iter();
+    let adjusted = kernels.filter_map(|&kernel| TileShape::of(kernel)).map(|usual| {
+        let stages = choice.stages.unwrap_or(usual.stages);
+        TileShape { cluster: choice.cluster.unwrap_or(1), stages, extra_shared_bytes, ..usual }
+    });
+    let (fitting, others): (Vec<_>, Vec<_>) = adjusted.partition(|shape| shape.resident() > 0);
+    match others.first() {
+        Some(other) if fitting.is_empty() => Err(too_large(other, other.shared_bytes())),
+        _ => Ok(fitting),
+    }
 }
 
 fn too_large(name: &dyn fmt::Display, bytes: usize) -> Error {

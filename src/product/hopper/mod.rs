@@ -1,12 +1,14 @@
 //! Hopper's `wgmma` kernels: `cuda/product.cu`, which works in tiles, and `cuda/resident.cu`, which
 //! keeps a small matrix's whole iteration on one multiprocessor.
 
+mod estimate;
 mod heuristic;
 mod shapes;
 mod tiles;
 
 use std::sync::Arc;
 
+use estimate::Estimates;
 use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
 
@@ -16,17 +18,11 @@ use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
-/// What a launch loses when its code is not that of the one before.
-const CHANGE_CYCLES: usize = 2600;
-
-/// The number is a band's rows for tiles, and the multiprocessors for cycles.
-type Key = (TileShape, ProductShape, usize);
-
-/// Remembers its estimates and its lists of tiles, since a model's ranks repeat a few shapes.
 #[derive(Default)]
 pub(super) struct Hopper {
-    cycles: Memo<Key, usize>,
-    tiles: Memo<Key, Arc<[u64]>>,
+    estimates: Estimates,
+    /// By a band's rows too.
+    tiles: Memo<(TileShape, ProductShape, usize), Arc<[u64]>>,
 }
 
 impl Architecture for Hopper {
@@ -79,7 +75,7 @@ impl Architecture for Hopper {
             }
         };
 
-        Ok(match heuristic::strategy(products)? {
+        Ok(match heuristic::strategy(products, &self.estimates)? {
             Strategy::Resident(shape) => {
                 let (arguments, ops) = Unbound::resident(products);
                 let blocks = batch.min(most_blocks(shape.resident()));
@@ -95,7 +91,7 @@ impl Architecture for Hopper {
                 chains.map(|(list, op)| tiled(list, op, shape, window, shape.can_fold())).collect()
             }
             Strategy::Separate(shapes) => {
-                let each = list.chunks(1).zip(first..).zip(self.best(products, &shapes));
+                let each = list.chunks(1).zip(first..).zip(shapes);
                 each.map(|((one, op), shape)| tiled(one, op, shape, batch, false)).collect()
             }
         })
@@ -108,6 +104,7 @@ impl Architecture for Hopper {
     fn variants(&self, _: DeviceInfo) -> Vec<Variant> {
         let of_operand = |operand| {
             let tiles = ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel));
+            let tiles = tiles.flat_map(|shape| [Some(shape), shape.alone()]).flatten();
             let tiles = tiles.flat_map(|shape| [shape, TileShape { cluster: 2, ..shape }]);
             let with_passes = tiles.clone().filter(|shape| shape.can_run_passes());
             let tiles =
@@ -127,24 +124,5 @@ impl Hopper {
         self.tiles.get((shape, ProductShape { batch: 0, ..product }, band_rows), || {
             shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect()
         })
-    }
-
-    /// For each product: its own best shape, or one for all where changing kernels would cost more.
-    fn best(&self, products: &Products, shapes: &[TileShape]) -> Vec<TileShape> {
-        let Products { list, device, .. } = products;
-        let cycles = |product: &Product, shape: TileShape| {
-            let key = (shape, product.shape(), device.multiprocessors);
-            self.cycles.get(key, || shape.finish_cycles(key.1, key.2))
-        };
-        let own_best =
-            |product: &&Product| shapes.iter().copied().min_by_key(|&shape| cycles(product, shape));
-        let mixed: Vec<TileShape> = list.iter().filter_map(own_best).collect();
-        let total = |chosen: &Vec<TileShape>| {
-            let changes = chosen.windows(2).filter(|pair| pair[0] != pair[1]).count();
-            let each = list.iter().zip(chosen).map(|(product, &shape)| cycles(product, shape));
-            each.sum::<usize>() + changes * CHANGE_CYCLES
-        };
-        let uniform = shapes.iter().map(|&shape| vec![shape; list.len()]);
-        uniform.chain([mixed]).min_by_key(total).unwrap_or_default()
     }
 }

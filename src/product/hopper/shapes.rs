@@ -51,6 +51,12 @@ impl TileShape {
         })
     }
 
+    /// If two such blocks share a multiprocessor, the same with twice the stages, so that one has it alone.
+    pub fn alone(self) -> Option<Self> {
+        Some(Self { stages: 2 * self.stages, ..self })
+            .filter(|it| self.resident() == 2 && it.resident() == 1)
+    }
+
     /// Whether its consumers take registers from the other roles, which then are a whole warpgroup.
     pub fn moves_registers(self) -> bool {
         self.consumers == 2 && self.pieces > 2

@@ -1,7 +1,6 @@
 //! The tiles of one product: which there are, in what order, and roughly what they cost.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 
 use super::shapes::{SIDE, TileShape};
 use crate::op::ProductShape;
@@ -11,8 +10,6 @@ use crate::product::chain::{Tile, tiles_in_bands};
 const MULTIPLY_CYCLES: usize = 128;
 /// Cycles for one box to come from L2 while every multiprocessor is loading.
 const LOAD_CYCLES: usize = 150;
-/// Cycles for a consumer to round and store one piece, when there is no next tile to hide that.
-const STORE_CYCLES: usize = 700;
 /// A matrix with no more tiles than this is in L2 whatever their order.
 const FEW_TILES: usize = 256;
 
@@ -31,22 +28,8 @@ impl TileShape {
         tiles
     }
 
-    /// When the last block would finish a launch of this product alone. It is good enough to rank shapes.
-    pub fn finish_cycles(self, product: ProductShape, multiprocessors: usize) -> usize {
-        let (tiles, places) =
-            (self.tiles(product, product.rows), multiprocessors.div_ceil(self.cluster));
-        let count = product.batch * tiles.len();
-        let mut free = BinaryHeap::from(vec![Reverse(0); places * self.resident()]);
-        for &tile in tiles.iter().cycle().take(count) {
-            free.peek_mut().into_iter().for_each(|mut first| first.0 += self.cycles(product, tile));
-        }
-        // Blocks that share a multiprocessor slow each other.
-        let last = free.iter().map(|cycles| cycles.0).max().unwrap_or(0);
-        last * count.clamp(places, free.len()) / places + self.pieces * STORE_CYCLES
-    }
-
     /// For each 64 rows of the tile, the pieces that they need.
-    fn pieces(self, product: ProductShape, tile: Tile) -> impl Iterator<Item = usize> + Clone {
+    pub fn pieces(self, product: ProductShape, tile: Tile) -> impl Iterator<Item = usize> + Clone {
         let rows = (tile.row as usize..product.rows).step_by(SIDE).take(self.height() / SIDE);
         rows.map(move |row| {
             let end =
@@ -55,7 +38,8 @@ impl TileShape {
         })
     }
 
-    fn cycles(self, product: ProductShape, tile: Tile) -> usize {
+    /// Of its stages alone.
+    pub fn cycles(self, product: ProductShape, tile: Tile) -> usize {
         let pieces = self.pieces(product, tile);
         let (computed, loaded) = (pieces.clone().sum::<usize>(), pieces.max().unwrap_or(0));
         let stage = (computed * MULTIPLY_CYCLES).max((self.height() / SIDE + loaded) * LOAD_CYCLES);

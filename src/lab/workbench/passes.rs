@@ -1,0 +1,48 @@
+//! Checks `passes.cuh`. It runs only beside another batch's products, so it takes whole steps.
+
+use std::time::Duration;
+
+use super::watchdog::with_watchdog;
+use crate::lab::{Model, Problem, RankRunner};
+use crate::{DType, Device, Iteration, Layout, Options, Result, Settings};
+
+/// Enough matrices of each shape to fill an H100.
+const STACKS: [(&str, &[usize]); 3] = [
+    ("experts.a", &[70, 256, 256]),
+    ("experts.b", &[70, 256, 320]),
+    ("experts.c", &[70, 320, 256]),
+];
+
+/// Where fused steps first differ from unfused ones, with f32 weights or with master copies.
+pub fn first_difference_in_passes(
+    device: &Device,
+    iteration: &Iteration,
+    settings: &Settings,
+    seconds: u32,
+) -> Result<Option<String>> {
+    let options = Options {
+        lr: 0.1,
+        master_weights: true,
+        iteration: iteration.clone(),
+        ..Options::default()
+    };
+    let (runner, layout) = (
+        RankRunner::local(device, Duration::from_secs(seconds.into())),
+        "single".parse::<Layout>()?,
+    );
+    let kernel_dir = settings.kernel_dir.clone();
+    let usual = Settings { kernel_dir, inexact: settings.inexact, ..Settings::default() };
+    let mut found = None;
+    with_watchdog(seconds, |running| {
+        for dtype in [DType::F32, DType::Bf16] {
+            running("product, with passes");
+            let problem = Problem::random(Model::of(&STACKS).with_type(dtype), &options, 2, 0);
+            let [unfused, fused] = [false, true]
+                .map(|fused| runner.run(&problem, &layout, &Settings { fused, ..usual.clone() }));
+            let mismatch = unfused?[0].first_mismatch(&fused?, &problem.model, &layout)?;
+            found = found.take().or(mismatch.map(|it| it.to_string()));
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
