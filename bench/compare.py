@@ -4,12 +4,16 @@
     compare.py run ORTHOSTEP RECORD [SET ...]    ORTHOSTEP is the command; RECORD gets the lines
     compare.py show RECORD
 
-The sets are those of workloads.json: orthogonalize, step and others. The default is the first two.
+The sets are those of workloads.json (orthogonalize, step, others and small), and random-SEED: forty
+shapes drawn from that seed. The default is the first two.
 The peers need PyTorch and gram-newton-schulz: see pack-peers.sh.
 """
 
 import json
+import math
 import os
+import random
+import re
 import statistics
 import subprocess
 import sys
@@ -17,24 +21,50 @@ import uuid
 from pathlib import Path
 
 WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+MOST_ELEMENTS = 1 << 28
 
 
-def run(orthostep: str, record: Path, sets: list[str]) -> None:
+def random_shapes(seed: int) -> list[str]:
+    """Log-uniform: batches from 1 to 512, and sides from 8 to 8192.
+
+    The sides are multiples of 8, without which the peers would lose their fastest kernels.
+    """
+    source = random.Random(seed)
+    shapes: list[str] = []
+    while len(shapes) < 40:
+        batch, rows, columns = (round(most ** source.random()) for most in (512, 1024, 1024))
+        shape = (batch, 8 * rows, 8 * columns)
+        name = "x".join(map(str, shape))
+        if math.prod(shape) <= MOST_ELEMENTS and name not in shapes:
+            shapes.append(name)
+    return shapes
+
+
+def names_in(name: str) -> list[str] | None:
+    seed = re.fullmatch(r"random-([0-9]+)", name)
+    return random_shapes(int(seed[1])) if seed else list(WORKLOADS.get(name, [])) or None
+
+
+def run(orthostep: str, record: Path, names: list[str]) -> None:
     os.environ.setdefault("ORTHOSTEP_RUN", uuid.uuid4().hex[:12])
-    peers = [sys.executable, str(Path(__file__).with_name("peers.py"))]
+    steps = [name for name in names if name in WORKLOADS["step"]]
+    jobs = {"step": steps, "orthogonalize": [name for name in names if name not in steps]}
+    ours = [[orthostep, "--json", "bench", job, *own] for job, own in jobs.items() if own]
+    peers = [sys.executable, str(Path(__file__).with_name("peers.py")), "any", *names]
     with record.open("w") as file:
-        for name in sets:
-            arguments = ["step" if name == "step" else "orthogonalize", *WORKLOADS[name]]
-            for command in (peers, [orthostep, "--json", "bench"]):
-                printed = subprocess.check_output([*command, *arguments], text=True)
-                lines = printed.splitlines(keepends=True)
-                file.writelines(line for line in lines if line.startswith("{"))
-                file.flush()
+        for command in (*ours, peers):
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+                for line in process.stdout or ():
+                    print(line if line.startswith("{") else "", end="", file=file, flush=True)
+            if process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, command)
 
 
 def show(record: Path) -> None:
     lines = [json.loads(line) for line in record.read_text().splitlines()]
-    for name, workloads in WORKLOADS.items():
+    listed = {name for workloads in WORKLOADS.values() for name in workloads}
+    drawn = {line["workload"] for line in lines if "peer" in line} - listed
+    for name, workloads in {**WORKLOADS, "random": drawn}.items():
         of_set = [line for line in lines if "peer" in line and line["workload"] in workloads]
         if not of_set:
             continue
@@ -56,8 +86,9 @@ def show(record: Path) -> None:
 
 def main() -> None:
     match sys.argv[1:]:
-        case ["run", orthostep, record, *sets] if set(sets) <= set(WORKLOADS):
-            run(orthostep, Path(record), sets or ["orthogonalize", "step"])
+        case ["run", orthostep, record, *sets] if all(map(names_in, sets)):
+            chosen = sets or ["orthogonalize", "step"]
+            run(orthostep, Path(record), [name for it in chosen for name in names_in(it) or ()])
             show(Path(record))
         case ["show", record]:
             show(Path(record))

@@ -3,15 +3,21 @@
 
     peers.py orthogonalize [NAME ...]    five iterations on a batch of bf16 matrices
     peers.py step [NAME ...]             a whole Muon step; fp32 weights, gradients, momentum
+    peers.py any NAME ...                either, by the name
 
-Peers: PyTorch (cuBLAS, torch.optim.Muon) and gram-newton-schulz 0.1.6 ("gns") with its
-symmetric kernels, under torch.compile. Workloads compile side by side, one process each,
-and are then timed one at a time on an otherwise idle GPU.
+A shape such as 16x1024x4096 will do for a name. Peers: PyTorch (cuBLAS, torch.optim.Muon),
+gram-newton-schulz 0.1.6 ("gns") with its symmetric kernels, under torch.compile, and dion if it is
+installed. PEERS, a regular expression, keeps only those that it matches. Workloads compile side by
+side in several processes, and are then timed one at a time on an otherwise idle GPU.
 """
 
+import gc
+import importlib.metadata
+import importlib.util
 import json
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 import time
@@ -26,8 +32,20 @@ import torch
 
 WORKLOADS = json.loads((Path(__file__).parent / "workloads.json").read_text())
 QUINTIC = (3.4445, -4.7750, 2.0315)
+# A step holds three copies of its model while it compiles, so few of those fit on a card at once.
+WORKERS = {"orthogonalize": 13, "step": 2}
 
 Measurements = dict[str, Callable[[], dict[str, float]]]
+
+
+def is_wanted(peer: str) -> bool:
+    return re.search(os.environ.get("PEERS", ""), peer) is not None
+
+
+def gns_name(method: str) -> str:
+    """It names the kernels too, unless they are those that the package asks for."""
+    version = importlib.metadata.version("quack-kernels")
+    return f"gns-{method}" + ("" if version == "0.5.0" else f"-quack-{version}")
 
 
 def median_ms(run: Callable[[], object], seconds: float = 0.4) -> float:
@@ -71,19 +89,22 @@ def cublas_newton_schulz(x: torch.Tensor) -> torch.Tensor:
 def prepare_orthogonalize(name: str) -> Measurements:
     from gram_newton_schulz import GramNewtonSchulz
 
-    _, rows, cols = shape = (WORKLOADS["orthogonalize"] | WORKLOADS["others"])[name]
+    listed = (WORKLOADS["orthogonalize"] | WORKLOADS["others"] | WORKLOADS["small"]).get(name)
+    _, rows, cols = shape = listed or [int(size) for size in name.split("x")]
     x = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
     gns = partial(
         GramNewtonSchulz,
         ns_use_kernels=rows % 8 == 0 and cols % 8 == 0,  # they need 16-byte rows
         compile_kwargs={"fullgraph": True, "dynamic": False},
     )
-    peers = {"cublas": cublas_newton_schulz, "gns-standard": gns(use_gram_newton_schulz=False)}
+    peers = {
+        "cublas": cublas_newton_schulz,
+        gns_name("standard"): gns(use_gram_newton_schulz=False),
+    }
     if rows != cols:  # on square matrices the package runs the standard iteration
-        peers["gns-gram"] = gns()
-    for orthogonalize in peers.values():
-        orthogonalize(x)
-    return {peer: partial(replayed, partial(run, x)) for peer, run in peers.items()}
+        peers[gns_name("gram")] = gns()
+    runs = {peer: partial(run, x) for peer, run in peers.items() if is_wanted(peer)}
+    return {peer: partial(replayed, run) for peer, run in runs.items() if works(peer, name, run)}
 
 
 def parameters(name: str, split_experts: bool) -> list[torch.nn.Parameter]:
@@ -114,49 +135,99 @@ def prepare_step(name: str) -> Measurements:
         made = Muon(parameters(name, False), gram_newton_schulz_restart_iterations=[2])
         return cast(torch.optim.Optimizer, made)
 
-    torch._dynamo.config.recompile_limit = 256
-    torch._dynamo.config.automatic_dynamic_shapes = False
-    gns().step()  # fills the compiler's caches
-    torch._dynamo.reset()
-    return {
-        "torch.optim.Muon": lambda: step_figures(torch.optim.Muon(parameters(name, True))),
-        "gns-muon": lambda: step_figures(gns()),
-    }
+    def dion() -> torch.optim.Optimizer:
+        made = importlib.import_module("dion").Muon(parameters(name, False), nesterov=True)
+        return cast(torch.optim.Optimizer, made)
+
+    def figures(make: Callable[[], torch.optim.Optimizer]) -> dict[str, float]:
+        found = step_figures(make())
+        torch._dynamo.reset()  # frees the memory that compiled code holds
+        return found
+
+    compiled = {gns_name("muon"): gns} | (
+        {"dion": dion} if importlib.util.find_spec("dion") else {}
+    )
+    for peer, make in list(compiled.items()):
+        # A first step fills the compiler's caches.
+        if is_wanted(peer) and not works(peer, name, partial(first_step, make)):
+            del compiled[peer]
+        torch._dynamo.reset()
+        release_memory()
+    peers = {"torch.optim.Muon": lambda: torch.optim.Muon(parameters(name, True)), **compiled}
+    return {peer: partial(figures, make) for peer, make in peers.items() if is_wanted(peer)}
+
+
+def first_step(make: Callable[[], torch.optim.Optimizer]) -> None:
+    make().step()
+
+
+def works(peer: str, name: str, run: Callable[[], object]) -> bool:
+    """A peer that fails on a workload is left out of it, and said to be."""
+    try:
+        run()
+    except Exception as error:
+        print(f"{peer} does not run {name}: {error!r:.500}", file=sys.stderr)
+        return False
+    return True
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 JOBS = {"orthogonalize": prepare_orthogonalize, "step": prepare_step}
 
 
-def measure(job: str, name: str, compiled: Barrier, gpu: Lock) -> None:
+def measure(job: str, names: list[str], compiled: Barrier, gpu: Lock) -> None:
+    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    prepared = {}
     try:
-        measurements = JOBS[job](name)
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
+        for name in names:
+            prepared[name] = JOBS[job](name)
+            release_memory()
     finally:
         compiled.wait()
-    with gpu:
-        for peer, run in measurements.items():
-            figures = {key: round(value, 4) for key, value in run().items()}
-            record = {"format": 1, "job": job, "workload": name, "peer": peer, **figures}
-            environment = {
-                "device": torch.cuda.get_device_name(),
-                "run": os.environ.get("ORTHOSTEP_RUN"),
-                "torch": torch.__version__,
-            }
-            print(json.dumps({**record, "environment": environment}), flush=True)
-            torch.cuda.empty_cache()
-        torch._dynamo.reset()
+        # What was prepared before a failure is still worth timing.
+        with gpu:
+            for name, measurements in prepared.items():
+                print_measurements(job, name, measurements)
+
+
+def print_measurements(job: str, name: str, measurements: Measurements) -> None:
+    for peer, run in measurements.items():
+        figures = {key: round(value, 4) for key, value in run().items()}
+        record = {"format": 1, "job": job, "workload": name, "peer": peer, **figures}
+        environment = {
+            "device": torch.cuda.get_device_name(),
+            "run": os.environ.get("ORTHOSTEP_RUN"),
+            "torch": torch.__version__,
+        }
+        print(json.dumps({**record, "environment": environment}), flush=True)
+        if job == "step":
+            gc.collect()
         torch.cuda.empty_cache()
 
 
 def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1] not in JOBS:
-        sys.exit(__doc__)
-    job = sys.argv[1]
-    names = sys.argv[2:] or list(WORKLOADS[job])
+    match sys.argv[1:]:
+        case ["any", *names] if names:
+            steps = [name for name in names if name in WORKLOADS["step"]]
+            jobs = {"step": steps, "orthogonalize": [name for name in names if name not in steps]}
+        case [job, *names] if job in JOBS:
+            jobs = {job: names or list(WORKLOADS[job])}
+        case _:
+            sys.exit(__doc__)
+    shares = [
+        (job, names[first :: WORKERS[job]])
+        for job, names in jobs.items()
+        for first in range(min(len(names), WORKERS[job]))
+    ]
     context = multiprocessing.get_context("spawn")
-    shared = (context.Barrier(len(names)), context.Lock())
-    workers = [context.Process(target=measure, args=(job, name, *shared)) for name in names]
+    shared = (context.Barrier(len(shares)), context.Lock())
+    workers = [context.Process(target=measure, args=(*share, *shared)) for share in shares]
     for worker in workers:
         worker.start()
     for worker in workers:

@@ -193,10 +193,10 @@ class PassRunner {
     auto source = in_scratch<OPERAND>(passes.previous, matrix, block);
     EACH_GROUP(group) {
       Quad<PRECISE> w[QUADS];
-      Quad<BF16> written[QUADS] = {};
+      Quad<BF16> written[QUADS];
       Quad<OPERAND> u[QUADS];
       EACH(q, QUADS) w[q] = precise.load(32 * q), u[q] = source.load(32 * q);
-      EACH(q, QUADS) if (follows) written[q] = rounded.load(32 * q);
+      EACH(q, QUADS) written[q] = follows ? rounded.load(32 * q) : Quad<BF16>{};
       EACH(q, QUADS) {
         float result[4];
         EACH(i, 4) {

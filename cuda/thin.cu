@@ -39,16 +39,20 @@ struct Panel {
     EACH(q, 4) store_shared(own.at(q % 2 * 8, q / 2 * 8), block[q]);
   }
 
-  // Gives a streaming thread its share of the panel, in chunks of eight values: their row, column and
-  // address.
+  // A streaming thread takes chunks of eight values that lie one below another, from this one on.
+  DEVICE static Position first_chunk() {
+    return {threadIdx.x / (COLUMNS / 8), threadIdx.x % (COLUMNS / 8) * 8};
+  }
+
+  // Gives how many rows each lies below the first, and its address.
   template <class Work>
   DEVICE void for_each_chunk(Work work) const {
-    constexpr u32 ACROSS = COLUMNS / 8, DOWN = STREAMERS / ACROSS;
-    const u32 row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS * 8;
-    if (STREAMERS % ACROSS && row >= DOWN) return;
-    EACH(i, (ROWS + DOWN - 1) / DOWN) {
-      if ((i + 1) * DOWN <= ROWS || row + i * DOWN < ROWS)
-        work(row + i * DOWN, column, at(row, column) + 2 * i * DOWN * STRIDE);
+    constexpr int APART = STREAMERS / (COLUMNS / 8);
+    const auto [row, column] = first_chunk();
+    if (STREAMERS % (COLUMNS / 8) && row >= APART) return;
+    EACH(i, (ROWS + APART - 1) / APART) {
+      if ((i + 1) * APART <= ROWS || row + i * APART < ROWS)
+        work(i * APART, at(row, column) + 2 * i * APART * STRIDE);
     }
   }
 };
@@ -66,16 +70,27 @@ DEVICE void clip(Block& block, int rows, int columns) {
   }
 }
 
-// The part of a buffer from where a slice starts.
+// The part of a matrix in global memory from a thread's first chunk on.
 struct Window {
   u16* corner;
   u32 stride;
   int rows, columns;
 
-  DEVICE u16* at(u32 row, u32 column) const { return corner + (row * stride + column); }
+  DEVICE Window(const MatricesRef& of, int matrix, int rows, int columns, Position first)
+      : corner(of.at(matrix, first.row, first.column)),
+        stride(of.stride),
+        rows(rows - first.row),
+        columns(columns - first.column) {}
+
+  DEVICE u16* chunk(u32 down) const { return corner + u64(stride) * down; }
+
+  // A stride is a multiple of eight, so what a chunk has past the end of a row is padding.
+  DEVICE void store(int down, uint4 values) const {
+    if (down < rows && columns > 0) *reinterpret_cast<uint4*>(chunk(down)) = values;
+  }
 
   DEVICE void next_slice() {
-    corner += TALL ? WIDTH * stride : WIDTH;
+    corner += TALL ? u64(stride) * WIDTH : WIDTH;
     (TALL ? rows : columns) -= WIDTH;
   }
 };
@@ -108,8 +123,7 @@ class Streamer : Iteration {
   const Buffers& buffers;
 
   DEVICE Window window(int buffer, int matrix, int length) const {
-    const MatricesRef& of = buffers.of[buffer];
-    return {of.at(matrix, 0, 0), u32(of.stride), TALL ? length : side(), TALL ? side() : length};
+    return {buffers.of[buffer], matrix, TALL ? length : side(), TALL ? side() : length, Slice::first_chunk()};
   }
 
   DEVICE void stream(const Pass& pass, int matrix) {
@@ -147,8 +161,9 @@ class Streamer : Iteration {
   }
 
   DEVICE static void start_loading(Slice x, Window& from) {
-    x.for_each_chunk([&](int row, int column, u32 address) {
-      copy_async(address, from.at(row, column), row < from.rows ? max(0, min(8, from.columns - column)) : 0);
+    const int present = max(0, min(8, from.columns));
+    x.for_each_chunk([&](int down, u32 address) {
+      copy_async(address, from.chunk(down), down < from.rows ? present : 0);
     });
     from.next_slice();
   }
@@ -157,17 +172,12 @@ class Streamer : Iteration {
   DEVICE static void normalise(Slice x, float2 factor) {
     uint4 chunks[WIDTH * SHORT / 8 / STREAMERS + 1];
     int read = 0, written = 0;
-    x.for_each_chunk([&](int, int, u32 address) { chunks[read++] = load_shared(address); });
-    x.for_each_chunk(
-        [&](int, int, u32 address) { store_shared(address, normalised(chunks[written++], factor)); });
+    x.for_each_chunk([&](int, u32 address) { chunks[read++] = load_shared(address); });
+    x.for_each_chunk([&](int, u32 address) { store_shared(address, normalised(chunks[written++], factor)); });
   }
 
-  // A stride is a multiple of eight, so what a chunk has past the end of a row is padding.
   DEVICE static void store(Slice x, Window& to) {
-    x.for_each_chunk([&](int row, int column, u32 address) {
-      const uint4 chunk = load_shared(address);
-      if (row < to.rows && column < to.columns) *reinterpret_cast<uint4*>(to.at(row, column)) = chunk;
-    });
+    x.for_each_chunk([&](int down, u32 address) { to.store(down, load_shared(address)); });
     to.next_slice();
   }
 
@@ -176,24 +186,26 @@ class Streamer : Iteration {
   DEVICE void apply(const ProductArguments& product, Slice whole, int length) {
     constexpr int LONG = WIDTH / 16 / (STREAMERS / 32);
     const int first = 16 * LONG * uniform(threadIdx.x / 32);
-    if (first < length) {
-      const Square s = square(TALL ? product.b : product.a);
-      const Slice x = {TALL ? whole.at(first, 0) : whole.at(0, first)};
-      Sums sums[LONG][BLOCKS] = {};
+    if (first >= length) return;
+    const Square s = square(TALL ? product.b : product.a);
+    const Slice x = {TALL ? whole.at(first, 0) : whole.at(0, first)};
+    Block of_x[LONG][BLOCKS];
+    EACH(j, LONG) {
+      EACH(k, BLOCKS) x.read<TALL ? LEFT : RIGHT, !TALL>(of_x[j][k], 16 * j, 16 * k);
+    }
+    EACH(i, BLOCKS) {
+      Sums sums[LONG] = {};
       EACH(k, BLOCKS) {
-        Block of_x[LONG], of_s[BLOCKS];
-        EACH(j, LONG) x.read<TALL ? LEFT : RIGHT, !TALL>(of_x[j], 16 * j, 16 * k);
-        EACH(i, BLOCKS) s.read<TALL ? RIGHT : LEFT>(of_s[i], 16 * i, 16 * k);
-        EACH(j, LONG)
-            EACH(i, BLOCKS) TALL ? multiply(sums[j][i], of_x[j], of_s[i])
-                                 : multiply(sums[j][i], of_s[i], of_x[j]);
+        Block of_s;
+        s.read<TALL ? RIGHT : LEFT>(of_s, 16 * i, 16 * k);
+        EACH(j, LONG) TALL ? multiply(sums[j], of_x[j][k], of_s) : multiply(sums[j], of_s, of_x[j][k]);
       }
-      EACH(j, LONG) EACH(i, BLOCKS) {
+      EACH(j, LONG) {
         const int top = 16 * (TALL ? j : i), left = 16 * (TALL ? i : j);
         const int across = i + 1 < BLOCKS ? 16 : side() - 16 * i, along = length - first - 16 * j;
         Block d = {};
         if (ADDS) x.read<LEFT>(d, top, left);
-        ADDS ? round_block(d, product, sums[j][i]) : round_block(d, product.alpha, sums[j][i]);
+        ADDS ? round_block(d, product, sums[j]) : round_block(d, product.alpha, sums[j]);
         clip(d, TALL ? along : across, TALL ? across : along);
         x.write(d, top, left);
       }
@@ -201,11 +213,10 @@ class Streamer : Iteration {
   }
 
   // A chain is cut short at a symmetric product only to look at its result.
-  DEVICE void keep(const MatricesRef& to, int matrix) {
-    square(chain.products[chain.count - 1].d).for_each_chunk([&](int row, int column, u32 address) {
-      if (max(row, column) < side())
-        *reinterpret_cast<uint4*>(to.at(matrix, row, column)) = load_shared(address);
-    });
+  DEVICE void keep(const MatricesRef& buffer, int matrix) {
+    const Window to(buffer, matrix, side(), side(), Square::first_chunk());
+    const Square d = square(chain.products[chain.count - 1].d);
+    d.for_each_chunk([&](int down, u32 address) { to.store(down, load_shared(address)); });
   }
 };
 

@@ -6,7 +6,7 @@ use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Normalise {
-    /// One for each matrix of a batch.
+    /// One for each matrix of a batch. X may take the very place of d.
     pub moves: Vec<Move>,
     /// Move i takes the i-th pair of factors, from this byte of the scratch on.
     pub factors: usize,
@@ -24,7 +24,11 @@ impl Operation for Normalise {
 
     fn accesses(&self, all: &mut Accesses) {
         all.bytes(READ, Arena::Scratch, self.factors, self.moves.len() * SUM_BYTES);
-        self.moves.accesses(all);
+        for item in &self.moves {
+            let in_place = matches!(item.source.slot, Slot::Workspace(Arena::Scratch, _))
+                && item.source == Place { slot: item.source.slot, ..item.target };
+            if in_place { all.place(WRITE, item.target, item.count) } else { item.accesses(all) }
+        }
     }
 
     fn run(&self, host: &dyn Host) -> Result<()> {

@@ -6,7 +6,7 @@ use crate::op::*;
 use crate::{DType, ProductKernel, Result};
 
 /// Each padded short side, with the width of its slices and the blocks whose registers fit on a multiprocessor.
-const SHAPES: [[usize; 3]; 4] = [[16, 512, 2], [32, 256, 2], [48, 128, 2], [64, 128, 1]];
+const SHAPES: [[usize; 3]; 4] = [[16, 512, 2], [32, 256, 2], [48, 256, 1], [64, 128, 1]];
 /// The warps that stream X.
 const STREAMING_WARPS: usize = 8;
 /// With a longer side than this, a few matrices are faster in tiles, unless they are very thin.

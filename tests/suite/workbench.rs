@@ -217,7 +217,7 @@ fn cuda_finds_a_fault_in_the_passes() {
 fn an_edit_to_a_pass_is_never_hidden_by_fusing() {
     let tables = |folder: Folder| {
         let records = folder.run("plan --json --model gpt2-small --kernel-dir k").records();
-        records[1]["ledger"]["table_bytes"].as_u64().unwrap()
+        records.iter().find_map(|it| it["ledger"]["table_bytes"].as_u64()).unwrap()
     };
     let (fused, earlier) = (tables(edited(&[])), edited(&[]));
     fs::remove_file(earlier.path("k/passes.cuh")).unwrap();

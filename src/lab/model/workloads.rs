@@ -17,6 +17,8 @@ pub struct Workloads {
     pub orthogonalize: Map<String, Value>,
     /// Batches from other real models.
     pub others: Map<String, Value>,
+    /// Thin, small and lone matrices.
+    pub small: Map<String, Value>,
     pub step: Map<String, Value>,
 }
 
@@ -31,7 +33,8 @@ impl Workloads {
 
     /// A workload's name, or a shape such as `16x1024x4096` or `1024x4096`.
     pub fn batch(&self, name: &str) -> Result<Shape> {
-        let listed = self.orthogonalize.get(name).or(self.others.get(name));
+        let sets = [&self.orthogonalize, &self.others, &self.small];
+        let listed = sets.iter().find_map(|set| set.get(name));
         let listed = listed.and_then(|value| Vec::deserialize(value).ok());
         let spelled = name.split('x').map(|size| size.parse().ok().filter(|&size| size > 0));
         let sizes: Option<Vec<usize>> = listed.or_else(|| spelled.collect());
@@ -39,7 +42,7 @@ impl Workloads {
             Some(&[rows, columns]) => [1, rows, columns],
             Some(&[count, rows, columns]) => [count, rows, columns],
             _ => {
-                let names = self.orthogonalize.keys().chain(self.others.keys()).join(", ");
+                let names = sets.iter().flat_map(|set| set.keys()).join(", ");
                 let reason =
                     format!("'{name}' is neither a shape such as 16x1024x4096 nor one of {names}");
                 return Err(Error::option("workload", reason));

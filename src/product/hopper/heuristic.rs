@@ -63,20 +63,14 @@ fn tiled(products: &Products, estimates: &Estimates) -> Result<(Strategy, f64)> 
     };
     let largest = shapes[shapes.len() - 1];
     let is_full = batch > 1 && side > 256 && batch as f64 * share(largest) >= FULL_TILES;
-    let chainable = shapes
-        .iter()
-        .flat_map(|&shape| [Some(shape), shape.alone().filter(|_| choice.stages.is_none())])
-        .flatten();
     // Hiding passes gains more than a better tile would.
     let hides = !products.passes.is_empty() && batch as f64 * share(largest) >= 1.0;
-    let chainable = chainable.filter(|shape| {
-        if is_full {
-            *shape == largest
-        } else {
-            !hides || shape.can_run_passes() || shapes.len() == 1
-        }
-    });
-    let timed = chainable.map(|shape| (shape, estimates.chained(products, shape)));
+    let mut chainable = if is_full { vec![largest] } else { shapes.clone() };
+    if !is_full && choice.stages.is_none() {
+        chainable.extend(shapes.iter().filter_map(|shape| shape.alone()));
+    }
+    chainable.retain(|shape| !hides || shape.can_run_passes());
+    let timed = chainable.into_iter().map(|shape| (shape, estimates.chained(products, shape)));
     let (mut shape, cycles) = fastest(timed).unwrap_or((largest, f64::INFINITY));
 
     if choice.window.map_or(!is_full && !hides, |window| window == 0) {
@@ -85,10 +79,7 @@ fn tiled(products: &Products, estimates: &Estimates) -> Result<(Strategy, f64)> 
             return Ok((Strategy::Separate(shapes), separate));
         }
     }
-    let usual_window = ((std::env::var("X_H").map_or(WINDOW_TILES, |it| it.parse().unwrap())
-        / share(shape))
-    .ceil() as usize)
-        .max(2);
+    let usual_window = ((WINDOW_TILES / share(shape)).ceil() as usize).max(2);
     let pairs = side >= PAIRED_SIDE && batch as f64 * share(shape) >= WINDOW_TILES;
     shape.cluster = choice.cluster.unwrap_or(1 + usize::from(pairs));
     let window = even_window(batch, choice.window.unwrap_or(usual_window));
