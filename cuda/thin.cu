@@ -88,11 +88,6 @@ struct Window {
   DEVICE void store(int down, uint4 values) const {
     if (down < rows && columns > 0) *reinterpret_cast<uint4*>(chunk(down)) = values;
   }
-
-  DEVICE void next_slice() {
-    corner += TALL ? u64(stride) * WIDTH : WIDTH;
-    (TALL ? rows : columns) -= WIDTH;
-  }
 };
 
 // What both roles work on.
@@ -122,8 +117,10 @@ class Streamer : Iteration {
  private:
   const Buffers& buffers;
 
-  DEVICE Window window(int buffer, int matrix, int length) const {
-    return {buffers.of[buffer], matrix, TALL ? length : side(), TALL ? side() : length, Slice::first_chunk()};
+  DEVICE Window window(int buffer, int matrix, int length, int slice) const {
+    Position first = Slice::first_chunk();
+    (TALL ? first.row : first.column) += slice * WIDTH;
+    return {buffers.of[buffer], matrix, TALL ? length : side(), TALL ? side() : length, first};
   }
 
   DEVICE void stream(const Pass& pass, int matrix) {
@@ -133,10 +130,9 @@ class Streamer : Iteration {
     const bool stores = pass.applies && (!stays || !pass.adds_up);
     const bool normalises = chain.factors && loads && pass.reads_input();
     const float2 factor = normalises ? chain.factors[matrix] : float2{};
-    Window source = window(TALL ? product.a : product.b, matrix, pass.length);
-    Window target = window(stores ? product.d : 0, matrix, pass.length);
     const auto load = [&](int slice) {
-      if (loads && slice < slices) start_loading(in_ring(slice), source);
+      if (loads && slice < slices)
+        start_loading(in_ring(slice), window(TALL ? product.a : product.b, matrix, pass.length, slice));
       commit_copies();
     };
 
@@ -155,17 +151,16 @@ class Streamer : Iteration {
       }
       meet();
       load(slice + STAGES - 1);
-      if (stores) store(x, target);
+      if (stores) store(x, window(product.d, matrix, pass.length, slice));
     }
     meet();
   }
 
-  DEVICE static void start_loading(Slice x, Window& from) {
+  DEVICE static void start_loading(Slice x, const Window& from) {
     const int present = max(0, min(8, from.columns));
     x.for_each_chunk([&](int down, u32 address) {
       copy_async(address, from.chunk(down), down < from.rows ? present : 0);
     });
-    from.next_slice();
   }
 
   // Each thread takes the chunks that it loaded. All are read before any is written, to wait only once.
@@ -176,9 +171,8 @@ class Streamer : Iteration {
     x.for_each_chunk([&](int, u32 address) { store_shared(address, normalised(chunks[written++], factor)); });
   }
 
-  DEVICE static void store(Slice x, Window& to) {
+  DEVICE static void store(Slice x, const Window& to) {
     x.for_each_chunk([&](int down, u32 address) { to.store(down, load_shared(address)); });
-    to.next_slice();
   }
 
   // S·X in place, or X·S if it is tall. Each warp takes a few blocks of the long side.

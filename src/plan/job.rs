@@ -31,6 +31,14 @@ impl Job {
         Some(&self.shards()[at])
     }
 
+    /// Whether this rank has all of the matrix, from the start of a quad on, and it is not split.
+    pub fn is_plain_on(&self, rank: usize) -> bool {
+        let is_whole = |it: &Shard| {
+            it.elements.len() == self.matrix().len() && it.elements.start.is_multiple_of(4)
+        };
+        self.shard_of(rank).is_some_and(is_whole) && self.distribution.pieces.is_empty()
+    }
+
     pub fn is_owner(&self, rank: usize) -> bool {
         self.owners.binary_search(&rank).is_ok()
     }

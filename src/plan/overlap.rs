@@ -6,7 +6,7 @@
 
 use super::batch::{Batch, MatrixClass};
 use super::builder::PlanBuilder;
-use super::class::equal_parts;
+use super::class::{JobClass, equal_parts};
 use super::graph::ALIGNMENT_BYTES;
 
 const REGIONS: usize = 3;
@@ -33,44 +33,51 @@ pub(super) fn stages(batches: usize) -> Vec<(Stage, bool)> {
     all
 }
 
+/// Matrices of one class, each given by its job.
+type Members<'a> = (MatrixClass<'a>, Vec<usize>);
+
+/// Cuts each class of jobs into batches, or if it cannot overlap, adds it to `others`. The classes with
+/// the smallest batches go to the two ends, where one batch's passes have no products to hide behind.
+pub(super) fn batches<'a>(
+    classes: Vec<(JobClass<'a>, Vec<usize>)>,
+    budget_bytes: usize,
+    others: &mut Vec<usize>,
+) -> Vec<Members<'a>> {
+    let mut cut = Vec::new();
+    for (JobClass { whole, .. }, mut jobs) in classes {
+        if let Some(sizes) = batch_sizes(whole, jobs.len(), budget_bytes) {
+            cut.push(Vec::from_iter(
+                sizes.into_iter().map(|size| (whole, Vec::from_iter(jobs.drain(..size)))),
+            ));
+        }
+        others.extend(jobs);
+    }
+    cut.sort_by_key(|batches| batches[0].0.rows * batches[0].0.columns * batches[0].1.len());
+    let (rising, falling) = (cut.iter().step_by(2), cut.iter().skip(1).step_by(2).rev());
+    rising.chain(falling).flatten().cloned().collect()
+}
+
 /// Cuts `count` matrices into batches that can overlap. `None` if they cannot, or if a batch would be
 /// a lone matrix, whose products are too few to hide anything.
-pub(super) fn batch_sizes(
-    class: MatrixClass,
-    count: usize,
-    budget_bytes: usize,
-) -> Option<Vec<usize>> {
+fn batch_sizes(class: MatrixClass, count: usize, budget_bytes: usize) -> Option<Vec<usize>> {
     let region_bytes = (budget_bytes / REGIONS).saturating_sub(class.buffers() * ALIGNMENT_BYTES);
     let most = region_bytes / class.region_bytes();
     let sizes = (class.can_overlap() && most > 0).then(|| equal_parts(count, most))?;
     sizes.iter().all(|&size| size > 1).then_some(sizes)
 }
 
-/// Gives each batch, which is a class and a count, its two regions.
-pub(super) fn lay_out<'a>(
-    builder: &mut PlanBuilder,
-    batches: &[(MatrixClass<'a>, usize)],
-) -> Vec<Batch<'a>> {
-    let bytes = batches.iter().map(|(class, count)| {
-        count * class.region_bytes() + (class.buffers() - 1) * ALIGNMENT_BYTES
+/// Gives each batch its two regions.
+pub(super) fn lay_out<'a>(builder: &mut PlanBuilder, batches: &[Members<'a>]) -> Vec<Batch<'a>> {
+    let bytes = batches.iter().map(|(class, jobs)| {
+        jobs.len() * class.region_bytes() + (class.buffers() - 1) * ALIGNMENT_BYTES
     });
     let region_bytes = bytes.max().unwrap_or(0).next_multiple_of(ALIGNMENT_BYTES);
     let [mut first, mut second, mut other] = [0, 1, 2].map(|region| region * region_bytes);
-    let place = |&(class, count): &(MatrixClass<'a>, usize)| {
-        let batch = Batch::in_regions(builder, class, count, [first, second]);
+    let place = |(class, jobs): &Members<'a>| {
+        let batch = Batch::in_regions(builder, *class, jobs.len(), [first, second]);
         let (u, free) = if class.ends_in_first_x() { (first, second) } else { (second, first) };
         (first, second, other) = (other, free, u);
         batch
     };
     batches.iter().map(place).collect()
-}
-
-/// Puts the smallest batches at the two ends, as the first one's passes and the last one's are not hidden.
-pub(super) fn smallest_outside<T>(mut batches: Vec<T>, size: impl Fn(&T) -> usize) -> Vec<T> {
-    batches.sort_by_key(size);
-    let (mut rising, mut falling) = (Vec::new(), Vec::new());
-    for (index, batch) in batches.into_iter().enumerate() {
-        if index % 2 == 0 { &mut rising } else { &mut falling }.push(batch);
-    }
-    rising.into_iter().chain(falling.into_iter().rev()).collect()
 }

@@ -121,35 +121,16 @@ impl<'a> Planner<'a> {
     fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
         let Schedule { request, jobs, .. } = self.schedule;
         let is_regular = |&job: &usize| {
-            let (job, shard) = (&jobs[job], jobs[job].shard_of(self.rank));
-            shard.is_some_and(|it| {
-                it.elements.start.is_multiple_of(4) && it.elements.len() == job.matrix().len()
-            }) && job.distribution.pieces.is_empty()
-                && request.irregular.binary_search(&job.tensor).is_err()
+            jobs[job].is_plain_on(self.rank)
+                && request.irregular.binary_search(&jobs[job].tensor).is_err()
         };
-        let (regular, mut others): (Vec<usize>, Vec<usize>) =
-            local.iter().copied().partition(is_regular);
-        let mut batches = Vec::new();
-        for (class, mut alike) in self.classes(&regular) {
-            let sizes = overlap::batch_sizes(class.whole, alike.len(), self.budget_bytes());
-            batches.extend(
-                sizes
-                    .iter()
-                    .flatten()
-                    .map(|&size| (class.whole, Vec::from_iter(alike.drain(..size)))),
-            );
-            others.extend(alike);
-        }
+        let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
+        let batches = overlap::batches(self.classes(&regular), self.budget_bytes(), &mut others);
         if batches.len() < 2 || !request.settings.fused || self.builder.ring().is_some() {
             return local.into();
         }
 
-        let batches = overlap::smallest_outside(batches, |(class, members)| {
-            class.rows * class.columns * members.len()
-        });
-        let counts: Vec<_> =
-            batches.iter().map(|(class, members)| (*class, members.len())).collect();
-        let laid_out = overlap::lay_out(&mut self.builder, &counts);
+        let laid_out = overlap::lay_out(&mut self.builder, &batches);
         let traffic = &Traffic::new(jobs, self.rank, Vec::new());
         for (stage, overlaps) in overlap::stages(batches.len()) {
             self.builder.overlaps = overlaps;
