@@ -19,6 +19,9 @@ use crate::util::lock;
 use crate::{Device, Error, Memory, Result};
 
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
+/// A send is done on its stream once NCCL's proxy thread has it. Finalizing does not wait for that thread,
+/// and an abort drops what it has not yet sent. So a rank stays for this long after its last exchange.
+const LINGER: Duration = Duration::from_millis(500);
 
 /// The transport between processes, each with one GPU.
 ///
@@ -237,6 +240,7 @@ impl Drop for Nccl {
         let mut connection = lock(&shared.connection);
         let close = |mut connection: Connection| {
             shared.check()?;
+            thread::sleep(LINGER.saturating_sub(connection.last_progress.elapsed()));
             connection.communicator.finalize()?;
             shared.wait_until("closing", || connection.communicator.is_ready())
         };

@@ -210,7 +210,7 @@ impl Communicator {
         })
     }
 
-    /// Starts to flush what is still on its way to other ranks.
+    /// Starts to wait for the work on its streams, and tells its proxy thread to stop when that is idle.
     pub fn finalize(&mut self) -> Result<()> {
         // SAFETY: the communicator is alive.
         let finalize = || unsafe { (self.api.functions.ncclCommFinalize)(self.handle as Handle) };
