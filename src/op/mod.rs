@@ -19,7 +19,6 @@ mod masters;
 mod momentum;
 mod normalise;
 mod norms;
-mod passes;
 mod product;
 mod qk_clip;
 mod reduce;
@@ -33,7 +32,7 @@ use std::ops::Range;
 pub use transfer::Message;
 pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
 pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
-pub(crate) use {passes::*, scalars::*, transpose::*, work::*};
 pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};
+pub(crate) use {scalars::*, transpose::*, work::*};
 
 use crate::Result;

@@ -72,8 +72,7 @@ operations! {
 
 /// Of the structs that kernels reach through their bindings, or share.
 pub(crate) fn shared_layouts() -> Vec<StructLayout> {
-    let bindings =
-        [ItemList::layouts(), View::layouts(), Strides::layouts(), PassMatrix::layouts()];
+    let bindings = [ItemList::layouts(), View::layouts(), Strides::layouts()];
     let scalars = [StepScalars::layouts(), MomentumScalars::layouts(), AdamWScalars::layouts()];
-    [bindings.concat(), scalars.concat(), ProductArguments::layouts(), Passes::layouts()].concat()
+    [bindings.concat(), scalars.concat(), ProductArguments::layouts()].concat()
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, bytes_of};
 
 use super::Products;
+use super::passes::Passes;
 use crate::Result;
 use crate::op::*;
 

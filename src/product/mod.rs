@@ -7,6 +7,7 @@ mod choice;
 pub(crate) mod hopper;
 mod memo;
 mod mma;
+mod passes;
 mod simple;
 mod thin;
 mod tuning;

@@ -14,6 +14,7 @@ pub(crate) use shapes::{ResidentShape, TileShape};
 
 use super::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Tile, Unbound};
 use super::memo::Memo;
+use super::passes::{PASS_COUNTERS, PassMatrix, Passes};
 use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
 use crate::{DType, ProductKernel, Result};
@@ -98,7 +99,14 @@ impl Architecture for Hopper {
     }
 
     fn layouts(&self) -> Vec<StructLayout> {
-        [Maps::layouts(), Chain::layouts(), Tile::layouts()].concat()
+        [
+            Maps::layouts(),
+            Chain::layouts(),
+            Tile::layouts(),
+            Passes::layouts(),
+            PassMatrix::layouts(),
+        ]
+        .concat()
     }
 
     fn variants(&self, _: DeviceInfo) -> Vec<Variant> {

@@ -2,10 +2,10 @@
 
 use bytemuck::Zeroable;
 
-use super::*;
+use crate::op::*;
 
 /// Tickets drawn, tickets finished and warps finished.
-pub(crate) const PASS_COUNTERS: usize = 3;
+pub(super) const PASS_COUNTERS: usize = 3;
 
 cuda_struct! {
     pub(super) struct PassMatrix {
@@ -16,7 +16,7 @@ cuda_struct! {
 }
 
 cuda_struct! {
-    pub(crate) struct PassBatch {
+    pub(super) struct PassBatch {
         matrices: u64,
         x: u64,
         count: u32,
@@ -25,7 +25,7 @@ cuda_struct! {
 }
 
 cuda_struct! {
-    pub(crate) struct Passes {
+    pub(super) struct Passes {
         bindings: BindingPointers,
         previous: PassBatch,
         next: PassBatch,
