@@ -105,9 +105,9 @@ impl Sources {
         self.folder.is_none() || (self.files.contains_key("passes.cuh") && unedited())
     }
 
-    /// Whether `passes.cuh` may run, and is not the shipped one.
+    /// Whether `passes.cuh` may run, and it or the kernel around it is not as shipped.
     pub fn has_edited_passes(&self) -> bool {
-        self.has_passes() && self.files.get("passes.cuh") != ALL.files.get("passes.cuh")
+        self.has_passes() && self.of("product") != ALL.of("product")
     }
 
     /// The names and texts of a kernel's file, and then of the headers that it may reach.

@@ -12,7 +12,7 @@ use crate::inspect::KernelConfig;
 use crate::lab::launch::Backend;
 use crate::lab::model::{Workloads, forecast};
 use crate::lab::workbench::{
-    CheckVerdict, KernelCheck, KernelReport, export_kernels, first_difference_in_passes,
+    CheckVerdict, KernelCheck, KernelReport, PassVerdict, check_passes, export_kernels,
     unchecked_edits,
 };
 use crate::{Device, Result, Settings};
@@ -93,13 +93,21 @@ impl Check {
             let advice = "give another shape, or --product";
             note(format!("{kernel}.cu is edited, but none of these shapes takes it; {advice}"));
         }
-        if let Some(gpu) = gpu.filter(|_| builds.iter().any(|it| it.sources.has_edited_passes())) {
-            let found = first_difference_in_passes(gpu, &iteration, &settings, self.time_limit)?;
-            passed &= found.is_none();
-            note(found.map_or(
-                "passes.cuh is edited, and gives the bits of the unfused kernels".into(),
-                |place| format!("edited passes.cuh differs from the unfused kernels: {place}"),
-            ));
+        if builds.iter().any(|it| it.sources.has_edited_passes()) {
+            let verdict = gpu.map(|gpu| check_passes(gpu, &iteration, &settings, self.time_limit));
+            let verdict = verdict.transpose()?.unwrap_or(PassVerdict::NotRun);
+            passed &= !matches!(verdict, PassVerdict::Differs(_));
+            note(match verdict {
+                PassVerdict::Equal => {
+                    "product.cu with passes.cuh gives the bits of the unfused kernels".into()
+                }
+                PassVerdict::Differs(place) => {
+                    format!("product.cu with passes.cuh differs from the unfused kernels: {place}")
+                }
+                PassVerdict::NotRun => {
+                    "product.cu is not checked with passes.cuh, as nothing here runs that".into()
+                }
+            });
         }
         Ok(if passed { SUCCESS } else { FAILED_CHECK })
     }

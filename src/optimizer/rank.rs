@@ -19,7 +19,7 @@ pub(super) struct Rank {
     pub settings: Settings,
     pub clip: Option<QkClip>,
     pub head_rows: Vec<HeadRows>,
-    /// By which tensors have a gradient, and whether logits were given.
+    /// By which tensors have a gradient, which are irregular, and whether the step clips.
     pub programs: Programs<(Vec<bool>, Vec<usize>, bool)>,
 }
 

@@ -141,12 +141,13 @@ fn fill(request: &Request, jobs: &[Job], order: &[usize], share: usize) -> Vec<V
     let (mut elements, mut largest) = (vec![[0, 0]; request.world_size], 0);
     for &index in order {
         let (job, len) = (&jobs[index], jobs[index].matrix().len());
-        let owned = job.owners.iter().map(|&owner| (owner, OWNED, job.travelling_len(owner)));
+        let moved = job.travelling_len();
+        let owned = job.owners.iter().map(|&owner| (owner, OWNED, moved));
         let travels =
             job.shards().iter().filter(|shard| job.gatherers(shard.rank).next().is_some());
         let needs = owned.chain(travels.map(|shard| (shard.rank, SENT, shard.elements.len())));
         largest = len.max(largest);
-        let limits = [share.max(len), share.max(largest)];
+        let limits = [share.max(moved), share.max(largest)];
         let fits =
             needs.clone().all(|(rank, side, count)| elements[rank][side] + count <= limits[side]);
         match lists.last_mut() {

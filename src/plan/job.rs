@@ -32,7 +32,7 @@ impl Job {
     }
 
     /// Whether this rank has all of the matrix, from the start of a quad on, and it is not split.
-    pub fn is_plain_on(&self, rank: usize) -> bool {
+    pub fn is_whole_on(&self, rank: usize) -> bool {
         let is_whole = |it: &Shard| {
             it.elements.len() == self.matrix().len() && it.elements.start.is_multiple_of(4)
         };
@@ -70,9 +70,9 @@ impl Job {
 
     /// At most so many elements come to an owner as d, or leave it as U. Its own shard does neither,
     /// unless another rank has a copy of some shard.
-    pub fn travelling_len(&self, owner: usize) -> usize {
+    pub fn travelling_len(&self) -> usize {
         let has_copies = self.distribution.ranks.last().is_some_and(|rank| rank.replica > 0);
-        let own = self.shard_of(owner).filter(|_| !has_copies && self.owners.len() == 1);
+        let own = self.shard_of(self.owners[0]).filter(|_| !has_copies && self.owners.len() == 1);
         self.matrix().len() - own.map_or(0, |shard| shard.elements.len())
     }
 

@@ -13,7 +13,7 @@ const REGIONS: usize = 3;
 
 /// What is done to a batch, which is given by its index.
 #[derive(Clone, Copy)]
-pub(super) enum Stage {
+pub(super) enum BatchStep {
     /// All that comes before the products.
     Prepare(usize),
     Iterate(usize),
@@ -21,15 +21,15 @@ pub(super) enum Stage {
     Finish(usize),
 }
 
-/// The stages of this many batches in order, each with whether it overlaps the next `Iterate`.
-pub(super) fn stages(batches: usize) -> Vec<(Stage, bool)> {
-    let mut all = vec![(Stage::Prepare(0), false)];
+/// The steps of this many batches in order, each with whether it overlaps the next `Iterate`.
+pub(super) fn steps(batches: usize) -> Vec<(BatchStep, bool)> {
+    let mut all = vec![(BatchStep::Prepare(0), false)];
     for batch in 0..batches {
-        all.extend(batch.checked_sub(1).map(|previous| (Stage::Finish(previous), true)));
-        all.extend((batch + 1 < batches).then_some((Stage::Prepare(batch + 1), true)));
-        all.push((Stage::Iterate(batch), false));
+        all.extend(batch.checked_sub(1).map(|previous| (BatchStep::Finish(previous), true)));
+        all.extend((batch + 1 < batches).then_some((BatchStep::Prepare(batch + 1), true)));
+        all.push((BatchStep::Iterate(batch), false));
     }
-    all.extend(batches.checked_sub(1).map(|last| (Stage::Finish(last), false)));
+    all.extend(batches.checked_sub(1).map(|last| (BatchStep::Finish(last), false)));
     all
 }
 

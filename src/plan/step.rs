@@ -12,7 +12,7 @@ use super::class::JobClass;
 use super::distribution::Shard;
 use super::graph::Plan;
 use super::job::Job;
-use super::overlap::{self, Stage};
+use super::overlap::{self, BatchStep};
 use super::pieces;
 use super::schedule::Schedule;
 use super::sections::Round;
@@ -121,7 +121,7 @@ impl<'a> Planner<'a> {
     fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
         let Schedule { request, jobs, .. } = self.schedule;
         let is_regular = |&job: &usize| {
-            jobs[job].is_plain_on(self.rank)
+            jobs[job].is_whole_on(self.rank)
                 && request.irregular.binary_search(&jobs[job].tensor).is_err()
         };
         let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
@@ -132,12 +132,14 @@ impl<'a> Planner<'a> {
 
         let laid_out = overlap::lay_out(&mut self.builder, &batches);
         let traffic = &Traffic::new(jobs, self.rank, Vec::new());
-        for (stage, overlaps) in overlap::stages(batches.len()) {
+        for (step, overlaps) in overlap::steps(batches.len()) {
             self.builder.overlaps = overlaps;
-            match stage {
-                Stage::Prepare(i) => self.prepare(&laid_out[i], &batches[i].1, traffic),
-                Stage::Iterate(i) => laid_out[i].iterate(&mut self.builder, None),
-                Stage::Finish(i) => self.distribute(|at| laid_out[i].u(at), &batches[i].1, traffic),
+            match step {
+                BatchStep::Prepare(i) => self.prepare(&laid_out[i], &batches[i].1, traffic),
+                BatchStep::Iterate(i) => laid_out[i].iterate(&mut self.builder, None),
+                BatchStep::Finish(i) => {
+                    self.distribute(|at| laid_out[i].u(at), &batches[i].1, traffic)
+                }
             }
         }
         others

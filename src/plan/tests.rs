@@ -211,3 +211,22 @@ fn the_checker_catches_a_pass_beside_products_that_need_it() {
     plan.ops[normalise].overlaps = true;
     assert_caught(&[plan], "with the products beside it");
 }
+
+/// Each size has room for one matrix's scratch, and for the buffers of one matrix in a chunk.
+#[rstest]
+fn two_ranks_keep_to_a_tight_workspace(#[values(15, 17, 19, 24, 40)] mib: usize) {
+    let sharding = Sharding::new(&[2], &[Placement::Shard(1)]).unwrap();
+    let tensors = &[TensorSpec::new(
+        "w",
+        &[12, 768, 3072],
+        DType::F32,
+        Route::Stack,
+        sharding,
+        &Options::default(),
+    )];
+    let settings = &Settings { workspace_bytes: (mib << 20) + (1 << 19), ..Settings::default() };
+    let request =
+        Request { tensors, present: &[true], irregular: &[], clip: &[], settings, world_size: 2 };
+    let plan = Schedule::new(request).unwrap().plan(0);
+    assert!(plan.workspace_bytes.iter().sum::<usize>() <= settings.workspace_bytes);
+}

@@ -2,7 +2,7 @@
 
 use super::Choice;
 use crate::op::{BatchShape, Launch, Normalise, Product, StructLayout, Tables, Variant, Work};
-use crate::{ProductKernel, Result};
+use crate::{Error, ProductKernel, Result};
 
 /// All that the choice of a kernel may know of a GPU.
 #[derive(Clone, Copy, Debug)]
@@ -25,9 +25,20 @@ impl DeviceInfo {
     pub fn shared_bytes_each(self, blocks: usize) -> usize {
         self.shared_bytes() / blocks - (1 << 10)
     }
+
+    pub fn too_little_shared(self, kernel: &str) -> Error {
+        let most = self.shared_bytes_each(1);
+        Error::option(
+            "stages",
+            format!(
+                "a block of {kernel} would need more than this card's {most} bytes of shared memory"
+            ),
+        )
+    }
 }
 
 /// One batch's iteration, and how it is to be run.
+#[derive(Clone, Copy)]
 pub(crate) struct Products<'a> {
     /// Never empty.
     pub list: &'a [&'a Product],

@@ -6,7 +6,7 @@ use super::chain::{BAND_ROWS, Buffers, MAX_PRODUCTS, Unbound, even_window, tiles
 use super::memo::Memo;
 use super::{Architecture, Choice, DeviceInfo, Products};
 use crate::op::*;
-use crate::{DType, Error, ProductKernel, Result};
+use crate::{DType, ProductKernel, Result};
 
 /// The sides of a tile, each with the blocks whose registers fit on a multiprocessor.
 const TILES: [(usize, usize); 3] = [(128, 2), (64, 3), (32, 3)];
@@ -120,15 +120,8 @@ impl Architecture for Mma {
             if choice.kernel == Some(ProductKernel::Mma) { choice } else { Choice::default() };
         let shape @ BatchShape { batch, rows, columns } = products.shape();
         let tile = choice.tile.unwrap_or_else(|| default_tile(shape, device));
-        let config = Config::new(tile, choice, device, extra_shared_bytes).ok_or_else(|| {
-            let most = device.shared_bytes_each(1);
-            Error::option(
-                "stages",
-                format!(
-                    "a block of mma would need more than this card's {most} bytes of shared memory"
-                ),
-            )
-        })?;
+        let config = Config::new(tile, choice, device, extra_shared_bytes);
+        let config = config.ok_or_else(|| device.too_little_shared("mma"))?;
         let most_blocks = choice.blocks.unwrap_or(config.resident * device.multiprocessors);
         let usual_window =
             (WINDOW_TILES * most_blocks).div_ceil(symmetric_tiles(rows.min(columns), tile));

@@ -118,23 +118,21 @@ impl Architecture for Thin {
             _ => is_busy && !has_resident,
         };
         // A choice that says more than the kernel is meant for one with tiles.
-        let is_plain = choice == Choice { kernel: choice.kernel, ..Choice::default() };
-        let wanted = choice.kernel == Some(ProductKernel::Thin) || (is_plain && pays);
-        wanted && list.len() <= MAX_PRODUCTS && Config::of(products).is_some()
+        let names_only_a_kernel = choice == Choice { kernel: choice.kernel, ..Choice::default() };
+        let wanted = match choice.kernel {
+            Some(ProductKernel::Thin) => rows.min(columns) <= SHAPES[SHAPES.len() - 1][0],
+            _ => names_only_a_kernel && pays && Config::of(products).is_some(),
+        };
+        wanted && list.len() <= MAX_PRODUCTS
     }
 
     fn launches(&self, products: &Products, _: &mut Tables) -> Result<Vec<Launch>> {
-        let launch = |config: Config| {
-            let (arguments, ops) = Unbound::resident(products);
-            let blocks = products.shape().batch.min(products.choice.blocks.unwrap_or(usize::MAX));
-            Launch {
-                variant: config.variant(products.list[0].operand),
-                blocks,
-                parameters: arguments.with_buffers(),
-                ops,
-            }
-        };
-        Ok(Config::of(products).map(launch).into_iter().collect())
+        let config =
+            Config::of(products).ok_or_else(|| products.device.too_little_shared("thin"))?;
+        let (arguments, ops) = Unbound::resident(products);
+        let blocks = products.shape().batch.min(products.choice.blocks.unwrap_or(usize::MAX));
+        let variant = config.variant(products.list[0].operand);
+        Ok(vec![Launch { variant, blocks, parameters: arguments.with_buffers(), ops }])
     }
 
     fn layouts(&self) -> Vec<StructLayout> {

@@ -212,6 +212,22 @@ fn cuda_finds_a_fault_in_the_passes() {
     assert_fails(folder.run("step --model tiny-moe --kernel-dir k"), &["--inexact", "passes.cuh"]);
 }
 
+#[test]
+fn the_thin_kernels_numbers_are_its_own() {
+    let plan = |stages: usize, shape: &str| {
+        let choice = format!(r#""kernel": "thin", "stages": {stages}"#);
+        let folder = Folder::new();
+        let entry = format!(r#"{{"shape": {shape}, "choice": {{{choice}}}}}"#);
+        let table =
+            format!(r#"{{"format": "orthostep-tuning", "version": 1, "entries": [{entry}]}}"#);
+        fs::write(folder.path("table.json"), table).unwrap();
+        fs::write(folder.path("model.json"), format!(r#"{{"experts.w": {shape}}}"#)).unwrap();
+        folder.run("plan --model model.json --tuning table.json")
+    };
+    assert_fails(plan(32, "[4, 16, 512]"), &["a block of thin", "shared memory"]);
+    assert_eq!([plan(4, "[4, 16, 512]").status, plan(32, "[4, 512, 512]").status], [Some(0); 2]);
+}
+
 /// The launch tables of a forecast tell which kernels would run.
 #[test]
 fn an_edit_to_a_pass_is_never_hidden_by_fusing() {

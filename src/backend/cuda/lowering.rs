@@ -103,9 +103,9 @@ impl<'a> Lowering<'a> {
         let kernel = products.choice.kernel.unwrap_or(ProductKernel::Auto);
         let offering = self.architectures.iter().filter(|it| it.offers(kernel));
         let running = offering.clone().filter(|it| it.runs_on(self.device.capability));
-        // A folder from an earlier release lacks some, and its own edits must not be passed over.
-        let (own, others): (Vec<_>, Vec<_>) =
-            running.partition(|it| self.kernels.sources.has(it.source()));
+        // A folder from an earlier release lacks some, and the default must not pass over its edits.
+        let (own, others): (Vec<_>, Vec<_>) = running
+            .partition(|it| kernel != ProductKernel::Auto || self.kernels.sources.has(it.source()));
         let found = own.into_iter().chain(others).find(|it| it.takes(products));
         found.map(Box::as_ref).ok_or_else(|| {
             let cards: Vec<&str> = offering.map(|it| it.needs()).collect();

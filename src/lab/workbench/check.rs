@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::comparator::{Candidate, Comparator};
 use super::finding::Finding;
 use super::harness::KernelHarness;
-use super::passes::first_difference_in_passes;
+use super::passes::{PassVerdict, check_passes};
 use super::readback::Readback;
 use super::test_plan::TestPlan;
 use super::watchdog::with_watchdog;
@@ -290,7 +290,7 @@ pub fn require_exact(device: &Device, iteration: &Iteration, settings: &Settings
     }
     if settings.fused
         && builds[0].sources.has_edited_passes()
-        && let Some(place) = first_difference_in_passes(device, iteration, settings, 120)?
+        && let PassVerdict::Differs(place) = check_passes(device, iteration, settings, 120)?
     {
         return refuse(&format!("passes.cuh: {place}"));
     }

@@ -20,5 +20,5 @@ mod watchdog;
 pub use check::{CheckVerdict, KernelCheck, KernelReport, require_exact, unchecked_edits};
 pub use export::export_kernels;
 pub use orthogonalize::{check_matrix_file, orthogonalize_file};
-pub use passes::first_difference_in_passes;
+pub use passes::{PassVerdict, check_passes};
 pub use tune::{Tuner, batches_to_tune};

@@ -78,7 +78,7 @@ impl Estimates {
     /// A product takes as long as the batch's tiles keep the card busy, or as one matrix's tiles take
     /// with their wait, whichever is longer. Where those are close, it takes a little more than either.
     pub fn chained(&self, products: &Products, shape: TileShape) -> f64 {
-        let (batch, places) =
+        let (batch, multiprocessors) =
             (products.shape().batch as f64, products.device.multiprocessors as f64);
         let (pieces, resident) = ((shape.consumers * shape.pieces) as f64, shape.resident() as f64);
         // Without folding, most of a symmetric result is stored twice.
@@ -87,10 +87,12 @@ impl Estimates {
         let cycles = |product: ProductShape| {
             let tiles = self.tiles(shape, product);
             // Two blocks of a multiprocessor may both draw a tile, though others are idle.
-            let crowded = (resident - 1.0) * (batch * tiles.count / places + 0.3).min(1.0);
+            let crowded = (resident - 1.0) * (batch * tiles.count / multiprocessors + 0.3).min(1.0);
             let crowding = crowded * (880.0 * pieces + 0.28 * tiles.longest);
-            let alone = tiles.waves(1.0, places * resident) + crowding + DEPENDENCY.of(1.0, pieces);
-            ((mirroring * batch * tiles.busy / places).powi(3) + alone.powi(3)).cbrt()
+            let alone = tiles.waves(1.0, multiprocessors * resident)
+                + crowding
+                + DEPENDENCY.of(1.0, pieces);
+            ((mirroring * batch * tiles.busy / multiprocessors).powi(3) + alone.powi(3)).cbrt()
         };
         usual_products(products.shape())
             .map(|(product, times)| times * cycles(product))
@@ -100,13 +102,13 @@ impl Estimates {
 
     /// With a launch for each product, in whichever of these shapes suits it.
     pub fn separate(&self, products: &Products, shapes: &[TileShape]) -> (Vec<TileShape>, f64) {
-        let (batch, places) =
+        let (batch, multiprocessors) =
             (products.shape().batch as f64, products.device.multiprocessors as f64);
         let timed = |product: ProductShape, shape: TileShape| {
             let tiles = self.tiles(shape, product);
             let work = tiles
-                .waves(batch, places * shape.resident() as f64)
-                .max(1.12 * batch * tiles.busy / places);
+                .waves(batch, multiprocessors * shape.resident() as f64)
+                .max(1.12 * batch * tiles.busy / multiprocessors);
             (shape, work + LAUNCH.of(1.0, (shape.consumers * shape.pieces) as f64))
         };
         let best = |product| fastest(shapes.iter().map(|&shape| timed(product, shape)));

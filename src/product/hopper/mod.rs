@@ -45,6 +45,9 @@ impl Architecture for Hopper {
     }
 
     fn launches(&self, products: &Products, tables: &mut Tables) -> Result<Vec<Launch>> {
+        // This batch is too large for the thin kernel, so what was said of that one does not apply.
+        let choice = Some(products.choice).filter(|it| it.kernel != Some(ProductKernel::Thin));
+        let products = &Products { choice: choice.unwrap_or_default(), ..*products };
         let Products { list, first, choice, device, .. } = *products;
         let (batch, operand) = (list[0].batch, list[0].operand);
         // One counter for the tickets, and one for each matrix.
