@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use super::batch::MatrixClass;
 use super::graph::{ALIGNMENT_BYTES, HALF_BYTES};
+use super::matrix::MatrixClass;
 use crate::model::Piece;
 
 /// What jobs must share to be worked on together.

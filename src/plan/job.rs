@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::batch::MatrixClass;
 use super::class::JobClass;
 use super::distribution::{Distribution, Shard};
+use super::matrix::MatrixClass;
 use super::request::Request;
 use crate::model::Matrix;
 

@@ -10,6 +10,7 @@ mod class;
 mod distribution;
 mod graph;
 mod job;
+mod matrix;
 mod orthogonalize;
 mod overlap;
 mod pieces;

@@ -1,9 +1,10 @@
 //! The plan that only orthogonalises: from tensor 0's gradient slot to its weight slot.
 
-use super::batch::{Batch, MatrixClass};
+use super::batch::Batch;
 use super::builder::PlanBuilder;
 use super::class::JobClass;
 use super::graph::Plan;
+use super::matrix::MatrixClass;
 use crate::op::{Matrices, Move, Place, Role, Slot, SumSquares, Work};
 use crate::{Iteration, Settings};
 

@@ -4,10 +4,11 @@
 //! The scratch is three regions, which take turns. Two are the running batch's. The third has the
 //! U of the batch before, and then the X of the batch after.
 
-use super::batch::{Batch, MatrixClass};
+use super::batch::Batch;
 use super::builder::PlanBuilder;
 use super::class::{JobClass, equal_parts};
 use super::graph::ALIGNMENT_BYTES;
+use super::matrix::MatrixClass;
 
 const REGIONS: usize = 3;
 

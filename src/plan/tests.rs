@@ -57,7 +57,7 @@ fn offsets_reach_past_two_to_the_31() {
 #[case(Method::Gram, 6 * 3 + 14)]
 fn five_steps_cost_what_the_formula_says(#[case] method: Method, #[case] cubes: usize) {
     let iteration = Iteration { method, ..Iteration::default() };
-    let class = batch::MatrixClass { rows: 30, columns: 10, iteration: &iteration };
+    let class = matrix::MatrixClass { rows: 30, columns: 10, iteration: &iteration };
     assert_eq!(class.cost(), cubes as u128 * 1000);
     let plan = plans(&[1, 30, 10], iteration, 1).remove(0);
     let products = plan.ops.iter().filter_map(|op| op.product().map(|product| product.shape()));
