@@ -64,10 +64,14 @@ pub(crate) trait Architecture: Sync {
     /// The stem of its main file in `cuda/`.
     fn source(&self) -> &'static str;
 
-    /// The cards that it runs on, in words.
-    fn needs(&self) -> &'static str;
+    /// The cards that it runs on, in words. Unless it says otherwise, those are all with `mma.sync`.
+    fn needs(&self) -> &'static str {
+        "Ampere or later"
+    }
 
-    fn runs_on(&self, capability: (u32, u32)) -> bool;
+    fn runs_on(&self, capability: (u32, u32)) -> bool {
+        capability >= (8, 0)
+    }
 
     /// Whether a user who asks for this kernel may get one of its own.
     fn offers(&self, kernel: ProductKernel) -> bool;

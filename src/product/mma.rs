@@ -101,14 +101,6 @@ impl Architecture for Mma {
         "product_mma"
     }
 
-    fn needs(&self) -> &'static str {
-        "Ampere or later"
-    }
-
-    fn runs_on(&self, capability: (u32, u32)) -> bool {
-        capability >= (8, 0)
-    }
-
     fn offers(&self, kernel: ProductKernel) -> bool {
         matches!(kernel, ProductKernel::Auto | ProductKernel::Mma | ProductKernel::Thin)
     }
