@@ -22,6 +22,24 @@ DEVICE u64 strided_offset(const Strides* strides, u64 index) {
   return offset;
 }
 
+// Of a place that has no gaps, in a slot that has no strides.
+template <class T>
+DEVICE T* as_array(const BindingPointers& bindings, PlaceRef place) {
+  return reinterpret_cast<T*>(bindings.views[place.slot].address) + place.start;
+}
+
+// Where this thread's value i is in the item.
+DEVICE u32 index_of_value(BlockRange extent, u32 i) {
+  return (blockIdx.x - extent.first_block) * BLOCK + 4 * threadIdx.x + i / 4 * 4 * THREADS + i % 4;
+}
+
+// Loops over single elements would take too many registers if they were unrolled, and a run-time
+// index would put the values in local memory. So they move the values along instead.
+template <class T, u32 N>
+DEVICE void shift_in(T (&values)[N], T last) {
+  EACH(i, N) values[i] = i + 1 < N ? values[(i + 1) % N] : last;
+}
+
 // This thread's share of one place. Elements past the item's end load as zero and are not stored.
 class Elements {
  public:
@@ -29,7 +47,7 @@ class Elements {
       : view(bindings.views[place.slot]),
         strides(view.strides ? bindings.strides + (view.strides - 1) : nullptr),
         place(place),
-        first((blockIdx.x - extent.first_block) * BLOCK + 4 * threadIdx.x),
+        first(index_of_value(extent, 0)),
         count(extent.count) {}
 
   DEVICE Elements(const BindingPointers& bindings, BlockRange extent, SpanRef span, Role role)
@@ -63,8 +81,7 @@ class Elements {
     }
 #pragma unroll 1
     for (u32 i = 0; i < PER_THREAD && index(i / 4) + i % 4 < count; i++) {
-      const u32 at = index(i / 4) + i % 4;
-      visit(view.dtype == F32 ? element<float>(at) : widen(view.dtype, element<u16>(at)));
+      visit(at(index(i / 4) + i % 4));
     }
   }
 
@@ -77,6 +94,19 @@ class Elements {
       EACH_VALUE(i) bits[i] = narrow(view.dtype, values[i]);
       write<u16, uint2>(bits);
     }
+  }
+
+  DEVICE Type dtype() const { return view.dtype; }
+
+  // Any one element of the place.
+  DEVICE float at(u32 index) const {
+    return view.dtype == F32 ? element<float>(index) : widen(view.dtype, element<u16>(index));
+  }
+
+  // The place as a plain array, or null if it has strides or gaps.
+  template <class T>
+  DEVICE const T* array() const {
+    return strides || place.columns != place.stride ? nullptr : start<T>() + place.start;
   }
 
   // Any one element of a place in the workspace, whose slots are always contiguous.
@@ -116,13 +146,6 @@ class Elements {
   DEVICE bool in_quads() const {
     const u32 rows = place.columns == place.stride ? 0 : place.columns | place.stride;
     return !strides && ((u64(view.address) / sizeof(T) + place.start) | count | rows) % 4 == 0;
-  }
-
-  // The loops over single elements would take too many registers if they were unrolled, and a
-  // run-time index would put the values in local memory. So they move the values along instead.
-  template <class T>
-  DEVICE static void shift_in(T (&values)[PER_THREAD], T last) {
-    EACH_VALUE(i) values[i] = i + 1 < PER_THREAD ? values[(i + 1) % PER_THREAD] : last;
   }
 
   template <class T, class Quad>
@@ -189,6 +212,9 @@ class Weights {
     Elements(bindings, extent, span, WEIGHT).load_halves(weights);
     EACH_VALUE(i) values[i] = round_to(BF16, values[i]) == weights[i] ? values[i] : weights[i];
   }
+
+  // Of the values that the next step reads.
+  DEVICE Type dtype() const { return precise.dtype(); }
 
   DEVICE void store(const Values& values) const {
     precise.store(values);

@@ -1,4 +1,5 @@
 // m = mu·m + gain·g, and the direction d in bf16. For a whole matrix, also the block sums of d².
+#include "positions.cuh"
 #include "tree_sum.cuh"
 
 struct MomentumScalars {
@@ -15,26 +16,29 @@ struct MomentumItem {
 };
 ASSERT_LAYOUT(MomentumItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3) momentum(const Items<MomentumItem> list) {
+extern "C" __global__ void __launch_bounds__(THREADS, 3)
+    momentum(const Items<MomentumItem> list, const StepOptions* all_options) {
   const BindingPointers& bindings = list.bindings;
   const MomentumItem& item = list.items[list.item_index()];
   const Elements gradient(bindings, item.extent, item.span, GRADIENT);
   const Elements state(bindings, item.extent, item.span, FIRST_STATE);
   const auto scalars = bindings.scalars[item.span.tensor].rule_as<MomentumScalars>();
+  const StepOptions& options = all_options[item.span.tensor];
+  const float factor = options.gradient_factor;
   follow_previous_kernel();
 
   Values g, m, d;
   gradient.load(g);
   state.load(m);
   EACH_VALUE(i) {
-    const float taken = scalars.gain * g[i];
+    const float taken = scalars.gain * (g[i] * factor);
     m[i] = fmaf(scalars.mu, m[i], taken);
     d[i] = scalars.nesterov ? fmaf(scalars.mu, m[i], taken) : m[i];
   }
-  state.store(m);
   if (item.direction.start != NOWHERE) Elements(bindings, item.extent, item.direction).store(d);
-  if (item.sums == NOWHERE) return;
   LaneSum squares;
-  EACH_VALUE(i) squares.add(d[i]);
-  squares.write(bindings.scratch<double>(item.sums), item.extent);
+  if (item.sums != NOWHERE) EACH_VALUE(i) squares.add(d[i]);
+  Positions(bindings, item.extent, item.span, options).round_if_stochastic(m, state.dtype(), MOMENTUM_BITS);
+  state.store(m);
+  if (item.sums != NOWHERE) squares.write(bindings.scratch<double>(item.sums), item.extent);
 }

@@ -5,11 +5,13 @@
 // few registers and no shared memory. Warps draw tickets, as blocks do for tiles (tickets.cuh), and a
 // pass starts when the one before it is finished.
 //
-// The host sends only matrices that are whole blocks of aligned elements with no gaps, in f32 or bf16.
+// The host sends only matrices that are whole blocks of aligned elements with no gaps, in f32 or bf16,
+// and in a rank's block that is one run of the whole tensor.
 #pragma once
 #include "bindings.cuh"
 #include "box.cuh"
 #include "norm.cuh"
+#include "options.cuh"
 
 struct PassMatrix {
   u64 tensor, start;
@@ -98,9 +100,13 @@ class WarpTreeSum {
 
 DEVICE double add_square(double sum, float d) { return fma(double(d), double(d), sum); }
 
+DEVICE void round_quad(float (&values)[4], u64 bits) {
+  EACH(i, 4) values[i] = round_stochastically(values[i], bits, i);
+}
+
 class PassRunner {
  public:
-  DEVICE explicit PassRunner(const Passes& passes) : passes(passes) {}
+  DEVICE PassRunner(const Passes& passes, const StepOptions* options) : passes(passes), options(options) {}
 
   // Every warp of the grid calls this once, and returns when no ticket is left.
   DEVICE void run() {
@@ -119,6 +125,7 @@ class PassRunner {
   enum Counter { DRAWN, FINISHED, LEFT };
 
   const Passes& passes;
+  const StepOptions* const options;
   u32 ticket, end = 0;
 
   // For lane 0. Were the address plainly the same in all lanes, the compiler would merge their atomics,
@@ -176,6 +183,12 @@ class PassRunner {
     return {batch.x, u64(matrix * batch.blocks + block) * BLOCK};
   }
 
+  // What `random_bits` takes as its key, to count quads from this lane's first of the block.
+  DEVICE u64 rounding_key(const PassMatrix& matrix, u32 block) const {
+    const StepOptions& own = options[matrix.tensor];
+    return own.rounding_key + 2 * ((own.origin + matrix.start + u64(block) * BLOCK) / 4 + lane());
+  }
+
   DEVICE void update(u32 matrix, u32 block) const {
     const PassMatrix& own = passes.previous.matrices[matrix];
     if (view(own, MASTER).address) return update<F32, true>(own, matrix, block);
@@ -188,6 +201,9 @@ class PassRunner {
     const StepScalars& scalars = passes.bindings.scalars[own.tensor];
     const float rate = float(scalars.lr * own.scale), decay = scalars.decay;
     const bool follows = HAS_MASTER && scalars.follow_weights;
+    const float spared = options[own.tensor].cautious ? 1.0f : decay;
+    const bool is_stochastic = PRECISE == BF16 && options[own.tensor].stochastic;
+    const u64 key = rounding_key(own, block);
     auto precise = in_tensor<PRECISE>(own, HAS_MASTER ? MASTER : WEIGHT, block);
     auto rounded = in_tensor<BF16>(own, WEIGHT, block);
     auto source = in_scratch<OPERAND>(passes.previous, matrix, block);
@@ -201,8 +217,10 @@ class PassRunner {
         float result[4];
         EACH(i, 4) {
           const bool is_stale = follows && round_to(BF16, w[q][i]) != written[q][i];
-          result[i] = fmaf(-rate, u[q][i], (is_stale ? written[q][i] : w[q][i]) * decay);
+          const float old = is_stale ? written[q][i] : w[q][i];
+          result[i] = fmaf(-rate, u[q][i], old * (u[q][i] * old < 0.0f ? spared : decay));
         }
+        if (is_stochastic) round_quad(result, random_bits(key, WEIGHT_BITS, 32 * (group * QUADS + q)));
         precise.store(32 * q, result);
         if (HAS_MASTER) rounded.store(32 * q, result);
       }
@@ -223,6 +241,9 @@ class PassRunner {
   template <Type GRADIENT_TYPE, Type STATE_TYPE>
   DEVICE void momentum(const PassMatrix& own, u32 matrix, u32 block) const {
     const auto [mu, gain, nesterov] = passes.bindings.scalars[own.tensor].rule_as<MomentumScalars>();
+    const float factor = options[own.tensor].gradient_factor;
+    const bool is_stochastic = STATE_TYPE == BF16 && options[own.tensor].stochastic;
+    const u64 key = rounding_key(own, block);
     auto gradient = in_tensor<GRADIENT_TYPE>(own, GRADIENT, block);
     auto state = in_tensor<STATE_TYPE>(own, FIRST_STATE, block);
     auto direction = in_scratch<BF16>(passes.next, matrix, block);
@@ -235,10 +256,11 @@ class PassRunner {
       EACH(q, QUADS) {
         float m[4], d[4];
         EACH(i, 4) {
-          const float taken = gain * g[q][i];
+          const float taken = gain * (g[q][i] * factor);
           m[i] = fmaf(mu, old[q][i], taken);
           d[i] = nesterov ? fmaf(mu, m[i], taken) : m[i];
         }
+        if (is_stochastic) round_quad(m, random_bits(key, MOMENTUM_BITS, 32 * group + q * LANES));
         state.store(q * LANES, m);
         direction.store(q * LANES, d);
         EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);

@@ -13,6 +13,15 @@ DEVICE double tree_sum(double lane_sum) {
   return threadIdx.x < 32 ? add_neighbours(warp_sums[threadIdx.x % WARPS], WARPS) : 0.0;
 }
 
+// The same, but every thread gets it, and it may be called again.
+DEVICE double shared_tree_sum(double lane_sum) {
+  __shared__ double total;
+  const double sum = tree_sum(lane_sum);
+  if (threadIdx.x == 0) total = sum;
+  __syncthreads();
+  return total;
+}
+
 // One thread's share of a block's sum of squares.
 struct LaneSum {
   double sum = 0.0;

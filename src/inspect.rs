@@ -23,6 +23,7 @@ pub(crate) use crate::plan::{Op, Plan, Request, Schedule, TensorSpec, check, pla
 pub(crate) use crate::product::hopper::{ResidentShape, TileShape};
 pub(crate) use crate::product::{Choice, DeviceInfo, Tuned, Tuning};
 pub(crate) use crate::random::mix;
+pub(crate) use crate::rule::{extent_of, state_layout};
 pub(crate) use crate::text::{read_json, read_text};
 pub(crate) use crate::transport::{Mailbox, ProcessGroup};
 pub(crate) use crate::util::{digest, lock};

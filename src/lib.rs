@@ -64,7 +64,7 @@ pub use memory::{Ledger, State};
 pub use model::{Attention, Heads, Kind, QkClip, Reason, Route, Routing, Rows, Split};
 pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Snapshot};
 pub use options::{
-    AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, Offload, Options, Preset,
-    ProductKernel, Scale, Settings, TensorCore,
+    AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, NorMuonAxis, Offload,
+    Options, Preset, ProductKernel, Scale, Settings, TensorCore,
 };
 pub use parameter::Parameter;

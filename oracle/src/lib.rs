@@ -6,6 +6,7 @@
 //! Values are held as `f32` whatever their storage type. [`Format::round`] marks each place where
 //! one is narrowed.
 
+mod clip;
 mod compare;
 mod format;
 mod iteration;
@@ -19,7 +20,9 @@ mod step;
 mod tables;
 pub mod tensor_core;
 pub mod truth;
+mod variants;
 
+pub use clip::{clip_factor, gradient_norm};
 pub use compare::{Difference, compare};
 pub use format::Format;
 pub use iteration::{Iteration, Method, orthogonalize, orthogonalize_on};
@@ -30,3 +33,4 @@ pub use split::{Bands, Split};
 pub use state::{Rule, State};
 pub use step::{AdamW, Matrices, Muon, Scale, Weight, guard};
 pub use tables::Table;
+pub use variants::{NorMuon, Variants};

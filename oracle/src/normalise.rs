@@ -31,7 +31,7 @@ fn sum_of_squares(d: ArrayView2<f32>) -> f64 {
 
 /// Deals the values to the lanes, `run` at a time. Each lane adds its own in order, and then
 /// neighbours are added in pairs until one sum is left.
-fn tree_sum(values: &[f64], run: usize) -> f64 {
+pub(crate) fn tree_sum(values: &[f64], run: usize) -> f64 {
     let mut sums = vec![0.0; LANES];
     for (index, value) in values.iter().enumerate() {
         sums[index / run % LANES] += value;

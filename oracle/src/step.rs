@@ -5,7 +5,8 @@ use std::ops::Range;
 use ndarray::{ArrayD, ArrayViewD, Zip};
 
 use crate::tensor_core::TensorCore;
-use crate::{Bands, Format, Iteration, Split, orthogonalize_on};
+use crate::variants::{Stream, hyperball};
+use crate::{Bands, Format, Iteration, Split, Variants, orthogonalize_on};
 
 /// Whether a gradient may be used: no NaN, and nothing above `limit` in size.
 pub fn guard(gradient: ArrayViewD<f32>, limit: f32) -> bool {
@@ -36,6 +37,28 @@ impl Weight {
             }),
         }
     }
+
+    /// Replaces each element by a function of its index in the tensor and of itself.
+    fn step(&mut self, variants: &Variants, number: u64, new: impl Fn(usize, f32) -> f32) {
+        let stored_as = if self.master.is_some() { Format::F32 } else { self.format };
+        let round = variants.rounding(number, Stream::Weight, stored_as);
+        self.change(&indices(self.values.shape()), |w, at| round(at, new(at, w)));
+    }
+}
+
+/// Each element's index in a row-major tensor.
+fn indices(shape: &[usize]) -> ArrayD<usize> {
+    let all = (0..shape.iter().product()).collect();
+    ArrayD::from_shape_vec(shape, all).expect("sizes agree")
+}
+
+/// What a step depends on, beyond its rule and its tensors.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    pub tensor_core: TensorCore,
+    pub variants: &'a Variants,
+    /// 1 on the tensor's first step.
+    pub number: u64,
 }
 
 /// How a tensor is cut into matrices.
@@ -135,37 +158,53 @@ impl Muon {
     ) {
         let covered = matrices.cut(gradient.shape()).last().map_or(0, |last| last.0.end);
         assert_eq!(covered, gradient.len(), "matrices fit");
-        self.step_split(TensorCore::Hopper, &matrices.into(), weight, momentum, gradient);
+        let variants = &Variants::default();
+        let context = Context { tensor_core: TensorCore::Hopper, variants, number: 1 };
+        self.step_split(context, &matrices.into(), weight, (momentum, &mut []), gradient);
     }
 
+    /// `v` is NorMuon's, for one matrix after another.
     pub(crate) fn step_split(
         &self,
-        tensor_core: TensorCore,
+        Context { tensor_core, variants, number }: Context,
         split: &Split,
         weight: &mut Weight,
-        momentum: &mut ArrayD<f32>,
+        (momentum, mut v): (&mut ArrayD<f32>, &mut [f32]),
         gradient: ArrayViewD<f32>,
     ) {
         let mu = self.mu as f32;
         let gain = if self.average { (1.0 - self.mu) as f32 } else { 1.0 };
-        let direction = Zip::from(momentum).and(&gradient).map_collect(|stored, &g| {
+        let round = variants.rounding(number, Stream::Momentum, self.momentum_format);
+        let indices = indices(gradient.shape());
+        let each = Zip::from(momentum).and(&gradient).and(&indices);
+        let direction = each.map_collect(|stored, &g, &at| {
             let m = mu.mul_add(*stored, gain * g);
-            *stored = self.momentum_format.round(m);
+            *stored = self.momentum_format.round(round(at, m));
             if self.nesterov { mu.mul_add(m, gain * g) } else { m }
         });
         let direction: Vec<f32> = direction.iter().copied().collect();
 
-        let mut updates = vec![(f32::NAN, f32::NAN); direction.len()];
+        let old: Vec<f32> = weight.values.iter().copied().collect();
+        let mut updates = vec![(f32::NAN, f32::NAN, f32::NAN); direction.len()];
         for piece in split.pieces(gradient.shape()) {
             let d = piece.mapv(|at| direction[at]);
-            let u = orthogonalize_on(tensor_core, d.view(), &self.iteration);
-            let rate = (self.lr * self.scale.of(piece.dim())) as f32;
-            Zip::from(&piece).and(&u).for_each(|&at, &u| updates[at] = (rate, u));
+            let mut u = orthogonalize_on(tensor_core, d.view(), &self.iteration);
+            if let Some(normuon) = variants.normuon {
+                let own = v.split_off_mut(..u.len_of(normuon.axis(u.dim())));
+                normuon.apply(&mut u, own.expect("v fits"), self.iteration.operand);
+            }
+            let (decay, rate) = if variants.hyperball {
+                hyperball(self.lr, piece.mapv(|at| old[at]).view(), u.view())
+            } else {
+                let rate = self.lr * self.scale.of(piece.dim());
+                ((1.0 - self.lr * self.weight_decay) as f32, rate as f32)
+            };
+            Zip::from(&piece).and(&u).for_each(|&at, &u| updates[at] = (decay, rate, u));
         }
-        let updates = ArrayD::from_shape_vec(gradient.shape(), updates).expect("sizes agree");
-
-        let decay = (1.0 - self.lr * self.weight_decay) as f32;
-        weight.change(&updates, |w, (rate, u)| (-rate).mul_add(u, w * decay));
+        weight.step(variants, number, |at, w| {
+            let (decay, rate, u) = updates[at];
+            (-rate).mul_add(u, variants.decayed(w, decay, u))
+        });
     }
 }
 
@@ -197,6 +236,17 @@ impl AdamW {
         (momentum, variance): (&mut ArrayD<f32>, &mut ArrayD<f32>),
         gradient: ArrayViewD<f32>,
     ) {
+        self.step_with(&Variants::default(), number, weight, (momentum, variance), gradient);
+    }
+
+    pub(crate) fn step_with(
+        &self,
+        variants: &Variants,
+        number: u64,
+        weight: &mut Weight,
+        (momentum, variance): (&mut ArrayD<f32>, &mut ArrayD<f32>),
+        gradient: ArrayViewD<f32>,
+    ) {
         let (beta1, beta2) = self.betas;
         let (gain1, gain2) = ((1.0 - beta1) as f32, (1.0 - beta2) as f32);
         let rate = (self.lr / (1.0 - power(beta1, number))) as f32;
@@ -206,9 +256,13 @@ impl AdamW {
         let updates = Zip::from(momentum).and(variance).and(&gradient).map_collect(|m, v, &g| {
             *m = Format::F32.round(gain1.mul_add(g - *m, *m));
             *v = Format::F32.round((gain2 * g).mul_add(g, beta2 as f32 * *v));
-            *m / (v.sqrt() / correction + self.eps as f32)
+            (*m, *m / (v.sqrt() / correction + self.eps as f32))
         });
-        weight.change(&updates, |w, u| (-rate).mul_add(u, w * decay));
+        let updates: Vec<(f32, f32)> = updates.iter().copied().collect();
+        weight.step(variants, number, |at, w| {
+            let (m, u) = updates[at];
+            (-rate).mul_add(u, variants.decayed(w, decay, m))
+        });
     }
 }
 

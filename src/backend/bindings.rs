@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 
-use crate::op::{Arena, Role, StepScalars, Work};
-use crate::{Device, Error, Memory, Result, Tensor};
+use crate::op::{Arena, Role, StepOptions, StepScalars, Work};
+use crate::{Block, Device, Error, Memory, Result, Tensor};
 
 /// Each [`Arena`].
 pub(super) type Workspace = [Memory; Arena::COUNT];
@@ -25,6 +25,9 @@ pub(crate) struct Bindings<'a> {
     /// For each tensor, its buffers by [`Role::index`].
     pub(super) tensors: Vec<[Option<&'a Tensor>; Role::COUNT]>,
     pub(super) scalars: Vec<StepScalars>,
+    pub options: Vec<StepOptions>,
+    /// Each tensor's block and whole shape, unless the rank has all of it.
+    pub(super) blocks: Vec<Option<(&'a Block, &'a [usize])>>,
     pub clip_factors: Vec<f32>,
     /// The pool of offloaded state.
     pub pinned: Option<&'a Memory>,
@@ -48,6 +51,15 @@ impl<'a> Bindings<'a> {
         buffers.for_each(|(role, buffer)| slots[role.index()] = Some(buffer));
         self.tensors.push(slots);
         self.scalars.push(scalars);
+        self.options.push(StepOptions::default());
+        self.blocks.push(None);
+    }
+
+    /// Says more of the tensor that was bound last.
+    pub fn describe(&mut self, options: StepOptions, block: &'a Block, shape: &'a [usize]) {
+        if let Some(last) = self.options.last_mut().zip(self.blocks.last_mut()) {
+            (*last.0, *last.1) = (options, (block.len() > 0).then_some((block, shape)));
+        }
     }
 
     pub(super) fn get(&self, tensor: usize, role: Role) -> Result<&'a Tensor> {

@@ -3,7 +3,7 @@
 use super::bindings::{Bindings, Bound, Workspace};
 use super::config::KernelConfig;
 use super::{cpu, cuda};
-use crate::op::{Arena, Fetch, Operation, Work, WriteBack};
+use crate::op::{Arena, Fetch, SquareSum, Work, WriteBack};
 use crate::plan::{Plan, Queue};
 use crate::transport::{Exchange, ProcessGroup, Transport};
 use crate::{Device, Error, Ledger, Memory, Result};
@@ -132,16 +132,35 @@ impl Run<'_> {
         self.engine.bind(self.program, self.bindings)
     }
 
-    /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient.
+    /// Lowers the u32 at the start of `verdict` to the first tensor with a bad gradient, and starts
+    /// any [`Self::square_sum`].
     pub fn guard(&self, verdict: &Memory) -> Result<()> {
         let (Engine { device, workspace, .. }, bindings) = (&*self.engine, &self.bindings);
         let bound = &Bound { device, bindings, workspace, verdict: Some(verdict) };
+        if !self.program.plan.grad_norm.is_empty() {
+            device.write(self.engine.arena(Arena::Scratch), 0, &[0; SquareSum::BYTES])?;
+        }
         let guard = || match self.on_gpu() {
             Some((runner, launches)) => runner.guard(launches, bound),
-            None => self.program.plan.guard.run(bound),
+            None => self.program.plan.first_pass().try_for_each(|work| work.run(bound)),
         };
         let traced = || device.traced(device, Queue::Compute, || ("guard", None), guard);
-        device.borrow(bindings.memories().chain([verdict]), traced)
+        device.borrow(bindings.memories().chain(workspace).chain([verdict]), traced)
+    }
+
+    /// Waits for this rank's share of the gradients' sum of squares, as [`SquareSum::read`] takes it.
+    pub fn square_sum(&self) -> Result<Vec<u8>> {
+        if self.program.plan.grad_norm.is_empty() {
+            return Ok(vec![0; SquareSum::BYTES]);
+        }
+        self.engine.device.read(self.engine.arena(Arena::Scratch), 0..SquareSum::BYTES)
+    }
+
+    /// Gives each tensor the factor that its gradient is read with.
+    pub fn scale_gradients(mut self, factors: impl Iterator<Item = f32>) -> Result<Self> {
+        let options = self.bindings.options.iter_mut();
+        options.zip(factors).for_each(|(options, factor)| options.gradient_factor = factor);
+        self.engine.bind(self.program, self.bindings)
     }
 
     /// Issues the operations. When the device's stream has done them, so have all others.

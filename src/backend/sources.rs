@@ -4,54 +4,23 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use itertools::Itertools;
+
 use crate::util::digest;
-use crate::{Error, Result, text};
+use crate::{Error, Options, Result, text};
 
 macro_rules! shipped {
     ($($name:literal),+ $(,)?) => {
-        &[$(($name, include_str!(concat!("../../cuda/", $name)))),+]
+        &[$(($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/cuda/", $name)))),+]
     };
 }
 
-const SHIPPED: &[(&str, &str)] = shipped![
-    "adamw.cu",
-    "barrier.cuh",
-    "bindings.cuh",
-    "box.cuh",
-    "chain.cuh",
-    "common.cuh",
-    "copy.cu",
-    "elementwise.cuh",
-    "guard.cu",
-    "masters.cu",
-    "mma.cuh",
-    "momentum.cu",
-    "norm.cuh",
-    "normalise.cu",
-    "norms.cu",
-    "outbox.cuh",
-    "passes.cuh",
-    "product.cu",
-    "product.cuh",
-    "product_mma.cu",
-    "product_simple.cu",
-    "qk_clip.cu",
-    "reduce.cu",
-    "resident.cu",
-    "scheduler.cuh",
-    "sum_squares.cu",
-    "thin.cu",
-    "tickets.cuh",
-    "transpose.cu",
-    "tree_sum.cuh",
-    "update.cu",
-    "walk.cuh",
-    "wgmma.cuh",
-];
+const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/shipped.rs"));
 
-/// Folders that earlier releases exported lack these, and then the shipped ones run. But the default
-/// heuristic chooses only product kernels that the folder has.
-const ADDED_LATER: &[&str] = &["masters.cu", "product_mma.cu", "thin.cu", "transpose.cu"];
+/// The kernels that every release has exported. Where a folder lacks another, the shipped one runs.
+/// But the default heuristic chooses only product kernels that the folder has.
+const REQUIRED: &str = "adamw.cu copy.cu guard.cu momentum.cu normalise.cu norms.cu product.cu \
+    product_simple.cu qk_clip.cu reduce.cu resident.cu sum_squares.cu update.cu";
 
 const MISSING: &str = "it is missing; `orthostep kernels export` writes every file";
 
@@ -73,13 +42,14 @@ impl Sources {
         ALL.clone()
     }
 
-    /// Every kernel must be there, but for [`ADDED_LATER`]. Any `.cuh` file beside them may be included.
+    /// The [`REQUIRED`] kernels must be there. Any `.cuh` file beside them may be included.
     pub fn read(folder: &Path) -> Result<Arc<Self>> {
         let listed = folder.read_dir().map_err(|error| Error::file(folder, error))?.flatten();
         let names = listed.filter_map(|entry| entry.file_name().into_string().ok());
         // Editors keep locks and drafts under names that start with a dot.
         let headers = names.filter(|name| name.ends_with(".cuh") && !name.starts_with('.'));
-        let is_read = |name: &&str| !ADDED_LATER.contains(name) || folder.join(name).exists();
+        let is_read =
+            |name: &&str| REQUIRED.split(' ').contains(name) || folder.join(name).exists();
         let kernels = SHIPPED.iter().map(|file| file.0).filter(|name| name.ends_with(".cu"));
         let kernels = kernels.filter(is_read).map(String::from);
         let read = |name: String| match folder.join(&name) {
@@ -96,6 +66,25 @@ impl Sources {
 
     pub fn has(&self, kernel: &str) -> bool {
         self.files.contains_key(&format!("{kernel}.cu"))
+    }
+
+    /// Refuses an option that the folder's kernels would ignore, as they do not read `StepOptions`.
+    pub fn require_options(&self, options: &Options) -> Result<()> {
+        let needs = [
+            ("max_grad_norm", options.max_grad_norm.is_some()),
+            ("cautious_weight_decay", options.cautious_weight_decay),
+            ("stochastic_rounding", options.stochastic_rounding),
+        ];
+        let Some((folder, (option, _))) = self.folder.as_ref().zip(needs.iter().find(|it| it.1))
+        else {
+            return Ok(());
+        };
+        let reads = |kernel| self.of(kernel).iter().any(|file| file.0 == "options.cuh");
+        let Some(old) = ["momentum", "update", "adamw"].into_iter().find(|it| !reads(it)) else {
+            return Ok(());
+        };
+        let advice = "export the kernels to a new folder, and make your edits there";
+        Err(Error::file(folder, format!("its {old}.cu is older than {option}; {advice}")))
     }
 
     /// Whether `passes.cuh` may stand in for the kernels of its passes. It must not hide an edit to one.

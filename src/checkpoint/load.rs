@@ -28,7 +28,7 @@ pub(crate) struct Reader<'a> {
 
 struct Target<'a> {
     buffer: &'a Tensor,
-    shape: &'a [usize],
+    shape: Vec<usize>,
     block: Block,
     /// The saved blocks that may have some of it: each one's file, and its first byte there.
     sources: Vec<(Block, Arc<TensorFile>, usize)>,
@@ -75,12 +75,12 @@ impl<'a> Reader<'a> {
             let name = held.spec.name.as_str();
             let tensor =
                 tensors.get(name).ok_or_else(|| Error::tensor(name, "it was not saved"))?;
-            saved.push((manifest.options[tensor.options].0.clone(), tensor.steps));
+            saved.push((manifest.options[tensor.options].clone(), tensor.steps));
             let wanted = |part: &Part| scope == LoadScope::Everything || part.name == WEIGHT;
-            let parts = held.parts()?.into_iter().filter(wanted);
+            let parts = held.parts().into_iter().filter(wanted);
             for Part { name: part, buffer, shape, sharding } in parts {
                 places.insert((part, name), targets.len());
-                let block = sharding.block(shape, rank)?;
+                let block = sharding.block(&shape, rank)?;
                 targets.push(Target { buffer, shape, block, sources: Vec::new(), found: 0 });
             }
         }
@@ -95,11 +95,11 @@ impl<'a> Reader<'a> {
                 let target = &mut targets[place];
                 let alike = (dtype_of(info.dtype), &info.shape)
                     == (Some(target.buffer.dtype()), &key.shape());
-                if !alike || !key.block.fits(target.shape) {
+                if !alike || !key.block.fits(&target.shape) {
                     return Err(misfit());
                 }
                 target.found += key.block.len();
-                if key.block.may_meet(&target.block, target.shape) {
+                if key.block.may_meet(&target.block, &target.shape) {
                     target.sources.push((key.block, file.clone(), info.data_offsets.0));
                 }
             }

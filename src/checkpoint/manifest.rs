@@ -10,9 +10,8 @@ use sha2::{Digest, Sha256};
 
 use super::LocalTensor;
 use super::names::save_number;
-use super::options::SavedOptions;
 use super::tensor_file::open_regular;
-use crate::{DType, Error, Result, Route, TensorCore, rule};
+use crate::{DType, Error, Options, Result, Route, TensorCore, rule};
 
 pub(super) const FILE: &str = "manifest.json";
 pub(super) const FORMAT: &str = "orthostep-checkpoint";
@@ -33,7 +32,7 @@ struct Envelope<'a> {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Manifest {
     /// Each distinct set once.
-    pub options: Vec<SavedOptions>,
+    pub options: Vec<Options>,
     pub tensors: Vec<SavedTensor>,
     /// One for each rank that had anything to write.
     pub files: Vec<SavedFile>,
@@ -152,7 +151,7 @@ impl Manifest {
 
     /// A digest shows damage, but anyone can write a manifest with a good one.
     fn check(&self) -> Result<()> {
-        self.options.iter().try_for_each(|saved| saved.0.validate())?;
+        self.options.iter().try_for_each(Options::validate)?;
         let mut names = HashSet::new();
         for SavedTensor { name, shape, route, options, steps, .. } in &self.tensors {
             crate::model::checked_len(name, shape).and(route.parse::<Route>())?;

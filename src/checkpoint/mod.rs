@@ -6,12 +6,9 @@ mod key;
 mod load;
 pub(crate) mod manifest;
 mod names;
-pub(crate) mod options;
 mod ranks;
 mod save;
 pub(crate) mod tensor_file;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use load::{LoadScope, Reader};
 pub(crate) use ranks::Ranks;
@@ -19,7 +16,7 @@ pub(crate) use save::save;
 
 use crate::plan::TensorSpec;
 use crate::rule::Extent;
-use crate::{Options, Result, Sharding, State, Tensor};
+use crate::{Options, Sharding, State, Tensor};
 
 /// The most elements that are on their way between a file and a tensor at once.
 const PIECE: usize = 1 << 22;
@@ -39,20 +36,16 @@ pub(crate) struct LocalTensor<'a> {
 struct Part<'a> {
     name: &'static str,
     buffer: &'a Tensor,
-    shape: &'a [usize],
+    shape: Vec<usize>,
     sharding: Sharding,
 }
 
 impl<'a> LocalTensor<'a> {
-    fn parts(&self) -> Result<Vec<Part<'a>>> {
-        let TensorSpec { shape, sharding, .. } = self.spec;
+    fn parts(&self) -> Vec<Part<'a>> {
         let state = self.state.all.iter().map(|(it, buffer)| (it.name, it.extent, buffer));
-        let part = |(name, extent, buffer): (_, _, &'a Tensor)| {
-            if extent == Extent::Element {
-                return Ok(Part { name, buffer, shape, sharding: sharding.clone() });
-            }
-            let sharding = Sharding::replicated(sharding.world_size())?;
-            Ok(Part { name, buffer, shape: buffer.shape(), sharding })
+        let part = |(name, extent, buffer)| {
+            let (shape, sharding) = self.spec.state_layout(extent);
+            Part { name, buffer, shape, sharding }
         };
         [(WEIGHT, Extent::Element, self.weight)].into_iter().chain(state).map(part).collect()
     }

@@ -7,7 +7,6 @@ use serde::de::DeserializeOwned;
 
 use super::LocalTensor;
 use super::manifest::{Manifest, SavedTensor};
-use super::options::SavedOptions;
 use crate::transport::ProcessGroup;
 use crate::{Error, Options, Result};
 
@@ -46,7 +45,7 @@ impl Ranks<'_> {
                     let reason = "two optimizers of the guard group have this name";
                     return Err(Error::tensor(&tensor.name, reason));
                 }
-                all.add(tensor.clone(), &options[tensor.options].0);
+                all.add(tensor.clone(), &options[tensor.options]);
             }
         }
         Ok(all)
@@ -56,8 +55,8 @@ impl Ranks<'_> {
 impl Manifest {
     fn add(&mut self, tensor: SavedTensor, options: &Options) {
         let index =
-            self.options.iter().position(|known| known.0 == *options).unwrap_or(self.options.len());
-        self.options.extend((index == self.options.len()).then(|| SavedOptions(options.clone())));
+            self.options.iter().position(|known| known == options).unwrap_or(self.options.len());
+        self.options.extend((index == self.options.len()).then(|| options.clone()));
         self.tensors.push(SavedTensor { options: index, ..tensor });
     }
 }

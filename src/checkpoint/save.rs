@@ -56,8 +56,8 @@ pub(crate) fn save(
 fn entries<'a>(held: &[LocalTensor<'a>], rank: usize) -> Result<Vec<(Key<'a>, &'a Tensor)>> {
     let mut entries = Vec::new();
     for (index, held) in held.iter().enumerate() {
-        for Part { name: part, buffer, shape, sharding } in held.parts()? {
-            let block = sharding.block(shape, rank)?;
+        for Part { name: part, buffer, shape, sharding } in held.parts() {
+            let block = sharding.block(&shape, rank)?;
             if block.len() > 0 && sharding.replica_and_piece(rank).0 == index % sharding.replicas()
             {
                 entries.push((Key { part, name: &held.spec.name, block }, buffer));

@@ -10,8 +10,8 @@ use crate::inspect::require;
 use crate::lab::launch::Backend;
 use crate::lab::model::Model;
 use crate::{
-    Coefficients, DType, Device, Error, Method, Mode, MomentumForm, Offload, Options, Preset,
-    ProductKernel, Result, Route, Routing, Scale, Settings, TensorCore,
+    Coefficients, DType, Device, Error, Method, Mode, MomentumForm, NorMuonAxis, Offload, Options,
+    Preset, ProductKernel, Result, Route, Routing, Scale, Settings, TensorCore,
 };
 
 /// Parses a value for clap, whose message already names the flag.
@@ -53,11 +53,9 @@ impl IterationFlags {
         self.applied_to(Options::default())
     }
 
-    /// A preset replaces every option except the momentum type and master weights.
+    /// A preset replaces every option except those that decide which state there is.
     fn applied_to(&self, base: Options) -> Result<Options> {
-        let Options { momentum_type, master_weights, .. } = base;
-        let mut options =
-            Options { momentum_type, master_weights, ..self.preset.map_or(base, Options::preset) };
+        let mut options = self.preset.map_or(base.clone(), Options::preset).with_state_of(&base);
         let iteration = &mut options.iteration;
         if let Some(Coefficients::Custom(rows)) = &self.coefficients
             && rows.len() > 1
@@ -120,7 +118,65 @@ pub(super) struct OptionFlags {
     #[arg(long, value_name = "KEY", default_value = "experts")]
     expert_key: Vec<String>,
     #[command(flatten)]
+    rules: RuleFlags,
+    #[command(flatten)]
     iteration: IterationFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Other rules, and clipping")]
+struct RuleFlags {
+    /// Divide each row of an update by its running size
+    #[arg(long)]
+    normuon: bool,
+    /// The factor of that running size [default: 0.95]
+    #[arg(long, value_name = "B2", allow_hyphen_values = true)]
+    normuon_beta2: Option<f64>,
+    /// rows, or long for the lines along a matrix's longer side [default: rows]
+    #[arg(long, value_name = "AXIS", value_parser = parse::<NorMuonAxis>)]
+    normuon_axis: Option<NorMuonAxis>,
+    /// Leave decay out where the update moves a weight away from zero
+    #[arg(long)]
+    cautious_weight_decay: bool,
+    /// Keep each matrix at its norm, in place of scale and decay
+    #[arg(long)]
+    hyperball: bool,
+    /// Round bf16 momentum, and bf16 weights with no master copy, up or down at random
+    #[arg(long)]
+    stochastic_rounding: bool,
+    /// The seed of those roundings [default: 0]
+    #[arg(long, value_name = "N")]
+    rounding_seed: Option<u64>,
+    /// Scale the gradients down if their global norm is above this
+    #[arg(long, value_name = "NORM", allow_hyphen_values = true)]
+    max_grad_norm: Option<f64>,
+}
+
+impl RuleFlags {
+    fn apply(&self, options: &mut Options) -> Result<()> {
+        options.normuon |= self.normuon;
+        options.cautious_weight_decay |= self.cautious_weight_decay;
+        options.hyperball |= self.hyperball;
+        options.stochastic_rounding |= self.stochastic_rounding;
+        set(&mut options.normuon_beta2, self.normuon_beta2);
+        set(&mut options.normuon_axis, self.normuon_axis);
+        set(&mut options.rounding_seed, self.rounding_seed);
+        set(&mut options.max_grad_norm, self.max_grad_norm.map(Some));
+        let needs = [
+            ("--normuon-beta2", self.normuon_beta2.is_some(), "--normuon", options.normuon),
+            ("--normuon-axis", self.normuon_axis.is_some(), "--normuon", options.normuon),
+            (
+                "--rounding-seed",
+                self.rounding_seed.is_some(),
+                "--stochastic-rounding",
+                options.stochastic_rounding,
+            ),
+        ];
+        match needs.into_iter().find(|&(_, is_given, _, is_on)| is_given && !is_on) {
+            Some((flag, _, other, _)) => Err(Error::option(flag, format!("it needs {other}"))),
+            None => Ok(()),
+        }
+    }
 }
 
 impl OptionFlags {
@@ -143,6 +199,7 @@ impl OptionFlags {
         set(&mut options.adamw.weight_decay, self.adamw_weight_decay.map(Some));
         set(&mut options.momentum_type, self.momentum_type);
         options.master_weights |= self.master_weights;
+        self.rules.apply(&mut options)?;
         options.validate().map(|()| options)
     }
 

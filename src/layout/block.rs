@@ -163,6 +163,10 @@ impl Block {
         })
     }
 
+    pub(crate) fn is_one_run(&self, shape: &[usize]) -> bool {
+        self.runs(shape, 0..self.len()).nth(1).is_none()
+    }
+
     /// [`Self::runs`], in few pieces.
     pub(crate) fn stripes(&self, shape: &[usize], elements: Range<usize>) -> Vec<Stripe> {
         /// Kernels reach within a stripe with 32 bits, and the driver limits a stride's bytes to 31.

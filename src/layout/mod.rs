@@ -136,6 +136,18 @@ impl Sharding {
         Ok(Block::Box(ranges))
     }
 
+    /// That of a tensor which has only this many of the first dimensions, and then one that is whole.
+    pub(crate) fn of_leading(&self, dimensions: usize) -> Self {
+        let mut kept = self.clone();
+        kept.splits.retain(|&(_, dimension)| dimension < dimensions);
+        for (axis, placement) in kept.placements.iter_mut().enumerate() {
+            if !kept.splits.iter().any(|split| split.0 == axis) {
+                *placement = Placement::Replicate;
+            }
+        }
+        kept
+    }
+
     /// How many whole copies of the tensor the ranks hold.
     pub(crate) fn replicas(&self) -> usize {
         let axes = self.mesh.iter().zip(&self.placements);

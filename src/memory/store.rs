@@ -15,12 +15,12 @@ impl Store {
     /// the banks that stay.
     pub fn new(
         device: &Device,
-        specs: &[TensorSpec],
-        weights: &[Tensor],
+        (specs, weights): (&[TensorSpec], &[Tensor]),
+        rank: usize,
         offload: Offload,
         old: Option<&Self>,
     ) -> Result<Self> {
-        let map = StateMap::new(specs, |tensor| weights[tensor].shape().into(), offload);
+        let map = StateMap::new(specs, rank, |tensor| weights[tensor].shape().into(), offload);
         // A bank on the device has all of its kind or nothing, so one that stays is unchanged.
         let stays =
             |bank| old.filter(|_| bank != Bank::Pinned).map(|old| &old.banks[bank as usize]);

@@ -45,6 +45,12 @@ impl Matrix {
     pub fn elements(&self) -> Range<usize> {
         self.start..self.start + self.len()
     }
+
+    /// All of it, as one piece.
+    pub fn as_piece(&self) -> Piece {
+        let (Self { rows, columns, .. }, run) = (*self, self.len());
+        Piece { start: 0, run, period: run, rows, columns, transposed: false }
+    }
 }
 
 impl Route {
@@ -118,6 +124,16 @@ impl Route {
             matrix
         });
         Ok(matrices.collect())
+    }
+
+    /// The axes of a stack, and the pieces of each stored matrix in order, however they lie.
+    pub(crate) fn stack_and_pieces<'a>(&self, shape: &'a [usize]) -> (&'a [usize], Vec<Piece>) {
+        let Some(split) = self.split().filter(|_| shape.len() >= 2) else {
+            return (&[], Vec::new());
+        };
+        let (stack, matrix) = shape.split_at(if split.stack { shape.len() - 2 } else { 0 });
+        let pieces = || split.pieces(matrix[0], matrix[1..].iter().product()).ok();
+        (stack, (!shape.contains(&0)).then(pieces).flatten().unwrap_or_default())
     }
 
     /// What one of [`Self::matrices`] is rearranged into. `None` if it is iterated as it lies.

@@ -35,6 +35,10 @@ impl Item for AdamWStep {
         SpanItem { extent, span: SpanRef::new(&self.span, &self.moments) }
     }
 
+    fn second_parameter(at: &Addresses) -> Option<u64> {
+        Some(at.options)
+    }
+
     fn accesses(&self, all: &mut Accesses) {
         all.span(READ, &self.span, Role::Gradient);
         self.moments.into_iter().for_each(|role| all.span(WRITE, &self.span, role));
@@ -45,13 +49,14 @@ impl Item for AdamWStep {
         let (span, scalars) = (&self.span, host.scalars(self.span.tensor));
         let AdamWScalars { gain1, beta2, gain2, correction, eps, .. } = scalars.rule_as();
         let (g, [m_place, v_place]) =
-            (host.load_span(span, Role::Gradient)?, self.moments.map(|role| span.place(role)));
+            (host.load_gradient(span)?, self.moments.map(|role| span.place(role)));
         let (mut m, mut v) = (host.load(m_place, g.len())?, host.load(v_place, g.len())?);
-        host.change_weights(span, |i, w| {
+        let options = host.options(span.tensor);
+        host.update_weights(span, |i, w| {
             m[i] = gain1.mul_add(g[i] - m[i], m[i]);
             v[i] = (gain2 * g[i]).mul_add(g[i], beta2 * v[i]);
             let u = m[i] / (v[i].sqrt() / correction + eps);
-            (-scalars.lr as f32).mul_add(u, w * scalars.decay)
+            (-scalars.lr as f32).mul_add(u, options.decayed(w, scalars.decay, m[i]))
         })?;
         host.store(m_place, &m).and_then(|()| host.store(v_place, &v))
     }

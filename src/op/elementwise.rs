@@ -64,6 +64,10 @@ cuda_struct! {
     }
 }
 
+impl PlaceRef {
+    pub const NOWHERE: Self = Self { start: NOWHERE, slot: 0, columns: 0, stride: 0 };
+}
+
 impl From<Place> for PlaceRef {
     fn from(Place { slot, start, columns, stride }: Place) -> Self {
         let (start, slot) = (start as u64, slot.index() as u64);

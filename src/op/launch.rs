@@ -58,6 +58,8 @@ impl fmt::Display for Variant {
 /// The addresses that are known only when a plan runs.
 pub(crate) struct Addresses<'a> {
     pub bindings: BindingPointers,
+    /// Of each tensor's [`StepOptions`](super::StepOptions).
+    pub options: u64,
     pub scratch: u64,
     /// Of the first of [`Tables::words`].
     pub tables: u64,

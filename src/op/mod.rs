@@ -14,14 +14,20 @@ mod work;
 
 mod adamw;
 mod copy;
+mod grad_norm;
 mod guard;
+mod hyperball;
+mod hyperball_update;
+mod line_sums;
 mod masters;
 mod momentum;
 mod normalise;
 mod norms;
+mod normuon;
 mod product;
 mod qk_clip;
 mod reduce;
+mod scale_lines;
 mod sum_squares;
 mod transfer;
 mod transpose;
@@ -32,7 +38,33 @@ use std::ops::Range;
 pub use transfer::Message;
 pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
 pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
+pub(crate) use {grad_norm::*, hyperball::*, hyperball_update::*, line_sums::*, normuon::*};
 pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};
-pub(crate) use {scalars::*, transpose::*, work::*};
+pub(crate) use {scalars::*, scale_lines::*, transpose::*, work::*};
 
 use crate::Result;
+
+operations! {
+    Guard(Vec<Guard>),
+    GradNorm(Vec<GradNorm>),
+    Momentum(Vec<Momentum>),
+    SumSquares(Vec<SumSquares>),
+    Norms(Norms),
+    Normalise(Normalise),
+    Product(Box<Product>),
+    Copy(Vec<Move>),
+    Transpose(Vec<Transpose>),
+    LineSums(Vec<LineSums>),
+    NorMuon(Vec<NorMuon>),
+    ScaleLines(Vec<ScaleLines>),
+    Hyperball(Vec<Hyperball>),
+    Update(Vec<Update>),
+    HyperballUpdate(Vec<HyperballUpdate>),
+    AdamW(Vec<AdamWStep>),
+    QkClip(Vec<ClipRows>),
+    Masters(Vec<FollowWeights>),
+    Reduce(Vec<Reduce>),
+    Exchange(Messages),
+    Fetch(Fetch),
+    WriteBack(WriteBack),
+}

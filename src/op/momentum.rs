@@ -39,10 +39,13 @@ impl Item for Momentum {
     }
 
     fn arguments(&self, extent: BlockRange) -> MomentumItem {
-        let nowhere = PlaceRef { start: NOWHERE, slot: 0, columns: 0, stride: 0 };
-        let direction = self.direction.map_or(nowhere, PlaceRef::from);
+        let direction = self.direction.map_or(PlaceRef::NOWHERE, PlaceRef::from);
         let sums = self.sums.map_or(NOWHERE, |sums| sums as u64);
         MomentumItem { extent, span: SpanRef::new(&self.span, &[self.state]), direction, sums }
+    }
+
+    fn second_parameter(at: &Addresses) -> Option<u64> {
+        Some(at.options)
     }
 
     fn accesses(&self, all: &mut Accesses) {
@@ -56,12 +59,13 @@ impl Item for Momentum {
     fn run(&self, host: &dyn Host) -> Result<()> {
         let MomentumScalars { mu, gain, nesterov } = host.scalars(self.span.tensor).rule_as();
         let mut m = host.load_span(&self.span, self.state)?;
-        let mut d = host.load_span(&self.span, Role::Gradient)?;
+        let mut d = host.load_gradient(&self.span)?;
         for (m, d) in m.iter_mut().zip(&mut d) {
             let taken = gain * *d;
             *m = mu.mul_add(*m, taken);
             *d = if nesterov != 0 { mu.mul_add(*m, taken) } else { *m };
         }
+        host.round_if_stochastic(&self.span, self.state, Stream::Momentum, &mut m);
         host.store(self.span.place(self.state), &m)?;
         self.direction.map_or(Ok(()), |direction| host.store(direction, &d))?;
         self.sums.map_or(Ok(()), |sums| write_block_sums(host, sums, &d))

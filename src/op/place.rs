@@ -106,6 +106,11 @@ impl Place {
         Self { slot, start, columns: 1, stride: 1 }
     }
 
+    /// From a byte of the scratch on.
+    pub fn in_scratch(dtype: DType, byte: usize) -> Self {
+        Self::consecutive(Slot::Workspace(Arena::Scratch, dtype), byte / dtype.bytes())
+    }
+
     /// The same from a later element on. If that is inside a row, only the rest of the row is valid.
     pub fn skip(self, count: usize) -> Self {
         let start = self.start + count / self.columns * self.stride + count % self.columns;

@@ -1,6 +1,9 @@
 //! The numbers that change from step to step without a new plan.
 
 use super::abi::{CudaType, cuda_struct};
+use crate::Options;
+use crate::model::parts;
+use crate::random::mix;
 
 const RULE_WORDS: usize = 7;
 
@@ -31,5 +34,66 @@ impl StepScalars {
     /// The struct that [`Self::new`] was given.
     pub fn rule_as<T: CudaType>(&self) -> T {
         bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&self.rule)[..size_of::<T>()])
+    }
+}
+
+cuda_struct! {
+    /// What a tensor's options add to its step. They are apart from [`StepScalars`], whose layout
+    /// kernels from earlier releases rely on.
+    pub(crate) struct StepOptions {
+        rounding_key: u64,
+        /// Where the rank's block lies in the whole tensor. The CUDA backend fills these two in.
+        origin: u64,
+        strides: u32,
+        /// What each gradient is multiplied by as it is read.
+        gradient_factor: f32,
+        cautious: u32,
+        stochastic: u32,
+        /// Numbers of a stage's choosing.
+        stage: [f32; 2],
+    }
+}
+
+/// Which of a tensor's two streams of random bits.
+#[derive(Clone, Copy)]
+pub(crate) enum Stream {
+    Weight,
+    Momentum,
+}
+
+impl Default for StepOptions {
+    fn default() -> Self {
+        Self { gradient_factor: 1.0, ..bytemuck::Zeroable::zeroed() }
+    }
+}
+
+impl StepOptions {
+    /// `step` is 1 on the tensor's first step.
+    pub fn new(options: &Options, name: &str, step: u64) -> Self {
+        // A wrapper such as DDP adds to a name, and must not change the bits.
+        let key = || {
+            let name = parts(name).join(".").into_bytes().into_iter();
+            mix(name.fold(mix(options.rounding_seed), |key, byte| mix(key ^ u64::from(byte)))
+                ^ step)
+        };
+        Self {
+            rounding_key: if options.stochastic_rounding { key() } else { 0 },
+            cautious: options.cautious_weight_decay.into(),
+            stochastic: options.stochastic_rounding.into(),
+            ..Self::default()
+        }
+    }
+
+    /// W·decay, unless decay is cautious and the update moves W away from zero.
+    pub fn decayed(&self, w: f32, decay: f32, u: f32) -> f32 {
+        if self.cautious != 0 && u * w < 0.0 { w } else { w * decay }
+    }
+
+    /// To bf16, for the element at this position of the whole tensor.
+    pub fn round_stochastically(&self, value: f32, stream: Stream, position: usize) -> f32 {
+        let counter = self.rounding_key.wrapping_add(2 * (position as u64 / 4) + stream as u64);
+        let bits = (mix(counter) >> (position % 4 * 16)) as u16;
+        let rounded = value.to_bits().wrapping_add(bits.into()) & 0xffff_0000;
+        if value.is_nan() { value } else { f32::from_bits(rounded) }
     }
 }

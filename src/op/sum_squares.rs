@@ -58,8 +58,13 @@ pub(super) fn tree_sum(runs: impl Iterator<Item = impl IntoIterator<Item = f64>>
     for (turn, run) in runs.enumerate() {
         run.into_iter().for_each(|value| lanes[turn % LANES] += value);
     }
-    for distance in (0..LANES.ilog2()).map(|level| 1 << level) {
-        (0..LANES).step_by(2 * distance).for_each(|lane| lanes[lane] += lanes[lane + distance]);
+    add_neighbours(lanes)
+}
+
+/// As `cuda/norm.cuh`: adds neighbours in pairs, until one sum is left.
+pub(super) fn add_neighbours<const N: usize>(mut lanes: [f64; N]) -> f64 {
+    for distance in (0..N.ilog2()).map(|level| 1 << level) {
+        (0..N).step_by(2 * distance).for_each(|lane| lanes[lane] += lanes[lane + distance]);
     }
     lanes[0]
 }

@@ -32,15 +32,21 @@ impl Item for Update {
         UpdateItem { extent, span, source: self.source.into(), scale: self.scale }
     }
 
+    fn second_parameter(at: &Addresses) -> Option<u64> {
+        Some(at.options)
+    }
+
     fn accesses(&self, all: &mut Accesses) {
         all.place(READ, self.source, self.len());
         all.weights(&self.span);
     }
 
     fn run(&self, host: &dyn Host) -> Result<()> {
-        let scalars = host.scalars(self.span.tensor);
+        let (scalars, options) = (host.scalars(self.span.tensor), host.options(self.span.tensor));
         let (rate, u) = ((scalars.lr * self.scale) as f32, host.load(self.source, self.len())?);
-        host.change_weights(&self.span, |i, w| (-rate).mul_add(u[i], w * scalars.decay))
+        host.update_weights(&self.span, |i, w| {
+            (-rate).mul_add(u[i], options.decayed(w, scalars.decay, u[i]))
+        })
     }
 
     fn state(&self) -> Option<StateUse<'_>> {

@@ -1,4 +1,4 @@
-//! The list of all operations.
+//! One type for all operations.
 
 use super::*;
 
@@ -51,28 +51,12 @@ macro_rules! operations {
     };
 }
 
-operations! {
-    Guard(Vec<Guard>),
-    Momentum(Vec<Momentum>),
-    SumSquares(Vec<SumSquares>),
-    Norms(Norms),
-    Normalise(Normalise),
-    Product(Box<Product>),
-    Copy(Vec<Move>),
-    Transpose(Vec<Transpose>),
-    Update(Vec<Update>),
-    AdamW(Vec<AdamWStep>),
-    QkClip(Vec<ClipRows>),
-    Masters(Vec<FollowWeights>),
-    Reduce(Vec<Reduce>),
-    Exchange(Messages),
-    Fetch(Fetch),
-    WriteBack(WriteBack),
-}
+pub(super) use operations;
 
 /// Of the structs that kernels reach through their bindings, or share.
 pub(crate) fn shared_layouts() -> Vec<StructLayout> {
     let bindings = [ItemList::layouts(), View::layouts(), Strides::layouts()];
     let scalars = [StepScalars::layouts(), MomentumScalars::layouts(), AdamWScalars::layouts()];
-    [bindings.concat(), scalars.concat(), ProductArguments::layouts()].concat()
+    [bindings.concat(), scalars.concat(), StepOptions::layouts(), ProductArguments::layouts()]
+        .concat()
 }

@@ -87,6 +87,7 @@ impl Builder {
             Some(group) => group.together(built),
             None => built,
         }?;
-        Ok(Optimizer { inexact: rank.settings.inexact, rank, world, guard_group, broken: None })
+        let (inexact, broken, grad_norm) = (rank.settings.inexact, None, None);
+        Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm })
     }
 }

@@ -5,7 +5,6 @@ use serde_json::json;
 use super::parameters::ParameterTable;
 use super::rank::Rank;
 use crate::Settings;
-use crate::checkpoint::options::SavedOptions;
 use crate::transport::Fingerprint;
 
 pub(super) fn at_start(rank: &Rank, arithmetic: String) -> Vec<String> {
@@ -67,7 +66,7 @@ impl Fingerprint for AtStep<'_> {
 /// A line for each option, under its name in a checkpoint, so that a difference names it.
 fn options(table: &ParameterTable) -> impl Iterator<Item = String> {
     table.options.iter().enumerate().flat_map(|(group, options)| {
-        let fields = json!(SavedOptions(options.clone())).as_object().cloned().unwrap_or_default();
+        let fields = json!(options).as_object().cloned().unwrap_or_default();
         let line =
             move |(name, value)| format!("'{name}: {value}' in the options of group {group}");
         fields.into_iter().map(line)

@@ -2,6 +2,7 @@
 
 mod build;
 mod fingerprint;
+mod grad_norm;
 mod group;
 mod offload;
 mod orthogonalizer;
@@ -19,6 +20,7 @@ use rank::Rank;
 pub use snapshot::Snapshot;
 pub use step::Outcome;
 
+use crate::plan::TensorSpec;
 use crate::transport::ProcessGroup;
 use crate::{Error, Ledger, Memory, Options, Result, Route, State, Tensor};
 
@@ -33,6 +35,7 @@ pub struct Optimizer {
     broken: Option<Error>,
     /// Whether its weights owe anything to kernels that round otherwise on purpose.
     inexact: bool,
+    grad_norm: Option<f64>,
 }
 
 impl Optimizer {
@@ -41,24 +44,24 @@ impl Optimizer {
         &self.rank.table.options
     }
 
-    /// Changes a group's options from the next step on, as a schedule does. Only a new iteration or
-    /// scale is planned again. The types of state cannot change.
+    /// Changes a group's options from the next step on, as a schedule does. Only a new iteration, scale
+    /// or rule is planned again. The options that decide which state there is cannot change.
     pub fn set_options(&mut self, group: usize, options: Options) -> Result<()> {
         options.validate()?;
         let Rank { table, programs, .. } = &mut self.rank;
         let count = table.options.len();
         let unknown = || Error::option("group", format!("{group} is not one of the {count}"));
         let old = table.options.get_mut(group).ok_or_else(unknown)?;
-        let types = |options: &Options| (options.momentum_type, options.master_weights);
-        if types(old) != types(&options) {
-            let reason = "they are fixed when the optimizer is built";
-            return Err(Error::option("momentum type and master weights", reason));
+        programs.engine.kernels.sources.require_options(&options)?;
+        if options.clone().with_state_of(old) != options {
+            let names = "momentum type, master weights, normuon and its axis";
+            return Err(Error::option(names, "they are fixed when the optimizer is built"));
         }
-        if (old.scale, &old.iteration) != (options.scale, &options.iteration) {
+        if !TensorSpec::plan_alike(old, &options) {
             programs.forget();
             let specs = table.specs.iter_mut().zip(&table.groups);
             for (spec, _) in specs.filter(|&(_, &other)| other == group) {
-                (spec.scale, spec.iteration) = (options.scale, options.iteration.clone());
+                *spec = spec.with_options(&options);
             }
         }
         *old = options;
@@ -88,6 +91,13 @@ impl Optimizer {
     /// type, shape and state. This concerns this rank alone.
     pub fn move_weights(&mut self, moved: &[(&str, Tensor)]) -> Result<()> {
         self.rank.table.move_weights(moved, &self.rank.programs.engine.device)
+    }
+
+    /// The global norm of the last step's gradients before they were clipped, if any group has a
+    /// [`max_grad_norm`](Options::max_grad_norm). It is the same on every rank and under every layout.
+    /// A skipped step has one too, which may be infinite or NaN.
+    pub fn grad_norm(&self) -> Option<f64> {
+        self.grad_norm
     }
 
     /// Where a parameter went.

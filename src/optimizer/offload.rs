@@ -31,7 +31,8 @@ impl Rank {
     fn move_state(&mut self, offload: Offload) -> Result<()> {
         let (device, table, old) = (&self.programs.engine.device, &self.table, Some(&self.store));
         if self.has_state() {
-            self.store = Store::new(device, &table.specs, &table.weights, offload, old)?;
+            self.store =
+                Store::new(device, (&table.specs, &table.weights), table.rank, offload, old)?;
         }
         self.settings.offload = offload;
         self.programs.release();

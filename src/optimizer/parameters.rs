@@ -6,17 +6,20 @@ use super::Group;
 use crate::error::require;
 use crate::model::MAX_TENSORS;
 use crate::plan::TensorSpec;
-use crate::{Device, Error, Options, Parameter, Reason, Result, Route, Tensor};
+use crate::{Block, Device, Error, Options, Parameter, Reason, Result, Route, Tensor};
 
 pub(super) type Gradient<'a> = Option<&'a Tensor>;
 
 #[derive(Default)]
 pub(super) struct ParameterTable {
+    pub rank: usize,
     /// For each group.
     pub options: Vec<Options>,
     /// For each tensor. A weight with several names is one tensor, under the first.
     pub specs: Vec<TensorSpec>,
     pub weights: Vec<Tensor>,
+    /// Which elements of the whole tensor the weight has.
+    pub blocks: Vec<Block>,
     pub groups: Vec<usize>,
     /// Why it has its route.
     pub reasons: Vec<Reason>,
@@ -29,13 +32,13 @@ impl ParameterTable {
     pub fn new(groups: Vec<Group>, device: &Device, rank: usize, ranks: usize) -> Result<Self> {
         let count: usize = groups.iter().map(|group| group.parameters.len()).sum();
         require("parameters", count, count <= MAX_TENSORS, "at most 2^20 in number")?;
-        let mut table = Self::default();
+        let mut table = Self { rank, ..Self::default() };
         let mut by_address: HashMap<u64, Vec<usize>> = HashMap::new();
 
         for (group, Group { options, routing, parameters }) in groups.into_iter().enumerate() {
             options.validate()?;
             for parameter in parameters {
-                let (sharding, _) = parameter.place(device, rank, ranks)?;
+                let (sharding, block) = parameter.place(device, rank, ranks)?;
                 let Parameter { name, weight, shape, route, .. } = parameter;
                 let given = route.map(|route| (route, Reason::Override));
                 let (route, reason) = given.unwrap_or_else(|| routing.decide(&name, &shape, None));
@@ -55,6 +58,7 @@ impl ParameterTable {
                     same_place.push(tensor);
                     table.specs.push(spec);
                     table.weights.push(weight);
+                    table.blocks.push(block);
                     table.groups.push(group);
                     table.reasons.push(reason);
                 }

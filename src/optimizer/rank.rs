@@ -36,9 +36,10 @@ impl Rank {
         let find = |name: &str| table.find(name).map(|at| (at, table.specs[at].shape.as_slice()));
         let head_rows = clip.as_ref().map_or(Ok(Vec::new()), |clip| clip.head_rows(find))?;
         let (kernels, tensors) = (KernelConfig::load(&settings)?, table.specs.len());
+        table.options.iter().try_for_each(|options| kernels.sources.require_options(options))?;
         let programs = Programs::new(Engine::new(device, kernels, tensors, head_rows.len())?);
         // Planning checks the routes, so it comes before the state is allocated.
-        let store = Store::new(device, &[], &[], settings.offload, None)?;
+        let store = Store::new(device, (&[], &[]), table.rank, settings.offload, None)?;
         let mut rank = Self { table, store, settings, clip, head_rows, programs };
         rank.plan_again(world).map(|()| rank)
     }
@@ -52,7 +53,13 @@ impl Rank {
             return Ok(());
         }
         let (device, table) = (&self.programs.engine.device, &self.table);
-        let store = Store::new(device, &table.specs, &table.weights, self.settings.offload, None)?;
+        let store = Store::new(
+            device,
+            (&table.specs, &table.weights),
+            table.rank,
+            self.settings.offload,
+            None,
+        )?;
         let empty = std::mem::replace(&mut self.store, store);
         self.fill_masters().inspect_err(|_| self.store = empty)
     }

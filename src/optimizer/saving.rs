@@ -92,9 +92,8 @@ impl Optimizer {
         self.broken.clone().map_or(Ok(()), Err)?;
         self.rank.store.states.iter_mut().zip(steps).for_each(|(state, steps)| state.steps = steps);
         options.into_iter().enumerate().try_for_each(|(group, options)| {
-            // Every buffer has its type already. These two can differ only where they have no effect.
-            let Options { momentum_type, master_weights, .. } = self.options()[group];
-            self.set_options(group, Options { momentum_type, master_weights, ..options })
+            // The buffers fit, so the options that decide them can differ only where they have no effect.
+            self.set_options(group, options.with_state_of(&self.options()[group]))
         })
     }
 
@@ -143,7 +142,12 @@ impl Rank {
             }
         }
         let Some(specs) = specs else { return Ok(None) };
-        let map = StateMap::new(&specs, |at| table.weights[at].shape().into(), settings.offload);
+        let map = StateMap::new(
+            &specs,
+            table.rank,
+            |at| table.weights[at].shape().into(),
+            settings.offload,
+        );
         Ok(Some((specs, self.store.overlaid(&programs.engine.device, &map)?)))
     }
 

@@ -1,9 +1,10 @@
-//! One step, in five phases: check and bind, guard, agree, launch, count.
+//! One step, in six phases: check and bind, guard, agree, clip, launch, count.
 
 use super::fingerprint::AtStep;
+use super::grad_norm::{GlobalNorm, clip_factor};
 use super::{Optimizer, Rank};
 use crate::backend::{Bindings, NO_BAD_TENSOR, Run};
-use crate::op::{Role, StepScalars};
+use crate::op::{Role, StepOptions, StepScalars};
 use crate::plan::Bank;
 use crate::transport::{Fingerprint, Posted, Prepared, ProcessGroup};
 use crate::{Error, QkClip, Result, Tensor};
@@ -83,12 +84,17 @@ fn step(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     let steps: Vec<Step> = parts.iter_mut().map(|part| Step::bind(part, refusal)).collect();
     let guarded: Vec<_> = steps.iter().map(Step::guard).collect();
     let (mut steps, verdict) = agree(steps, guarded)?;
-    if verdict != Ok(None) {
-        return verdict;
-    }
-    if let Err(error) = steps.iter().try_for_each(Step::launch) {
+    let skipped = verdict?;
+    let launched = global_norm(&steps).and_then(|norm| {
+        steps = steps.drain(..).map(|step| step.clip(norm)).collect();
+        steps.iter().filter(|_| skipped.is_none()).try_for_each(Step::launch)
+    });
+    if let Err(error) = launched {
         steps.iter_mut().for_each(|step| step.abort(&error));
         return Err(stopped_part_way(&error));
+    }
+    if skipped.is_some() {
+        return Ok(skipped);
     }
 
     let stepped: Vec<Vec<bool>> = steps.into_iter().map(|step| step.fingerprint.present).collect();
@@ -108,12 +114,30 @@ fn agree(unagreed: Vec<Step>, guarded: Vec<Guarded>) -> Result<(Vec<Step>, Verdi
         verdict = verdict.and_then(|earlier: Option<String>| Ok(earlier.or(own?)));
         steps.push(step);
     }
-    let guard_groups = steps.iter().filter_map(|step| step.guard_group);
+    let clips = steps.iter().any(Step::clips);
+    let verdict =
+        others(&steps).fold(verdict, |verdict, group| share_verdict(verdict, clips, group));
+    Ok((steps, verdict))
+}
+
+/// The groups through which optimizers hear of each other.
+fn others<'a>(steps: &[Step<'a>]) -> impl Iterator<Item = &'a ProcessGroup> {
     // A lone optimizer's ranks have nothing new to tell each other.
     let worlds =
         steps.iter().map(|step| step.world).filter(|world| steps.len() > 1 && world.size() > 1);
-    let verdict = guard_groups.chain(worlds).fold(verdict, share_verdict);
-    Ok((steps, verdict))
+    steps.iter().filter_map(|step| step.guard_group).chain(worlds)
+}
+
+/// `None` if no group is clipped. Ranks have agreed on that.
+fn global_norm(steps: &[Step]) -> Result<Option<f64>> {
+    if !steps.iter().any(Step::clips) {
+        return Ok(None);
+    }
+    let mut norm = GlobalNorm::default();
+    for step in steps.iter().filter(|step| step.clips()) {
+        norm.add(step.run.as_ref().map_err(Clone::clone)?, step.fingerprint.table, step.world)?;
+    }
+    others(steps).try_for_each(|group| norm.share(group)).map(|()| Some(norm.value()))
 }
 
 /// One optimizer's step, while it is under way.
@@ -127,14 +151,15 @@ struct Step<'a> {
     world: &'a ProcessGroup,
     guard_group: Option<&'a ProcessGroup>,
     broken: &'a mut Option<Error>,
+    grad_norm: &'a mut Option<f64>,
 }
 
-/// `None` with one rank and the guard off, when the host need not wait.
+/// `None` with one rank, the guard off and no clipping, when the host need not wait.
 type Guarded = Option<Result<Posted>>;
 
 impl<'a> Step<'a> {
     fn bind((optimizer, gradients, logits): &'a mut Arguments, refusal: Option<&Error>) -> Self {
-        let (Optimizer { rank, world, guard_group, broken, .. }, logits) =
+        let (Optimizer { rank, world, guard_group, broken, grad_norm, .. }, logits) =
             (&mut **optimizer, *logits);
         let checked =
             refusal.map_or_else(|| rank.check(gradients, logits, world), |it| Err(it.clone()));
@@ -149,10 +174,15 @@ impl<'a> Step<'a> {
             let resident = state.all.iter().filter(|(_, buffer)| !buffer.memory().is_pinned());
             let buffers = resident.map(|(declared, buffer)| (declared.role, buffer));
             let buffers = buffers.chain([(Role::Weight, &table.weights[tensor])]);
-            let scalars =
-                (table.specs[tensor].rule.scalars)(table.options_of(tensor), state.steps + 1);
+            let (spec, options) = (&table.specs[tensor], table.options_of(tensor));
+            let scalars = (spec.rule.scalars)(options, state.steps + 1);
             let scalars = StepScalars { follow_weights: settings.follow_weights.into(), ..scalars };
             bindings.push(buffers.chain(gradient.map(|it| (Role::Gradient, it))), scalars);
+            let stage =
+                spec.stages.iter().find_map(|it| it.scalars).map_or([0.0; 2], |it| it(options));
+            let own =
+                StepOptions { stage, ..StepOptions::new(options, &spec.name, state.steps + 1) };
+            bindings.describe(own, &table.blocks[tensor], &spec.shape);
         }
         if let (Ok(_), Some(clip), Some(logits)) = (&checked, &*clip, logits) {
             let QkClip { threshold, layers, .. } = clip;
@@ -171,7 +201,12 @@ impl<'a> Step<'a> {
             world,
             guard_group: guard_group.as_ref(),
             broken,
+            grad_norm,
         }
+    }
+
+    fn clips(&self) -> bool {
+        self.fingerprint.table.options.iter().any(|options| options.max_grad_norm.is_some())
     }
 
     fn fingerprint(&self) -> Prepared<'_> {
@@ -180,9 +215,9 @@ impl<'a> Step<'a> {
 
     /// Queues the guard's kernel, which leaves its verdict in this rank's record.
     fn guard(&self) -> Guarded {
-        let run = self.run.as_ref().ok().filter(|_| self.checks_gradients);
+        let run = self.run.as_ref().ok().filter(|_| self.checks_gradients || self.clips());
         let guard = |verdict: &_| run.map_or(Ok(()), |run| run.guard(verdict));
-        let is_needed = self.checks_gradients || self.world.size() > 1;
+        let is_needed = self.checks_gradients || self.clips() || self.world.size() > 1;
         is_needed.then(|| self.world.post(self.fingerprint(), self.bad_logit, guard))
     }
 
@@ -205,6 +240,16 @@ impl<'a> Step<'a> {
         Ok((self, agreed.map(|bad| specs.get(bad as usize).map(|spec| spec.name.clone()))))
     }
 
+    /// Has the gradients read with the factors that this norm gives.
+    fn clip(mut self, norm: Option<f64>) -> Self {
+        *self.grad_norm = norm;
+        let (Some(norm), table) = (norm, self.fingerprint.table) else { return self };
+        let limits = (0..table.specs.len()).map(|tensor| table.options_of(tensor).max_grad_norm);
+        let factors = limits.map(|limit| limit.map_or(1.0, |limit| clip_factor(limit, norm)));
+        self.run = self.run.and_then(|run| run.scale_gradients(factors));
+        self
+    }
+
     fn launch(&self) -> Result<()> {
         let run = self.run.as_ref().map_err(Clone::clone)?;
         let mut weights = self.fingerprint.table.weights.iter();
@@ -225,11 +270,12 @@ fn stopped_part_way(cause: &Error) -> Error {
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
 /// optimizers, so a bad one travels by name.
-fn share_verdict(bad: Verdict, group: &ProcessGroup) -> Verdict {
-    let (nothing, own): (&dyn Fingerprint, _) =
-        (&Vec::new(), bad.as_ref().ok().and_then(Option::as_deref));
+fn share_verdict(bad: Verdict, clips: bool, group: &ProcessGroup) -> Verdict {
+    let lines = vec![format!("{} max_grad_norm", if clips { "a" } else { "no" })];
+    let (common, own): (&dyn Fingerprint, _) =
+        (&lines, bad.as_ref().ok().and_then(Option::as_deref));
     let verdict = if own.is_some() { group.rank() as u32 } else { NO_BAD_TENSOR };
-    match group.agree(bad.as_ref().map(|_| nothing), verdict)? {
+    match group.agree(bad.as_ref().map(|_| common), verdict)? {
         NO_BAD_TENSOR => Ok(None),
         first => Ok(group.share(own.unwrap_or_default())?.into_iter().nth(first as usize)),
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::str::FromStr;
 
 use itertools::Itertools;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::{DType, named};
 use crate::error::require;
@@ -62,6 +63,18 @@ impl Coefficients {
     }
 }
 
+impl Serialize for Coefficients {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Coefficients {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(de::Error::custom)
+    }
+}
+
 /// Reads `classic`, `quintic`, `polar-express`, or rows such as `3.4,-4.8,2.0;1.9,-1.3,0.4`.
 impl FromStr for Coefficients {
     type Err = Error;
@@ -99,12 +112,13 @@ named! {
 }
 
 /// How a matrix is orthogonalised.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Iteration {
     /// The polynomial of each step.
     pub coefficients: Coefficients,
     /// The number of steps, from 1 to 100.
+    #[serde(rename = "ns_steps")]
     pub steps: usize,
     /// The Gram method restarts after this many steps. `None` takes the table's own restarts.
     pub restarts: Option<Vec<usize>>,

@@ -17,6 +17,8 @@ pub(super) struct Batch<'a> {
     own_squares: Vec<Matrices>,
     sums: usize,
     factors: usize,
+    /// The byte of the scratch from which on there is room, from the last product to the next batch's first.
+    pub spare: usize,
 }
 
 impl<'a> Batch<'a> {
@@ -27,7 +29,7 @@ impl<'a> Batch<'a> {
         let own_squares = class.reserve_squares(&mut cursor, count);
         let [sums, factors] = class.reserve_norms(&mut cursor, count);
         builder.need(Arena::Scratch, cursor);
-        Self { class, count, x, holds_d: 1, own_squares, sums, factors }
+        Self { class, count, x, holds_d: 1, own_squares, sums, factors, spare: cursor }
     }
 
     /// Lays them out in two regions, from these bytes on. Only the products touch the second.
@@ -42,7 +44,8 @@ impl<'a> Batch<'a> {
         let own_squares = class.reserve_squares(&mut second, count);
         let [sums, factors] = class.reserve_norms(&mut first, count);
         builder.need(Arena::Scratch, first.max(second));
-        Self { class, count, x, holds_d: 0, own_squares, sums, factors }
+        let spare = regions[usize::from(class.ends_in_first_x())];
+        Self { class, count, x, holds_d: 0, own_squares, sums, factors, spare }
     }
 
     /// Where a matrix's d may be put: bf16, with no gaps between rows.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::graph::HALF_BYTES;
 use super::job::Job;
 use super::request::Request;
+use crate::DType;
 
 #[derive(Default)]
 pub(super) struct Chunk {
@@ -15,6 +16,9 @@ pub(super) struct Chunk {
     /// The rounds of the scatter. Replicas receive all of each other's results, which is many
     /// times what one owner has, so they take it a bufferful at a time.
     pub scatters: usize,
+    /// Whether weights go to owners before the gather, and factor tables come back before the scatter.
+    pub gathers_weights: bool,
+    pub scatters_factors: bool,
 }
 
 /// How many chunks are in flight, and how much each may carry.
@@ -36,10 +40,13 @@ impl Pipeline {
         let batch_bytes = jobs.iter().map(|job| request.class(job).bytes()).max().unwrap_or(0);
         let free_bytes = scratch_bytes.saturating_sub(batch_bytes);
         let largest = travelling.iter().map(|&job| jobs[job].matrix().len()).max().unwrap_or(1);
-        let affordable = free_bytes / (2 * largest * HALF_BYTES);
+        // Weights that travel with d make a chunk that much larger.
+        let weights = travelling.iter().filter_map(|&job| jobs[job].gathered_weights());
+        let element_bytes = HALF_BYTES + weights.map(DType::bytes).max().unwrap_or(0);
+        let affordable = free_bytes / (2 * largest * element_bytes);
         let warmup = request.settings.warmup_step.unwrap_or(usize::from(affordable >= 3));
         let pipeline = Self { warmup, lag: usize::from(affordable >= 2), share: 0 };
-        let share = free_bytes.min(scratch_bytes / 2) / pipeline.len() / 2 / HALF_BYTES;
+        let share = free_bytes.min(scratch_bytes / 2) / pipeline.len() / 2 / element_bytes;
         Self { share, ..pipeline }
     }
 
@@ -78,6 +85,10 @@ pub(super) fn cut(
     let chunk = |list: Vec<usize>| Chunk {
         gathers: list.iter().any(|&job| jobs[job].is_gathered()),
         scatters: scatter_rounds(request, jobs, &list, pipeline.share),
+        gathers_weights: list.iter().any(|&job| jobs[job].gathered_weights().is_some()),
+        scatters_factors: list
+            .iter()
+            .any(|&job| jobs[job].seen.is_some() && jobs[job].is_scattered()),
         jobs: list,
     };
     lists.into_iter().map(chunk).collect()

@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 
 use super::graph::{ALIGNMENT_BYTES, HALF_BYTES};
 use super::matrix::MatrixClass;
+use crate::DType;
 use crate::model::Piece;
+use crate::op::PAIR_BYTES;
+use crate::rule::Stage;
 
 /// What jobs must share to be worked on together.
 #[derive(Clone, Copy, PartialEq)]
@@ -13,6 +16,9 @@ pub(super) struct JobClass<'a> {
     pub whole: MatrixClass<'a>,
     /// As `Distribution::pieces`.
     pub pieces: &'a [Vec<Piece>],
+    pub stages: &'a [&'static Stage],
+    /// As `Job::gathered_weights`.
+    pub gathered_weights: Option<DType>,
 }
 
 impl<'a> JobClass<'a> {
@@ -30,7 +36,21 @@ impl<'a> JobClass<'a> {
     /// What one job adds to the scratch.
     pub fn bytes(&self) -> usize {
         let groups = self.pieces.iter().map(|group| group.len() * self.of_piece(&group[0]).bytes());
-        groups.max().map_or(self.whole.bytes(), |most| self.stored_len() * HALF_BYTES + most)
+        let own =
+            groups.max().map_or(self.whole.bytes(), |most| self.stored_len() * HALF_BYTES + most);
+        own + self.stage_bytes()
+    }
+
+    /// At most what its stages take of that: any weights, a factor table, and bytes for each line.
+    fn stage_bytes(&self) -> usize {
+        if self.stages.is_empty() {
+            return 0;
+        }
+        let MatrixClass { rows, columns, .. } = self.whole;
+        let lines = self.pieces.iter().map(|it| it.len() * it[0].rows.max(it[0].columns));
+        let lines = lines.sum::<usize>().max(rows.max(columns));
+        let weights = self.gathered_weights.map_or(0, |dtype| rows * columns * dtype.bytes());
+        weights + lines * (Stage::LINE_BYTES + PAIR_BYTES) + 3 * ALIGNMENT_BYTES
     }
 
     /// Sorts the most expensive first, and keeps a shape apart from its transpose.

@@ -6,7 +6,10 @@ use super::TensorSpec;
 use crate::model::{Matrix, Piece};
 use crate::{Block, Error, Result};
 
-/// The same for all tensors of one shape, route and sharding, so that they can share it.
+/// Bounds the time and memory that planning takes.
+const MAX_SHARDS: usize = 1 << 24;
+
+/// The same for all tensors of one shape, route, sharding and kind of state, so that they can share it.
 pub(super) struct Distribution {
     /// For each rank.
     pub ranks: Vec<Holder>,
@@ -14,6 +17,9 @@ pub(super) struct Distribution {
     pub matrices: Vec<(Matrix, Vec<Shard>)>,
     /// What each matrix is rearranged into, in groups of one shape. Empty if it is iterated as it lies.
     pub pieces: Vec<Vec<Piece>>,
+    /// If there is state with a value for each line: for each matrix, the ranks that keep its values,
+    /// in order. They include all that have a shard of it.
+    pub keepers: Vec<Vec<Shard>>,
 }
 
 pub(super) struct Holder {
@@ -33,30 +39,63 @@ pub(super) struct Shard {
 
 impl Distribution {
     pub fn new(tensor: &TensorSpec) -> Result<Self> {
-        let TensorSpec { name, shape, sharding, .. } = tensor;
-        let matrices = tensor.route.matrices(name, shape)?;
-        let mut matrices: Vec<_> =
-            matrices.into_iter().map(|matrix| (matrix, Vec::new())).collect();
-        let mut ranks = Vec::new();
-        for rank in 0..sharding.world_size() {
+        let TensorSpec { name, shape, sharding, route, .. } = tensor;
+        let matrices = route.matrices(name, shape)?;
+        let holder = |rank| {
             let block = sharding.block(shape, rank).map_err(|error| Error::tensor(name, error))?;
-            if let Some(last) = block.len().checked_sub(1) {
-                let [first, last] = [0, last].map(|local| block.whole_index(shape, local));
-                let from = matrices.partition_point(|(matrix, _)| matrix.elements().end <= first);
-                let met =
-                    matrices[from..].iter_mut().take_while(|(matrix, _)| matrix.start <= last);
-                for (matrix, shards) in met {
-                    let elements = block.local(shape, matrix.elements());
-                    shards.extend((!elements.is_empty()).then_some(Shard { rank, elements }));
-                }
-            }
             let (replica, position) = sharding.replica_and_piece(rank);
-            ranks.push(Holder { block, replica, position });
+            Ok(Holder { block, replica, position })
+        };
+        let ranks: Vec<Holder> = (0..sharding.world_size()).map(holder).collect::<Result<_>>()?;
+        let runs = Vec::from_iter(matrices.iter().map(Matrix::elements));
+        let shards = shards_of(&runs, shape, &Vec::from_iter(ranks.iter().map(|it| &it.block)))?;
+
+        let pieces = matrices.first().and_then(|matrix| route.pieces(matrix));
+        let mut keepers = Vec::new();
+        if let Some(buffer) = tensor.line_state() {
+            let count = |piece: &Piece| buffer.extent.lines(piece).count();
+            let of_pieces = pieces.as_ref().map(|pieces| pieces.iter().map(count).sum());
+            let counts =
+                matrices.iter().map(|it| of_pieces.unwrap_or_else(|| count(&it.as_piece())));
+            let runs =
+                counts.scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end));
+            let (shape, sharding) = tensor.state_layout(buffer.extent);
+            let blocks = (0..ranks.len()).map(|rank| sharding.block(&shape, rank));
+            let blocks: Vec<Block> = blocks.collect::<Result<_>>()?;
+            keepers = shards_of(&Vec::from_iter(runs), &shape, &Vec::from_iter(&blocks))?;
         }
-        let pieces = matrices.first().and_then(|(matrix, _)| tensor.route.pieces(matrix));
+
         let mut pieces = pieces.unwrap_or_default();
         pieces.sort_by_key(Piece::size);
         let pieces = pieces.chunk_by(|a, b| a.size() == b.size()).map(<[Piece]>::to_vec).collect();
-        Ok(Self { ranks, matrices, pieces })
+        Ok(Self { ranks, matrices: matrices.into_iter().zip(shards).collect(), pieces, keepers })
     }
+
+    pub fn shard_count(&self) -> usize {
+        let lists = self.matrices.iter().map(|(_, shards)| shards).chain(&self.keepers);
+        lists.map(Vec::len).sum()
+    }
+}
+
+/// For each of a tensor's runs, which follow each other, the ranks whose blocks have some of it.
+fn shards_of(runs: &[Range<usize>], shape: &[usize], blocks: &[&Block]) -> Result<Vec<Vec<Shard>>> {
+    let met = |block: &Block| {
+        let Some(last) = block.len().checked_sub(1) else { return 0..0 };
+        let [first, last] = [0, last].map(|local| block.whole_index(shape, local));
+        runs.partition_point(|run| run.end <= first)..runs.partition_point(|run| run.start <= last)
+    };
+    check_shard_count(blocks.iter().map(|block| met(block).len()).sum())?;
+    let mut shards = vec![Vec::new(); runs.len()];
+    for (rank, block) in blocks.iter().enumerate() {
+        for index in met(block) {
+            let elements = block.local(shape, runs[index].clone());
+            shards[index].extend((!elements.is_empty()).then_some(Shard { rank, elements }));
+        }
+    }
+    Ok(shards)
+}
+
+pub(super) fn check_shard_count(count: usize) -> Result<()> {
+    let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
+    if count <= MAX_SHARDS { Ok(()) } else { Err(Error::Layout(reason.into())) }
 }

@@ -1,6 +1,6 @@
 //! A plan: operations, their streams and their waits.
 
-use crate::op::{Arena, BatchShape, Guard, Messages, Product, Work};
+use crate::op::{Arena, BatchShape, GradNorm, Guard, Messages, Product, Work};
 use crate::options::named;
 
 /// What one rank does in one step.
@@ -8,6 +8,8 @@ use crate::options::named;
 pub(crate) struct Plan {
     /// The gradients that the guard reads, before the host decides whether to run the rest.
     pub guard: Vec<Guard>,
+    /// Those that are read then for the global norm, and are not listed above.
+    pub grad_norm: Vec<GradNorm>,
     /// An order in which the operations may be issued.
     pub ops: Vec<Op>,
     /// For each [`Arena`].
@@ -18,6 +20,12 @@ impl Plan {
     /// One kernel, which needs no workspace.
     pub fn of(work: Work) -> Self {
         Self { ops: vec![Op::new(work)], ..Self::default() }
+    }
+
+    /// The kernels of that first pass over the gradients.
+    pub fn first_pass(&self) -> impl Iterator<Item = Work> {
+        let both = [Work::Guard(self.guard.clone()), Work::GradNorm(self.grad_norm.clone())];
+        both.into_iter().filter(|work| !work.is_empty())
     }
 
     pub fn bytes(&self, arena: Arena) -> usize {

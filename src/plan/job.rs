@@ -6,7 +6,9 @@ use super::class::JobClass;
 use super::distribution::{Distribution, Shard};
 use super::matrix::MatrixClass;
 use super::request::Request;
-use crate::model::Matrix;
+use crate::DType;
+use crate::model::{Matrix, Piece};
+use crate::op::{FactorTable, Place};
 
 pub(super) struct Job {
     pub tensor: usize,
@@ -15,6 +17,8 @@ pub(super) struct Job {
     pub index: usize,
     /// In rank order: one rank, one in each replica, or all.
     pub owners: Arc<[usize]>,
+    /// The type of its weights, if a stage looks at them.
+    pub seen: Option<DType>,
 }
 
 impl Job {
@@ -29,6 +33,46 @@ impl Job {
     pub fn shard_of(&self, rank: usize) -> Option<&Shard> {
         let at = self.shards().binary_search_by_key(&rank, |shard| shard.rank).ok()?;
         Some(&self.shards()[at])
+    }
+
+    /// The ranks that keep its values of a line's state, if there is such state.
+    pub fn keepers(&self) -> &[Shard] {
+        self.distribution.keepers.get(self.index).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn kept_by(&self, rank: usize) -> Option<&Shard> {
+        let at = self.keepers().binary_search_by_key(&rank, |shard| shard.rank).ok()?;
+        Some(&self.keepers()[at])
+    }
+
+    /// What is orthogonalised, in order: its pieces, or else all of it.
+    pub fn pieces(&self) -> Vec<Piece> {
+        let mut pieces = self.distribution.pieces.concat();
+        pieces.sort_by_key(|piece| piece.start);
+        pieces.extend(pieces.is_empty().then(|| self.matrix().as_piece()));
+        pieces
+    }
+
+    /// The type of its weights, if an owner must put them together from shards for a stage.
+    pub fn gathered_weights(&self) -> Option<DType> {
+        self.seen.filter(|_| self.shards()[0].elements.len() < self.matrix().len())
+    }
+
+    /// The smallest table that can give each piece its own factors, at this place.
+    pub fn factor_table(&self, place: Place) -> FactorTable {
+        fn gcd(a: usize, b: usize) -> usize {
+            if b == 0 { a } else { gcd(b, a % b) }
+        }
+        let (matrix, pieces) = (self.matrix(), self.distribution.pieces.iter().flatten());
+        let period = pieces.clone().next().map_or(matrix.len(), |piece| piece.period);
+        let unit = pieces.fold(period, |unit, piece| gcd(unit, piece.run));
+        FactorTable { place, matrix_start: matrix.start, period, unit }
+    }
+
+    /// In that table.
+    pub fn factor_pairs(&self) -> usize {
+        let FactorTable { period, unit, .. } = self.factor_table(Place::in_scratch(DType::F32, 0));
+        period / unit
     }
 
     /// Whether this rank has all of the matrix, from the start of a quad on, and it is not split.
@@ -95,6 +139,7 @@ impl Request<'_> {
     pub(super) fn class<'a>(&'a self, job: &'a Job) -> JobClass<'a> {
         let Matrix { rows, columns, .. } = *job.matrix();
         let whole = MatrixClass { rows, columns, iteration: &self.tensors[job.tensor].iteration };
-        JobClass { whole, pieces: &job.distribution.pieces }
+        let (pieces, stages) = (&job.distribution.pieces, &self.tensors[job.tensor].stages);
+        JobClass { whole, pieces, stages, gathered_weights: job.gathered_weights() }
     }
 }

@@ -19,7 +19,7 @@ pub(crate) fn plan_orthogonalize(
     let (class, count) = (MatrixClass { rows, columns, iteration }, rows * columns);
     let mut done = 0;
     let matrices = if count == 0 { 0 } else { matrices };
-    let job = JobClass { whole: class, pieces: &[] };
+    let job = JobClass { whole: class, pieces: &[], stages: &[], gathered_weights: None };
     for size in job.batch_sizes(matrices, settings.scratch_bytes(), usize::MAX) {
         let batch = Batch::new(&mut builder, class, size, 0);
         let place = |role, index| Place::consecutive(Slot::Tensor(0, role), (done + index) * count);

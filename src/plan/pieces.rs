@@ -64,6 +64,10 @@ fn rearrange(pairs: impl Iterator<Item = (Place, Place)>, size: [usize; 2], turn
 
 /// The scale of the whole matrix's update, unless its pieces differ in that.
 fn common_scale(job: &Job, scale: Scale) -> Option<f64> {
+    if job.seen.is_some() {
+        // A factor table takes its place.
+        return Some(1.0);
+    }
     let sizes = job.distribution.pieces.iter().map(|group| group[0].size());
     let mut scales = sizes.map(|[rows, columns]| scale.of(rows, columns));
     let first = scales.next().unwrap_or_else(|| scale.of(job.matrix().rows, job.matrix().columns));

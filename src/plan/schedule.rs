@@ -7,16 +7,13 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::chunks::{self, Chunk, Pipeline};
-use super::distribution::{Distribution, Shard};
+use super::distribution::{Distribution, Shard, check_shard_count};
 use super::job::Job;
 use super::pieces;
 use super::request::Request;
 use super::state::StateMap;
-use super::traffic::Traffic;
-use crate::{Error, Mode, Result};
-
-/// Bounds the time and memory that planning takes.
-const MAX_SHARDS: usize = 1 << 24;
+use super::traffic::{Side, Traffic};
+use crate::{Mode, Result};
 
 pub(crate) struct Schedule<'a> {
     pub request: Request<'a>,
@@ -29,6 +26,8 @@ pub(crate) struct Schedule<'a> {
     pub(super) local: Vec<Vec<u32>>,
     /// For each rank, the other jobs that it has a share in, as (chunk, job), in order.
     pub(super) shared: Vec<Vec<(u32, u32)>>,
+    /// For each rank, the jobs whose values of a line's state travel, and that it keeps those of.
+    pub(super) kept: Vec<Vec<u32>>,
     /// The most that any rank needs. All take as much, since NCCL registers only equal sizes.
     pub(super) exchange_bytes: usize,
 }
@@ -36,28 +35,32 @@ pub(crate) struct Schedule<'a> {
 impl<'a> Schedule<'a> {
     pub fn new(request: Request<'a>) -> Result<Self> {
         let mut distinct = HashMap::new();
-        let mut distributions = Vec::new();
+        let (mut distributions, mut shards) = (Vec::new(), 0);
         for tensor in request.tensors {
+            let extent = tensor.line_state().map(|buffer| buffer.extent);
             let distribution =
-                match distinct.entry((&tensor.shape, &tensor.route, &tensor.sharding)) {
+                match distinct.entry((&tensor.shape, &tensor.route, &tensor.sharding, extent)) {
                     Entry::Occupied(entry) => entry.into_mut(),
                     Entry::Vacant(entry) => entry.insert(Arc::new(Distribution::new(tensor)?)),
                 };
+            shards += distribution.shard_count();
+            check_shard_count(shards)?;
             distributions.push(Arc::clone(distribution));
-        }
-
-        let shards = |it: &Arc<Distribution>| it.matrices.iter().map(|m| m.1.len()).sum::<usize>();
-        if distributions.iter().map(shards).sum::<usize>() > MAX_SHARDS {
-            let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
-            return Err(Error::Layout(reason.into()));
         }
 
         let everyone: Arc<[usize]> = (0..request.world_size).collect();
         let mut jobs = Vec::new();
         for tensor in (0..distributions.len()).filter(|&tensor| request.present[tensor]) {
             let (distribution, owners) = (&distributions[tensor], || everyone.clone());
-            let job =
-                |index| Job { tensor, distribution: distribution.clone(), index, owners: owners() };
+            let spec = &request.tensors[tensor];
+            let seen = spec.sees_weights().then_some(spec.weight_type);
+            let job = |index| Job {
+                tensor,
+                distribution: distribution.clone(),
+                index,
+                owners: owners(),
+                seen,
+            };
             jobs.extend((0..distribution.matrices.len()).map(job));
         }
         pieces::check_runs(&jobs, request.tensors)?;
@@ -82,16 +85,33 @@ impl<'a> Schedule<'a> {
                 jobs[job].ranks().for_each(|rank| shared[rank].push((index as u32, job as u32)));
             }
         }
-        let ranks = shared.par_iter().enumerate();
-        let needs =
-            ranks.map(|(rank, own)| Traffic::of_chunks(&jobs, &chunks, pipeline, rank, own).1);
+        let mut kept = vec![Vec::new(); request.world_size];
+        for (index, job) in jobs.iter().enumerate() {
+            if job.keepers().iter().any(|keeper| !job.is_owner(keeper.rank)) {
+                job.keepers().iter().for_each(|keeper| kept[keeper.rank].push(index as u32));
+            }
+        }
+        let needs = (0..request.world_size).into_par_iter().map(|rank| {
+            let of_chunks = Traffic::of_chunks(&jobs, &chunks, pipeline, rank, &shared[rank]).1;
+            of_chunks.max(Side::of_line_state(&jobs, rank, &kept[rank]).1)
+        });
         let exchange_bytes = needs.max().unwrap_or(0);
-        Ok(Self { request, distributions, jobs, chunks, pipeline, local, shared, exchange_bytes })
+        Ok(Self {
+            request,
+            distributions,
+            jobs,
+            chunks,
+            pipeline,
+            local,
+            shared,
+            kept,
+            exchange_bytes,
+        })
     }
 
     pub fn state_map(&self, rank: usize) -> StateMap {
         let block = |tensor: usize| self.distributions[tensor].ranks[rank].block.shape();
-        StateMap::new(self.request.tensors, block, self.request.settings.offload)
+        StateMap::new(self.request.tensors, rank, block, self.request.settings.offload)
     }
 }
 

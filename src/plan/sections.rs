@@ -16,6 +16,8 @@ const SECTION_ALIGNMENT: usize = 8;
 pub(super) struct Parcel<'a> {
     pub job: usize,
     pub shard: &'a Shard,
+    /// What travels for it, in 16-bit elements.
+    pub len: usize,
 }
 
 /// One of the all-to-alls that an exchange is cut into. Each carries the same share of every
@@ -48,7 +50,7 @@ impl<'a> Sections<'a> {
         let mut stored = HashMap::with_capacity(lists.clone().count());
         for list in lists {
             // Flat, so that it is hashed in one pass.
-            let contents = list.iter().flat_map(|(_, Parcel { job, shard })| {
+            let contents = list.iter().flat_map(|(_, Parcel { job, shard, .. })| {
                 [*job, jobs[*job].distribution.ranks[shard.rank].position]
             });
             let section = stored.entry(contents.collect::<Vec<_>>()).or_insert_with(|| {
@@ -56,7 +58,7 @@ impl<'a> Sections<'a> {
                 sections.len = start;
                 for &(_, parcel) in list {
                     sections.parcels.push((parcel, sections.len));
-                    sections.len += parcel.shard.elements.len();
+                    sections.len += parcel.len;
                 }
                 start..sections.len
             });
@@ -109,7 +111,7 @@ impl<'a> Sections<'a> {
     /// What a round brings: a job, a run of this rank's block, and its offset in the buffer.
     pub fn arrivals(&self, round: Round) -> impl Iterator<Item = (usize, Range<usize>, usize)> {
         let slices: Vec<_> = self.slices(round).collect();
-        self.parcels.iter().filter_map(move |&(Parcel { job, shard }, offset)| {
+        self.parcels.iter().filter_map(move |&(Parcel { job, shard, .. }, offset)| {
             let (_, slice, packed) =
                 &slices[self.peers.partition_point(|(_, section)| section.end <= offset)];
             let (start, end) =

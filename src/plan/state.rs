@@ -44,7 +44,12 @@ pub(crate) struct StateMap {
 
 impl StateMap {
     /// `block` gives the shape of the rank's block of a tensor, padding included.
-    pub fn new(specs: &[TensorSpec], block: impl Fn(usize) -> Vec<usize>, mode: Offload) -> Self {
+    pub fn new(
+        specs: &[TensorSpec],
+        rank: usize,
+        block: impl Fn(usize) -> Vec<usize>,
+        mode: Offload,
+    ) -> Self {
         let (mut bytes, mut locations) = ([0; Bank::ALL.len()], Vec::new());
         for (tensor, spec) in specs.iter().enumerate() {
             let locate = |&(buffer, dtype): &(&'static StateBuffer, DType)| {
@@ -54,7 +59,12 @@ impl StateMap {
                     (_, Offload::None) => Bank::Moments,
                     _ => Bank::Pinned,
                 };
-                let shape = spec.state_shape(buffer.extent, &block(tensor));
+                let shape = if bank == Bank::Vectors {
+                    let (whole, sharding) = spec.state_layout(buffer.extent);
+                    sharding.block(&whole, rank).map_or(whole, |block| block.shape())
+                } else {
+                    block(tensor)
+                };
                 let len: usize = shape.iter().product();
                 let start = reserve(&mut bytes[bank as usize], len * dtype.bytes());
                 Location { buffer, dtype, shape, bank, start }

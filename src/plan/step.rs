@@ -9,25 +9,18 @@ use std::ops::Range;
 use super::batch::Batch;
 use super::builder::PlanBuilder;
 use super::class::JobClass;
-use super::distribution::Shard;
-use super::graph::Plan;
+use super::graph::{HALF_BYTES, Plan};
 use super::job::Job;
 use super::overlap::{self, BatchStep};
 use super::pieces;
+use super::planner::Planner;
 use super::schedule::Schedule;
 use super::sections::Round;
 use super::staging::StagingRing;
 use super::traffic::{RECEIVED, SENT, Traffic};
 use crate::DType;
-use crate::layout::Rectangle;
-use crate::op::{Arena, ClipRows, Guard, Move, Place, Span, SumSquares, Work, spans};
+use crate::op::*;
 use crate::rule::{self, Direction, Orthogonalized, Phase, Rule};
-
-struct Planner<'a> {
-    schedule: &'a Schedule<'a>,
-    rank: usize,
-    builder: PlanBuilder,
-}
 
 impl Schedule<'_> {
     pub fn plan(&self, rank: usize) -> Plan {
@@ -35,13 +28,27 @@ impl Schedule<'_> {
         let mut planner = Planner { schedule: self, rank, builder: PlanBuilder::new(ring) };
         planner.builder.need(Arena::Exchange, self.exchange_bytes);
         planner.pipeline();
+        planner.share_line_state();
         planner.clip();
-        let guard = planner.whole_blocks(|_| true).map(Guard).collect();
-        Plan { guard, ..planner.builder.plan }
+        planner.first_pass();
+        planner.builder.plan
     }
 }
 
 impl<'a> Planner<'a> {
+    /// The guard reads every gradient that the rank has. Of replicas, the first counts in the norm.
+    fn first_pass(&mut self) {
+        let (Schedule { request, distributions, .. }, rank) = (self.schedule, self.rank);
+        let guards = request.settings.guard;
+        let counts = |tensor: usize| {
+            request.tensors[tensor].is_clipped && distributions[tensor].ranks[rank].replica == 0
+        };
+        let guard = self.whole_blocks(|tensor| guards && !counts(tensor)).map(Guard).collect();
+        let norm = Vec::from_iter(self.whole_blocks(counts).map(|span| GradNorm { span, guards }));
+        self.builder.need(Arena::Scratch, if norm.is_empty() { 0 } else { SquareSum::BYTES });
+        (self.builder.plan.guard, self.builder.plan.grad_norm) = (guard, norm);
+    }
+
     fn pipeline(&mut self) {
         let Schedule { distributions, jobs, chunks, pipeline, local, shared, .. } = self.schedule;
         let (traffic, _) =
@@ -65,6 +72,9 @@ impl<'a> Planner<'a> {
             }
             self.builder.await_exchange(gathers[chunk]);
             self.iterate(current);
+            if chunks[chunk].scatters_factors {
+                self.builder.exchange(current.factors.exchange());
+            }
             scatters.push(self.scatter(current, Round { index: 0, count: chunks[chunk].scatters }));
             if let Some(earlier) = chunk.checked_sub(pipeline.lag) {
                 self.update_shards(earlier, &traffic[earlier], scatters[earlier]);
@@ -77,6 +87,9 @@ impl<'a> Planner<'a> {
 
     /// Makes d on the shards that others iterate, and starts the exchange that takes it to them.
     fn gather(&mut self, chunk: usize, traffic: &Traffic) -> Option<usize> {
+        if self.schedule.chunks[chunk].gathers_weights {
+            self.gather_weights(traffic);
+        }
         let (mut directions, mut copies) = (Vec::new(), Vec::new());
         for &index in &traffic.jobs {
             let job = &self.schedule.jobs[index];
@@ -121,8 +134,10 @@ impl<'a> Planner<'a> {
     fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
         let Schedule { request, jobs, .. } = self.schedule;
         let is_regular = |&job: &usize| {
-            jobs[job].is_whole_on(self.rank)
-                && request.irregular.binary_search(&jobs[job].tensor).is_err()
+            let job @ Job { tensor, distribution, .. } = &jobs[job];
+            job.is_whole_on(self.rank)
+                && distribution.ranks[self.rank].block.is_one_run(&request.tensors[*tensor].shape)
+                && request.irregular.binary_search(tensor).is_err()
         };
         let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
         let batches = overlap::batches(self.classes(&regular), self.budget_bytes(), &mut others);
@@ -138,7 +153,12 @@ impl<'a> Planner<'a> {
                 BatchStep::Prepare(i) => self.prepare(&laid_out[i], &batches[i].1, traffic),
                 BatchStep::Iterate(i) => laid_out[i].iterate(&mut self.builder, None),
                 BatchStep::Finish(i) => {
-                    self.distribute(|at| laid_out[i].u(at), &batches[i].1, traffic)
+                    // `passes.cuh` has no stages, nor an update that takes their factors.
+                    let (batch, members) = (&laid_out[i], &batches[i].1);
+                    self.builder.overlaps = false;
+                    let tables = self.stages(|at| batch.u(at), batch.spare, members, traffic);
+                    self.builder.overlaps = overlaps && tables[0].is_none();
+                    self.distribute(|at| batch.u(at), &tables, members, traffic)
                 }
             }
         }
@@ -171,13 +191,16 @@ impl<'a> Planner<'a> {
                 members.len(),
                 self.schedule.request.settings.fused,
             );
-            let operand = class.whole.iteration.operand;
-            return self.distribute(|at| pieces::stored(&class, at, operand), members, traffic);
+            let u = |at| pieces::stored(&class, at, class.whole.iteration.operand);
+            let spare = members.len() * class.stored_len() * HALF_BYTES;
+            let tables = self.stages(u, spare, members, traffic);
+            return self.distribute(u, &tables, members, traffic);
         }
         let batch = Batch::new(&mut self.builder, class.whole, members.len(), 0);
         self.prepare(&batch, members, traffic);
         batch.iterate(&mut self.builder, None);
-        self.distribute(|at| batch.u(at), members, traffic);
+        let tables = self.stages(|at| batch.u(at), batch.spare, members, traffic);
+        self.distribute(|at| batch.u(at), &tables, members, traffic);
     }
 
     /// Takes each matrix as far as X.
@@ -224,14 +247,21 @@ impl<'a> Planner<'a> {
     }
 
     /// Updates this rank's own shard of each matrix, and packs U for the other holders.
-    fn distribute(&mut self, u: impl Fn(usize) -> Place, members: &[usize], traffic: &Traffic) {
+    fn distribute(
+        &mut self,
+        u: impl Fn(usize) -> Place,
+        tables: &[Option<FactorTable>],
+        members: &[usize],
+        traffic: &Traffic,
+    ) {
         let (mut updates, mut copies) = (Vec::new(), Vec::new());
         for (position, &index) in members.iter().enumerate() {
             let job = &self.schedule.jobs[index];
             if let Some(shard) = job.shard_of(self.rank) {
                 let own = self.places(job, shard, u(position)).into_iter();
-                updates
-                    .extend(own.flat_map(|(elements, source)| self.updates(job, elements, source)));
+                updates.extend(own.flat_map(|(elements, source)| {
+                    self.updates(job, elements, source, tables[position])
+                }));
             }
             for (shard, offset) in traffic.scatter[SENT].of(index) {
                 for (elements, source) in self.places(job, shard, u(position)) {
@@ -256,9 +286,11 @@ impl<'a> Planner<'a> {
         let count = self.schedule.chunks[chunk].scatters;
         for index in 0..count {
             let arrivals = traffic.scatter[RECEIVED].arrivals(Round { index, count });
-            let updates = arrivals.flat_map(|(job, elements, offset)| {
-                let job = &self.schedule.jobs[job];
-                self.updates(job, elements, traffic.place(RECEIVED, self.operand(job), offset))
+            let updates = arrivals.flat_map(|(index, elements, offset)| {
+                let job = &self.schedule.jobs[index];
+                let table = traffic.factors.of(RECEIVED, index, DType::F32).next();
+                let source = traffic.place(RECEIVED, self.operand(job), offset);
+                self.updates(job, elements, source, table.map(|(_, at)| job.factor_table(at)))
             });
             let updates = updates.collect();
             self.builder.await_exchange(scatter);
@@ -267,11 +299,17 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn updates(&self, job: &Job, elements: Range<usize>, source: Place) -> Vec<Orthogonalized> {
+    fn updates(
+        &self,
+        job: &Job,
+        elements: Range<usize>,
+        source: Place,
+        factors: Option<FactorTable>,
+    ) -> Vec<Orthogonalized> {
         let (spec, first) = (&self.schedule.request.tensors[job.tensor], elements.start);
         let update = |(run, scale): (Range<usize>, f64)| {
             let source = source.skip(run.start - first);
-            Orthogonalized { span: Span::new(job.tensor, run), source, scale }
+            Orthogonalized { span: Span::new(job.tensor, run), source, scale, factors }
         };
         pieces::by_scale(job, spec, self.rank, elements).into_iter().map(update).collect()
     }
@@ -301,19 +339,6 @@ impl<'a> Planner<'a> {
 
     fn operand(&self, job: &Job) -> DType {
         self.schedule.request.tensors[job.tensor].iteration.operand
-    }
-
-    /// Cuts a shard into runs of its holder's block, each with its place in a whole matrix.
-    fn places(&self, job: &Job, shard: &Shard, matrix: Place) -> Vec<(Range<usize>, Place)> {
-        let shape = &self.schedule.request.tensors[job.tensor].shape;
-        let rectangles = job.distribution.ranks[shard.rank].block.rectangles(shape, job.matrix());
-        let place = |rectangle: Rectangle| {
-            let Rectangle { start, rows, columns } = &rectangle;
-            let corner = matrix.start + rows.start * matrix.stride + columns.start;
-            let place = Place { start: corner, columns: columns.len(), ..matrix };
-            (*start..start + rectangle.len(), place)
-        };
-        rectangles.into_iter().map(place).collect()
     }
 
     /// This rank's elements of every wanted tensor that has a gradient.

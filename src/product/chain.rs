@@ -187,7 +187,9 @@ impl Unbound {
                 *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
             }
             let passes = passes.map_or(Passes::zeroed(), |(it, counter)| it.bound(at, counter));
-            Ok(vec![bytes_of(&maps).to_vec(), self.bound(at), bytes_of(&passes).to_vec()])
+            let [maps, passes, options] =
+                [bytes_of(&maps), bytes_of(&passes), bytes_of(&at.options)];
+            Ok(vec![maps.to_vec(), self.bound(at), passes.to_vec(), options.to_vec()])
         })
     }
 

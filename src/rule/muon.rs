@@ -29,6 +29,6 @@ fn before_iteration(directions: Vec<Direction>) -> Vec<Work> {
 }
 
 fn after_iteration(results: Vec<Orthogonalized>) -> Vec<Work> {
-    let item = |Orthogonalized { span, source, scale }| Update { span, source, scale };
+    let item = |Orthogonalized { span, source, scale, .. }| Update { span, source, scale };
     vec![Work::Update(results.into_iter().map(item).collect())]
 }

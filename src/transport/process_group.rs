@@ -171,6 +171,17 @@ impl ProcessGroup {
         Ok(texts.iter().map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
+    /// Every rank's bytes, in rank order. All must give equally many.
+    pub fn share_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let mut all = vec![Vec::new(); self.size];
+        for part in bytes.chunks(RECORD_BYTES) {
+            self.device.write(&self.records, 0, part)?;
+            let parts = self.all_gather(&self.records, &vec![part.len(); self.size])?;
+            all.iter_mut().zip(parts).for_each(|(own, part)| own.extend(part));
+        }
+        Ok(all)
+    }
+
     /// Tells the other ranks that this one cannot go on.
     pub fn abort(&self, error: &Error) {
         self.transport().inspect(|t| t.abort(&format!("rank {} failed: {error}", self.rank())));

@@ -1,8 +1,8 @@
 //! A run's memory, as the operations' CPU bodies see it.
 
 use crate::backend::bindings::Bound;
-use crate::op::{Arena, Host, Place, Slot, StepScalars};
-use crate::{Error, Result, Tensor, TensorCore};
+use crate::op::{Arena, Host, Place, Slot, Span, StepOptions, StepScalars};
+use crate::{DType, Error, Result, Tensor, TensorCore};
 
 impl Bound<'_> {
     fn tensor(&self, slot: Slot) -> Result<Tensor> {
@@ -22,12 +22,23 @@ impl Host for Bound<'_> {
         self.bindings.scalars[tensor]
     }
 
+    fn options(&self, tensor: usize) -> StepOptions {
+        self.bindings.options[tensor]
+    }
+
+    fn positions(&self, span: &Span) -> Vec<usize> {
+        match self.bindings.blocks[span.tensor] {
+            Some((block, shape)) => block.runs(shape, span.elements.clone()).flatten().collect(),
+            None => span.elements.clone().collect(),
+        }
+    }
+
     fn clip_factor(&self, index: usize) -> f32 {
         self.bindings.clip_factors[index]
     }
 
-    fn is_bound(&self, place: Place) -> bool {
-        self.tensor(place.slot).is_ok()
+    fn dtype(&self, place: Place) -> Option<DType> {
+        self.tensor(place.slot).ok().map(|tensor| tensor.dtype())
     }
 
     fn load(&self, place: Place, count: usize) -> Result<Vec<f32>> {

@@ -4,7 +4,7 @@
 use super::table::BindingTable;
 use crate::backend::config::KernelConfig;
 use crate::device::driver::Gpu;
-use crate::op::{Launch, Operation, Tables, Work};
+use crate::op::{Launch, Tables, Work};
 use crate::plan::{Op, Plan, Queue};
 use crate::product::{self, Architecture, DeviceInfo, EXCHANGE_MULTIPROCESSORS, Products};
 use crate::{Error, ProductKernel, Result};
@@ -21,7 +21,8 @@ pub(crate) struct Lowering<'a> {
 }
 
 pub(crate) struct Lowered {
-    pub guard: Option<Launch>,
+    /// What runs before the ranks agree.
+    pub guard: Vec<Launch>,
     /// In the plan's order. An operation that only moves bytes has none.
     pub launches: Vec<Launch>,
     /// The tables: items and tiles, then the counters, then any spare bytes.
@@ -52,8 +53,7 @@ impl<'a> Lowering<'a> {
         let multiprocessors = self.device.multiprocessors.saturating_sub(spared).max(1);
         let device = DeviceInfo { multiprocessors, ..self.device };
         let (mut tables, mut launches, mut next) = (Tables::default(), Vec::new(), 0);
-        let guard =
-            (!plan.guard.is_empty()).then(|| plan.guard.launch(&mut tables, 0..0)).flatten();
+        let guard = plan.first_pass().filter_map(|it| it.launch(&mut tables, 0..0)).collect();
 
         // Each turn takes one operation, or a batch's products with those before them that they may
         // stand for: its own normalisation, or other batches' passes.

@@ -85,8 +85,10 @@ impl Runner {
         bound: &Bound,
     ) -> Result<()> {
         let Bound { bindings, workspace, verdict, .. } = bound;
+        let (pointers, options) = self.table.pointers();
         let parameters = (launch.parameters)(&Addresses {
-            bindings: self.table.pointers(),
+            bindings: pointers,
+            options,
             scratch: workspace[Arena::Scratch as usize].address(),
             tables: launches.address_of(0),
             counters: launches.address_of(launches.lowered.counters),

@@ -3,16 +3,17 @@
 use bytemuck::{Zeroable, cast_slice};
 
 use crate::backend::bindings::{Bindings, Workspace};
-use crate::op::{BindingPointers, Role, Slot, StepScalars, Strides, View};
+use crate::op::{BindingPointers, Role, Slot, StepOptions, StepScalars, Strides, View};
 use crate::{DType, Device, Memory, Result};
 
-/// State is always contiguous, so only a weight and its gradient can have strides.
-const STRIDED_ROLES: usize = 2;
+/// State is always contiguous. A weight and its gradient can have strides, and so can a rank's block
+/// within the whole tensor.
+const STRIDES_A_TENSOR: usize = 3;
 
 pub(crate) struct BindingTable {
     memory: Memory,
-    /// The bytes where the views, the scalars, the clip factors and the strides start.
-    starts: [usize; 4],
+    /// The bytes where the views, the scalars, the options, the clip factors and the strides start.
+    starts: [usize; 5],
     /// What the device has now.
     contents: Vec<u8>,
 }
@@ -24,21 +25,24 @@ impl BindingTable {
     }
 
     /// Where each part starts, and the bytes of the whole.
-    pub fn lay_out(tensors: usize, clip_factors: usize) -> ([usize; 4], usize) {
+    pub fn lay_out(tensors: usize, clip_factors: usize) -> ([usize; 5], usize) {
         let scalars = (Slot::WORKSPACE_COUNT + tensors * Role::COUNT) * size_of::<View>();
-        let factors = scalars + tensors * size_of::<StepScalars>();
+        let options = scalars + tensors * size_of::<StepScalars>();
+        let factors = options + tensors * size_of::<StepOptions>();
         let strides = (factors + clip_factors * size_of::<f32>()).next_multiple_of(8);
-        ([0, scalars, factors, strides], strides + tensors * STRIDED_ROLES * size_of::<Strides>())
+        let end = strides + tensors * STRIDES_A_TENSOR * size_of::<Strides>();
+        ([0, scalars, options, factors, strides], end)
     }
 
     pub fn bytes(&self) -> usize {
         self.memory.len()
     }
 
-    pub fn pointers(&self) -> BindingPointers {
-        let [views, scalars, clip_factors, strides] =
+    /// With the address of the options.
+    pub fn pointers(&self) -> (BindingPointers, u64) {
+        let [views, scalars, options, clip_factors, strides] =
             self.starts.map(|start| self.memory.address() + start as u64);
-        BindingPointers { views, scalars, clip_factors, strides }
+        (BindingPointers { views, scalars, clip_factors, strides }, options)
     }
 
     /// The upload is in stream order, so runs that are still queued keep the table they were given.
@@ -49,22 +53,33 @@ impl BindingTable {
         let mut views: Vec<View> =
             workspace.iter().map(Memory::address).flat_map(as_each_type).collect();
         let mut all_strides: Vec<Strides> = Vec::new();
+        let mut add_strides = |shape: &[usize], strides: &[usize]| {
+            let inside_out = |axes: &[usize]| {
+                std::array::from_fn(|i| axes.iter().nth_back(i).map_or(1, |&n| n as u64))
+            };
+            all_strides.push(Strides { sizes: inside_out(shape), steps: inside_out(strides) });
+            all_strides.len() as u32
+        };
         views.extend(bindings.tensors.iter().flatten().map(|tensor| {
             let Some(tensor) = tensor else { return View::zeroed() };
-            let strides = tensor.strides().map_or(0, |strides| {
-                let inside_out = |axes: &[usize]| {
-                    std::array::from_fn(|i| axes.iter().nth_back(i).map_or(1, |&n| n as u64))
-                };
-                let [sizes, steps] = [tensor.shape(), strides].map(inside_out);
-                all_strides.push(Strides { sizes, steps });
-                all_strides.len() as u32
-            });
+            let strides = tensor.strides().map_or(0, |it| add_strides(tensor.shape(), it));
             View { address: tensor.address(), dtype: tensor.dtype() as u32, strides }
         }));
+        let mut options = bindings.options.clone();
+        for (own, block) in options.iter_mut().zip(&bindings.blocks) {
+            let Some((block, shape)) = block else { continue };
+            own.origin = block.whole_index(shape, 0) as u64;
+            if !block.is_one_run(shape) {
+                let step = |axis: usize| shape[axis + 1..].iter().product();
+                own.strides =
+                    add_strides(&block.shape(), &Vec::from_iter((0..shape.len()).map(step)));
+            }
+        }
 
-        let parts: [&[u8]; 4] = [
+        let parts: [&[u8]; 5] = [
             cast_slice(&views),
             cast_slice(&bindings.scalars),
+            cast_slice(&options),
             cast_slice(&bindings.clip_factors),
             cast_slice(&all_strides),
         ];

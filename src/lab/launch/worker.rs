@@ -71,13 +71,13 @@ impl<'a> RankWorker<'a> {
     }
 
     pub fn run(mut self) -> Result<RunResult> {
-        let ledger = self.optimizer.ledger();
+        let (ledger, steps) = (self.optimizer.ledger(), self.problem.steps.len());
         if let Some(folder) = &self.problem.resume {
             self.optimizer.load(folder)?;
             self.set_options(self.problem.options())?;
         }
-        let skipped =
-            (0..self.problem.steps.len()).map(|step| self.step(step)).collect::<Result<_>>()?;
+        let take = |step| Ok((self.step(step)?, self.optimizer.grad_norm()));
+        let (skipped, grad_norms) = (0..steps).map(take).collect::<Result<_>>()?;
         self.optimizer.synchronize()?;
         let download = |(entry, _, weight): &(&Entry, Block, Tensor)| {
             let missing = || Error::tensor(&entry.name, "it has no state");
@@ -90,7 +90,8 @@ impl<'a> RankWorker<'a> {
         let tensors = self.held.iter().map(download).collect::<Result<_>>()?;
         let product_kernels = self.optimizer.product_kernels();
         let registration = self.transport.as_ref().and_then(|transport| transport.registration());
-        let result = RunResult { tensors, skipped, product_kernels, ledger, registration };
+        let result =
+            RunResult { tensors, skipped, grad_norms, product_kernels, ledger, registration };
         if let Some((folder, extra)) = &self.problem.save {
             // A run that has diverged must not replace a good checkpoint.
             if self.guard {

@@ -1,6 +1,7 @@
 //! The weights and state after a run, and the comparison of two runs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map};
+use std::sync::Arc;
 
 use ndarray::ArrayView1;
 use orthostep_oracle::{Difference, compare};
@@ -9,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::array::Array;
 use super::description::{Entry, Model};
 use super::problem::Problem;
-use crate::inspect::digest;
+use crate::inspect::{digest, extent_of, state_layout};
 use crate::transport::Registration;
-use crate::{Block, Error, Layout, Ledger, Result};
+use crate::{Block, Error, Layout, Ledger, Result, Sharding};
 
 const MASTER: &str = "master";
+const WEIGHT: &str = "weight";
 
 /// One rank's blocks after a run, or the whole tensors.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -22,6 +24,8 @@ pub struct RunResult {
     pub tensors: BTreeMap<String, TensorState>,
     /// For each step, the tensor that made the guard skip it.
     pub skipped: Vec<Option<String>>,
+    /// For each step, the norm of its gradients, if they were clipped.
+    pub grad_norms: Vec<Option<f64>>,
     pub product_kernels: Vec<String>,
     /// The rank's memory, just after its optimizer was built.
     pub ledger: Ledger,
@@ -57,13 +61,14 @@ impl TensorState {
     fn first_difference<'a>(&'a self, other: &'a Self) -> Option<(&'a str, Pair<'a>)> {
         let names = self.rule_buffers().chain(other.rule_buffers()).map(|(name, _)| name);
         let pair = |name| (name, [self.buffers.get(name), other.buffers.get(name)]);
-        let weights = ("weight", [Some(&self.weight), Some(&other.weight)]);
+        let weights = (WEIGHT, [Some(&self.weight), Some(&other.weight)]);
         names.chain([MASTER]).map(pair).chain([weights]).find(|(_, [a, b])| a != b)
     }
 
-    fn map(&self, change: impl Fn(&Array) -> Array) -> Self {
-        let buffers = self.buffers.iter().map(|(name, array)| (name.clone(), change(array)));
-        Self { weight: change(&self.weight), buffers: buffers.collect(), steps: self.steps }
+    fn map(&self, change: impl Fn(&str, &Array) -> Result<Array>) -> Result<Self> {
+        let buffers = self.buffers.iter().map(|(name, it)| Ok((name.clone(), change(name, it)?)));
+        let (weight, steps) = (change(WEIGHT, &self.weight)?, self.steps);
+        Ok(Self { weight, buffers: buffers.collect::<Result<_>>()?, steps })
     }
 
     /// Digests are published, so this layout is fixed: the rule's buffers in order of name, padded
@@ -85,7 +90,7 @@ impl TensorState {
 pub struct Mismatch {
     pub rank: usize,
     pub tensor: String,
-    /// A buffer's name, `weight` or `steps`.
+    /// A buffer's name, `weight`, `steps` or `grad_norm`.
     #[serde(rename = "part")]
     pub buffer: String,
     /// In the whole tensor.
@@ -93,14 +98,30 @@ pub struct Mismatch {
     pub detail: String,
 }
 
-/// Every rank's block of every tensor, as (tensor, rank, block), tensor by tensor.
-fn blocks<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<(&'a Entry, usize, Block)>> {
+/// One rank's share of one tensor.
+struct Held<'a> {
+    entry: &'a Entry,
+    rank: usize,
+    sharding: Arc<Sharding>,
+}
+
+impl Held<'_> {
+    /// The whole shape of the weight or of a buffer, and the rank's block of that.
+    fn part(&self, name: &str) -> Result<(Vec<usize>, Block)> {
+        let Entry { shape, route, .. } = self.entry;
+        let (shape, sharding) = state_layout(extent_of(name), shape, route, &self.sharding);
+        let block = sharding.block(&shape, self.rank % sharding.world_size())?;
+        Ok((shape, block))
+    }
+}
+
+/// Tensor by tensor.
+fn all_held<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<Held<'a>>> {
     let mut all = Vec::new();
     for (entry, placed) in model.tensors.iter().zip(model.place(layout)?) {
-        let first_rank = placed.stage * layout.stage_size();
-        for rank in 0..layout.stage_size() {
-            all.push((entry, first_rank + rank, placed.sharding.block(&entry.shape, rank)?));
-        }
+        let (first, sharding) = (placed.stage * layout.stage_size(), Arc::new(placed.sharding));
+        let ranks = first..first + layout.stage_size();
+        all.extend(ranks.map(|rank| Held { entry, rank, sharding: sharding.clone() }));
     }
     Ok(all)
 }
@@ -115,16 +136,21 @@ impl RunResult {
         let kernels: BTreeSet<_> = ranks.iter().flat_map(|rank| &rank.product_kernels).collect();
         let mut whole = Self {
             skipped: ranks[0].skipped.clone(),
+            grad_norms: ranks[0].grad_norms.clone(),
             product_kernels: kernels.into_iter().cloned().collect(),
             registration: ranks.iter().filter_map(|rank| rank.registration).max(),
             ..Self::default()
         };
-        for (entry, rank, block) in blocks(model, layout)? {
-            let shard = ranks[rank].get(&entry.name)?;
-            let zeros = || shard.map(|array| Array::zeros(array.dtype, &entry.shape));
-            let state = whole.tensors.entry(entry.name.clone()).or_insert_with(zeros);
-            state.weight.set_block(&block, &shard.weight);
+        for held in all_held(model, layout)? {
+            let shard = ranks[held.rank].get(&held.entry.name)?;
+            let zeros = |name: &str, it: &Array| Ok(Array::zeros(it.dtype, &held.part(name)?.0));
+            let state = match whole.tensors.entry(held.entry.name.clone()) {
+                btree_map::Entry::Occupied(state) => state.into_mut(),
+                btree_map::Entry::Vacant(state) => state.insert(shard.map(zeros)?),
+            };
+            state.weight.set_block(&held.part(WEIGHT)?.1, &shard.weight);
             for (name, array) in &mut state.buffers {
+                let (_, block) = held.part(name)?;
                 shard.buffers.get(name).inspect(|shard| array.set_block(&block, shard));
             }
         }
@@ -139,9 +165,11 @@ impl RunResult {
         layout: &Layout,
     ) -> Result<Option<Mismatch>> {
         let skips = |run: &Self| run.skipped.iter().map(Option::is_some).collect::<Vec<_>>();
-        for (entry, rank, block) in blocks(model, layout)? {
-            let (tensor, run) = (entry.name.clone(), &ranks[rank]);
-            let expected = self.get(&tensor)?.map(|array| array.block(&block));
+        let norms =
+            |run: &Self| Vec::from_iter(run.grad_norms.iter().map(|it| it.map(f64::to_bits)));
+        for held in all_held(model, layout)? {
+            let (tensor, rank, run) = (held.entry.name.clone(), held.rank, &ranks[held.rank]);
+            let expected = self.get(&tensor)?.map(|name, it| Ok(it.block(&held.part(name)?.1)))?;
             let found = run.get(&tensor)?;
             let (buffer, (coordinate, detail)) = match expected.first_difference(found) {
                 _ if (expected.steps, skips(self)) != (found.steps, skips(run)) => {
@@ -149,7 +177,15 @@ impl RunResult {
                     let found = format!("{} with skips {:?}", found.steps, run.skipped);
                     ("steps", (Vec::new(), format!("expected {expected}, found {found}")))
                 }
-                Some((buffer, arrays)) => (buffer, locate(arrays, &block, &entry.shape)),
+                _ if norms(self) != norms(run) => {
+                    let detail =
+                        format!("expected {:?}, found {:?}", self.grad_norms, run.grad_norms);
+                    ("grad_norm", (Vec::new(), detail))
+                }
+                Some((buffer, arrays)) => {
+                    let (shape, block) = held.part(buffer)?;
+                    (buffer, locate(arrays, &block, &shape))
+                }
                 None => continue,
             };
             return Ok(Some(Mismatch { rank, tensor, buffer: buffer.into(), coordinate, detail }));

@@ -33,7 +33,7 @@ impl SavedModel {
         Ok(Self {
             folder: folder.into(),
             model: Model { tensors: manifest.tensors.iter().map(entry).collect::<Result<_>>()? },
-            options: manifest.options.iter().map(|saved| saved.0.clone()).collect(),
+            options: manifest.options.clone(),
             steps: manifest.tensors.iter().map(|saved| saved.steps as usize).max().unwrap_or(0),
             extra: manifest.extra.as_ref().map(|file| folder.join(&file.name)),
             inexact: manifest.inexact,

@@ -115,6 +115,7 @@ impl<'a> ParityCheck<'a> {
         let mut ranks = runner.run(&after, &case.layout, &case.settings)?;
         for rank in &mut ranks {
             rank.skipped.splice(0..0, earlier[0].skipped.iter().cloned());
+            rank.grad_norms.splice(0..0, earlier[0].grad_norms.iter().copied());
         }
         Ok(ranks)
     }

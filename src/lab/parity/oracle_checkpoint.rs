@@ -79,7 +79,7 @@ pub(super) fn save(problem: &Problem, result: &RunResult, tensor_core: TensorCor
         weights.push(result.get(name)?.weight.upload(&device)?);
     }
     let (mut store, mut held) =
-        (Store::new(&device, &specs, &weights, Offload::None, None)?, Vec::new());
+        (Store::new(&device, (&specs, &weights), 0, Offload::None, None)?, Vec::new());
     for (index, (entry, state)) in entries.iter().zip(&mut store.states).enumerate() {
         let arrays = result.get(&entry.name)?;
         state.steps = arrays.steps;

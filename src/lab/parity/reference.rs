@@ -8,11 +8,11 @@ use orthostep_oracle::{self as oracle, Format, truth};
 use rayon::prelude::*;
 
 use super::oracle_checkpoint;
-use crate::inspect::Cut;
+use crate::inspect::{Cut, parts};
 use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
 use crate::{
-    Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, Options, Result, Scale,
-    Split, TensorCore,
+    Coefficients, DType, Error, Heads, Iteration, Method, MomentumForm, NorMuonAxis, Options,
+    Result, Scale, Split, TensorCore,
 };
 
 /// [`run_on`] Hopper.
@@ -29,30 +29,34 @@ pub fn run_on(tensor_core: TensorCore, problem: &Problem, guard: bool) -> Result
         let mut state =
             oracle::State::new(&rule, values.to_ndarray(), format, options.master_weights);
         state.tensor_core = tensor_core.model();
-        Ok(state)
+        Ok(variants(entry, options)
+            .normuon
+            .into_iter()
+            .fold(state, |it, own| it.with_normuon(&rule, own)))
     };
     let mut states = entries.iter().map(start).collect::<Result<Vec<_>>>()?;
     if let Some(folder) = &problem.resume {
         oracle_checkpoint::load(folder, entries, &mut states)?;
     }
     let take_step = |number| step(problem, number, guard, &mut states);
-    let skipped = (0..problem.steps.len()).map(take_step).collect::<Result<_>>()?;
+    let steps = (0..problem.steps.len()).map(take_step);
+    let (skipped, grad_norms) = steps.collect::<Result<_>>()?;
     let finish = |(entry, state): (&Entry, _)| (entry.name.clone(), to_arrays(state));
     let tensors = entries.iter().zip(states).map(finish).collect();
-    let result = RunResult { tensors, skipped, ..RunResult::default() };
+    let result = RunResult { tensors, skipped, grad_norms, ..RunResult::default() };
     if guard && problem.save.is_some() {
         result.check_finite(problem)?;
     }
     oracle_checkpoint::save(problem, &result, tensor_core).map(|()| result)
 }
 
-/// Returns the tensor that made the guard skip the step, if one did.
+/// Returns the tensor that made the guard skip the step, if one did, and the gradients' norm.
 fn step(
     problem: &Problem,
     number: usize,
     guard: bool,
     states: &mut [oracle::State],
-) -> Result<Option<String>> {
+) -> Result<(Option<String>, Option<f64>)> {
     let (entries, step) = (&problem.model.tensors, &problem.steps[number]);
     step.options.iter().try_for_each(Options::validate)?;
     let gradient = |entry| Ok(problem.gradient(number, entry)?.map(|array| array.to_ndarray()));
@@ -60,20 +64,30 @@ fn step(
     let rule_of = |entry: &Entry| rule(entry, &step.options[entry.group]);
     let layers =
         problem.clip.iter().flat_map(|clip| &clip.layers).zip(step.logits.iter().flatten());
+    let max_norm = |entry: &Entry| step.options[entry.group].max_grad_norm;
+    let clipped = entries.iter().zip(&gradients).filter(|(entry, _)| max_norm(entry).is_some());
+    let values = clipped.flat_map(|(_, gradient)| gradient.iter().flatten().copied());
+    let clips = step.options.iter().any(|options| options.max_grad_norm.is_some());
+    let norm = clips.then(|| oracle::gradient_norm(values));
 
     for (entry, gradient) in entries.iter().zip(&gradients).filter(|_| guard) {
         if gradient.as_ref().is_some_and(|gradient| !rule_of(entry).accepts(gradient.view())) {
-            return Ok(Some(entry.name.clone()));
+            return Ok((Some(entry.name.clone()), norm));
         }
     }
     for (layer, logits) in layers.clone() {
         if !logits.iter().all(|&logit| logit < f32::INFINITY) {
-            return Ok(Some(layer.query.tensor.clone()));
+            return Ok((Some(layer.query.tensor.clone()), norm));
         }
     }
 
     (&mut *states, entries, &gradients).into_par_iter().for_each(|(state, entry, gradient)| {
-        gradient.iter().for_each(|gradient| state.step(&rule_of(entry), gradient.view()));
+        let factor =
+            max_norm(entry).zip(norm).map_or(1.0, |(max, norm)| oracle::clip_factor(max, norm));
+        let variants = variants(entry, &step.options[entry.group]);
+        gradient
+            .iter()
+            .for_each(|it| state.step_with(&rule_of(entry), &variants, (it * factor).view()));
     });
     for (layer, logits) in layers {
         let threshold = problem.clip.as_ref().map_or(f64::INFINITY, |clip| clip.threshold);
@@ -85,7 +99,7 @@ fn step(
             }
         }
     }
-    Ok(None)
+    Ok((None, norm))
 }
 
 fn to_arrays(mut state: oracle::State) -> TensorState {
@@ -100,7 +114,7 @@ fn to_arrays(mut state: oracle::State) -> TensorState {
     TensorState { weight, buffers: buffers.collect(), steps }
 }
 
-/// One tensor's weight in f64, with no guard and no clip.
+/// One tensor's weight in f64, with no guard and no QK-clip.
 pub struct Truth {
     pub weight: ArrayD<f64>,
     /// The norm of its summed updates, without weight decay.
@@ -119,12 +133,26 @@ impl Truth {
 }
 
 pub fn truth(problem: &Problem) -> Result<BTreeMap<String, Truth>> {
+    let widen = |array: Array| array.to_ndarray().mapv(f64::from);
+    let mut squares = vec![0.0; problem.steps.len()];
+    for (number, step) in problem.steps.iter().enumerate() {
+        let entries = problem.model.tensors.iter();
+        for entry in entries.filter(|entry| step.options[entry.group].max_grad_norm.is_some()) {
+            squares[number] +=
+                problem.gradient(number, entry)?.map_or(0.0, |it| widen(it).pow2().sum());
+        }
+    }
     let of_tensor = |entry: &Entry| {
-        let widen = |array: Array| array.to_ndarray().mapv(f64::from);
         let mut state = truth::State::new(widen(problem.weight(entry)?));
         for (number, step) in problem.steps.iter().enumerate() {
             let Some(gradient) = problem.gradient(number, entry)?.map(widen) else { continue };
-            state.step(&rule(entry, &step.options[entry.group]), gradient.view());
+            let (options, norm) = (&step.options[entry.group], f64::sqrt(squares[number]));
+            let factor = options.max_grad_norm.map_or(1.0, |max| (max / (norm + 1e-6)).min(1.0));
+            state.step_with(
+                &rule(entry, options),
+                &variants(entry, options),
+                (gradient * factor).view(),
+            );
         }
         Ok((entry.name.clone(), Truth { movement: state.movement(), weight: state.weight }))
     };
@@ -209,6 +237,16 @@ fn rule(entry: &Entry, options: &Options) -> oracle::Rule {
         Cut::Blocks(size) => oracle::Bands::Blocks(size),
     };
     oracle::Rule::Muon(muon(options), oracle::Split { stack, transposed, columns, bands })
+}
+
+fn variants(entry: &Entry, options: &Options) -> oracle::Variants {
+    let (beta2, long) = (options.normuon_beta2, options.normuon_axis == NorMuonAxis::Long);
+    let mut variants = oracle::Variants::default();
+    variants.normuon = options.normuon.then_some(oracle::NorMuon { beta2, long });
+    (variants.cautious, variants.hyperball) = (options.cautious_weight_decay, options.hyperball);
+    variants.stochastic =
+        options.stochastic_rounding.then(|| (options.rounding_seed, parts(&entry.name).join(".")));
+    variants
 }
 
 fn adamw(options: &Options) -> oracle::AdamW {
