@@ -4,6 +4,7 @@ from ._groups import get_default_muon_param_groups
 from ._muon import Muon
 from ._native import VERSION as __version__
 from ._orthogonalize import orthogonalize
+from ._reduction import reduce_in_order
 from ._sweep import check_layouts
 from ._trainer import register_with_torch_load as _register_with_torch_load
 from ._verdicts import Finding, LayoutReport
@@ -16,6 +17,7 @@ __all__ = [
     "check_layouts",
     "get_default_muon_param_groups",
     "orthogonalize",
+    "reduce_in_order",
 ]
 
 _register_with_torch_load()
