@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed import ProcessGroup
 from torch.distributed._composable.replicate import DDP, replicate
 from torch.nn.parallel import DistributedDataParallel
@@ -28,7 +29,7 @@ class _BucketReducer:
         # A copy of DDP keeps a hook's state but never runs it, and a group cannot be copied.
         return _BucketReducer, (None,)
 
-    def reduce(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def reduce(self, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         gradients = bucket.buffer()
         if not gradients.is_cuda:
             return self._mean(gradients, torch.futures.Future())
@@ -79,7 +80,8 @@ def changes_to_ddp(
     return [partial(ddp.register_comm_hook, reducer, _BucketReducer.reduce)]
 
 
-def changes_to_replicated(name: str, module: nn.Module) -> list[Callable[[], None]]:
+def changes_to_replicated(name: str, replicated: DDP) -> list[Callable[[], None]]:
+    module = cast(nn.Module, replicated)
     state = replicate.state(module)
     if state.has_initialized:
         return changes_to_ddp(name, module, state._ddp)
@@ -94,4 +96,4 @@ def changes_to_replicated(name: str, module: nn.Module) -> list[Callable[[], Non
     mesh = options.get("device_mesh")
     group = options.get("process_group") if mesh is None else mesh.get_group(0)
     reducer = _BucketReducer(group or dist.group.WORLD)
-    return [partial(DDP.register_comm_hook, cast(DDP, module), reducer, _BucketReducer.reduce)]
+    return [partial(replicated.register_comm_hook, reducer, _BucketReducer.reduce)]

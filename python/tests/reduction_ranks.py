@@ -195,11 +195,23 @@ def an_unused_weight_counts_as_zeros():
     check(ordered(ddp(find_unused_parameters=True)), expected, with_second=dist.get_rank() != 5)
 
 
+def a_rank_that_has_joined_counts_as_zeros():
+    def expected(name):
+        return mean([*(gradient(name, rank, 1) for rank in range(7)), torch.zeros(SHAPES[name])])
+
+    model = ordered(ddp())
+    with model.join():
+        check(model, mean_of(range(8)))
+        if dist.get_rank() < 7:
+            check(model, expected, batch=1)
+
+
 def options_of_fsdp():
     offload = CPUOffloadPolicy(pin_memory=DEVICE == "cuda")
     for options in ({"reshard_after_forward": False}, {"offload_policy": offload}):
         for model in each_layout([4, 2], **options):
             check(model, mean_of(range(8)))
+    check(ordered(shard(Model(), mesh(8), reshard_after_forward=2)), mean_of(range(8)))
     model = Model()
     fully_shard([model.first, model.second], mesh=mesh(4, 2))
     check(ordered(fully_shard(model, mesh=mesh(8))), mean_of(range(8)))
@@ -234,8 +246,11 @@ def late_and_repeated_calls():
 
 
 def compiled_models():
-    for model in (ddp(), shard(Model(), mesh(4, 2))):
-        check(ordered(torch.compile(model, backend="eager")), mean_of(range(8)))
+    # Compiling is slow, so few ranks do it.
+    grid = mesh(3)
+    if grid.get_coordinate() is not None:
+        for model in (ddp(process_group=grid.get_group()), shard(Model(), grid)):
+            check(ordered(torch.compile(model, backend="eager")), mean_of(range(3)))
 
 
 def copies_of_ddp():
@@ -392,6 +407,7 @@ CASES = [
     column_shards,
     options_of_ddp,
     an_unused_weight_counts_as_zeros,
+    a_rank_that_has_joined_counts_as_zeros,
     options_of_fsdp,
     both_kinds_of_replicate,
     tensor_parallelism,
