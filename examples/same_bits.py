@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 import orthostep
 
-WIDTH, LAYERS, CONTEXT, BATCH = 32, 2, 32, 4
+WIDTH, CONTEXT, BATCH = 32, 32, 4
 MAX_GRAD_NORM = 1.0
 
 
@@ -31,10 +31,12 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def train(mesh: DeviceMesh | None, in_order: bool, batches: Tensor) -> tuple[str, float, int]:
+def train(
+    mesh: DeviceMesh | None, in_order: bool, layers: int, batches: Tensor
+) -> tuple[str, float, int]:
     """The weights' digest, this rank's last loss, and the number of steps that were clipped."""
     torch.manual_seed(0)
-    model = wrap(GPT(WIDTH, LAYERS, CONTEXT, experts=0).to(batches.device), mesh)
+    model = wrap(GPT(WIDTH, layers, CONTEXT, experts=0).to(batches.device), mesh)
     if in_order:
         orthostep.reduce_in_order(model)
     optimizer = orthostep.Muon(
@@ -68,9 +70,10 @@ def main() -> None:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--layers", type=int, default=2)
     flags = parser.parse_args()
-    if flags.steps < 1:
-        parser.error("it needs at least one step")
+    if flags.steps < 1 or flags.layers < 1:
+        parser.error("it needs at least one step and one layer")
     if not dist.is_torchelastic_launched():
         parser.error("start it with torchrun --standalone --nproc-per-node 8")
     # Each rank's own gradients must be the same in every run. These settings cover cuBLAS, and the
@@ -87,7 +90,7 @@ def main() -> None:
     lines = [f"{'layout':10}{'in order':18}loss    clipped   {'usual way':18}loss    clipped"]
     digests = set()
     for layout, mesh in meshes.items():
-        ends = [train(mesh, in_order, batches) for in_order in (True, False)]
+        ends = [train(mesh, in_order, flags.layers, batches) for in_order in (True, False)]
         cells = [f"{digest:18}{loss:<8.4f}{clipped:<10}" for digest, loss, clipped in ends]
         lines.append(f"{layout:10}{''.join(cells)}".rstrip())
         digests.add(ends[0][0])

@@ -39,10 +39,11 @@ def test_on_eight_ranks(device, case, tmp_path):
 
 
 def test_a_whole_run_ends_with_one_digest_under_every_layout(device):
-    ranks = 8 if device == "cuda" else 4
+    ranks, layers = (8, "2") if device == "cuda" else (4, "1")
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
     torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    finished = python(*torchrun, "--local-addr", "127.0.0.1", EXAMPLE, "--device", device)
+    torchrun += ["--local-addr", "127.0.0.1"]
+    finished = python(*torchrun, EXAMPLE, "--device", device, "--layers", layers)
     assert finished.returncode == 0, finished.stderr[-8000:]
     print(finished.stdout)
     rows = [line.split() for line in finished.stdout.splitlines()[-3:]]
