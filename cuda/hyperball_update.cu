@@ -10,7 +10,7 @@ struct HyperballUpdateItem {
 };
 ASSERT_LAYOUT(HyperballUpdateItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
     hyperball_update(const Items<HyperballUpdateItem> list, const StepOptions* options) {
   const HyperballUpdateItem& item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);

@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Trains a GPT and a mixture of experts with torch.optim.Muon and with orthostep.Muon.
 
+With --rules, it trains the GPT with each of orthostep's rules instead. No rate was tuned for any.
 Each run prints a record, which `orthostep report all RECORDS --out DIR` draws.
 """
 
@@ -31,6 +32,14 @@ MUONS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "torch.optim.Muon": torch.optim.Muon,
     "orthostep.Muon": partial(orthostep.Muon, preset="torch"),
 }
+RULES: dict[str, dict[str, object]] = {
+    "Muon": {},
+    "NorMuon": {"normuon": True},
+    "cautious": {"cautious_weight_decay": True},
+    "Hyperball": {"hyperball": True},
+    "bf16": {"momentum_dtype": torch.bfloat16},
+    "bf16 stochastic": {"momentum_dtype": torch.bfloat16, "stochastic_rounding": True},
+}
 EXPERTS = {"gpt": 0, "moe": 8}
 
 
@@ -60,8 +69,22 @@ def driver() -> str | None:
     return found[1] if found else None
 
 
+def optimizers_of(model: GPT, name: str) -> list[torch.optim.Optimizer]:
+    """Muon comes first. With a rule, it has every parameter and clips their gradients itself."""
+    if name not in MUONS:
+        options = RULES[name.removeprefix("orthostep ")]
+        if "momentum_dtype" in options:
+            model.bfloat16()
+        adamw = {"adamw_lr": 3e-3, "adamw_weight_decay": 0}
+        muon: Callable[..., orthostep.Muon] = partial(orthostep.Muon, adjust_lr_fn="original")
+        return [muon(model, lr=0.02, max_grad_norm=1.0, **adamw, **options)]
+    matrices, others = orthostep.get_default_muon_param_groups(model)
+    muon = MUONS[name](matrices["params"], lr=0.02, weight_decay=0.1)
+    return [muon, torch.optim.AdamW(others["params"], lr=3e-3, betas=(0.9, 0.95), weight_decay=0)]
+
+
 def train(
-    kind: str, muon_name: str, seed: int, text: Tensor, steps: int
+    kind: str, name: str, seed: int, text: Tensor, steps: int
 ) -> tuple[list[float], float, int]:
     """Each step's loss, the median time of Muon's step, and the peak bytes on the device."""
     device = text.device.type
@@ -74,23 +97,23 @@ def train(
     starts = torch.randint(len(text) - size.context, (steps, size.batch, 1)).to(device)
     offsets = torch.arange(size.context + 1, device=device)
 
-    matrices, others = orthostep.get_default_muon_param_groups(model)
-    muon = MUONS[muon_name](matrices["params"], lr=0.02, weight_decay=0.1)
-    adamw = torch.optim.AdamW(others["params"], lr=3e-3, betas=(0.9, 0.95), weight_decay=0)
+    optimizers = optimizers_of(model, name)
     schedules = [
         torch.optim.lr_scheduler.LambdaLR(it, lambda n: min((n + 1) / 10, 1 - n / steps))
-        for it in (muon, adamw)
+        for it in optimizers
     ]
     losses, times = [], []
     for start in starts:
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
             loss = model(text[start + offsets].long())
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        if name in MUONS:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         before = clock(device)
-        muon.step()
+        optimizers[0].step()
         times.append(clock(device) - before)
-        adamw.step()
+        for optimizer in optimizers[1:]:
+            optimizer.step()
         model.zero_grad()
         for schedule in schedules:
             schedule.step()
@@ -107,6 +130,7 @@ def main() -> None:
     )
     parser.add_argument("--steps", type=int, help="default: 200 on a GPU, 60 on a CPU")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rules", action="store_true", help="compare orthostep's rules")
     flags = parser.parse_args()
     size = SIZES[flags.device]
     steps = size.steps if flags.steps is None else flags.steps
@@ -126,8 +150,8 @@ def main() -> None:
         "date": date.today().isoformat(),
     }
 
-    for kind in EXPERTS:
-        for name in MUONS:
+    for kind in ["gpt"] if flags.rules else EXPERTS:
+        for name in [f"orthostep {rule}" for rule in RULES] if flags.rules else MUONS:
             ends = []
             for seed in range(flags.seeds):
                 losses, ms, peak = train(kind, name, seed, text, steps)

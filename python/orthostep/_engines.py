@@ -181,6 +181,14 @@ class Engines:
                     state[own.parameter][STEP] = own.read_steps()
         return skipped
 
+    def grad_norm(self) -> Tensor | None:
+        # Every engine has the norm of them all.
+        norm = self.partitions[0].engine.grad_norm() if self.partitions else None
+        if norm is None:
+            return None
+        device = self.partitions[0].context.device
+        return torch.full((), norm, dtype=torch.float64, device=device).float()
+
     def _require_clip(self, logits: Logits | None) -> None:
         if logits is None or not len(logits) or any(it.clip for it in self.partitions):
             return

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from . import _native
 from ._engines import Engines, State
-from ._options import OPTIONAL, Group, options_of
+from ._options import OF_THE_STATE, OPTIONAL, Group, options_of
 from ._router import name_parts
 from ._saved_routes import FORMAT_KEY, recorded
-from ._state import MOMENTUM, STEP
+from ._state import MOMENTUM
 from ._tensors import local
 
 # These describe the model or this run's memory, so a load leaves them as they are.
 _OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
-_OWN_KEYS |= {"momentum_dtype", "master_weights", FORMAT_KEY}
+_OWN_KEYS |= {*OF_THE_STATE, FORMAT_KEY}
 _MOMENTS = (MOMENTUM, "exp_avg")
 
 
@@ -78,7 +78,7 @@ def import_momentum(
 ) -> list[str]:
     if form not in ("sum", "average") and (form is not None or isinstance(source, Mapping)):
         raise ValueError(f'option form: must be "sum" or "average", not {form!r}')
-    muon = {own.name: own for own in engines.states if STEP not in own.entry}
+    muon = {own.name: own for own in engines.states if own.member.uses_muon}
     found: dict[str, tuple[Tensor, str]] = {}
     if isinstance(source, Mapping):
         for name in source.keys() - muon.keys():

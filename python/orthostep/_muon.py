@@ -87,6 +87,14 @@ class Muon(torch.optim.Optimizer):
         decay_norms_and_biases: bool = True,
         ns_restarts: Sequence[int] | None = None,
         ns_operand: torch.dtype | None = None,
+        normuon: bool | None = None,
+        normuon_beta2: float | None = None,
+        normuon_axis: Literal["rows", "long"] | None = None,
+        cautious_weight_decay: bool | None = None,
+        hyperball: bool | None = None,
+        stochastic_rounding: bool | None = None,
+        rounding_seed: int | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = defaults_of(
             preset,
@@ -109,6 +117,14 @@ class Muon(torch.optim.Optimizer):
             none_grad=none_grad,
             expert_keys=expert_keys,
             inexact=inexact,
+            normuon=normuon,
+            normuon_beta2=normuon_beta2,
+            normuon_axis=normuon_axis,
+            cautious_weight_decay=cautious_weight_decay,
+            hyperball=hyperball,
+            stochastic_rounding=stochastic_rounding,
+            rounding_seed=rounding_seed,
+            max_grad_norm=max_grad_norm,
         )
         defaults[_saved_routes.FORMAT_KEY] = _saved_routes.FORMAT
         settings = Settings(
@@ -146,6 +162,7 @@ class Muon(torch.optim.Optimizer):
         self._lifecycle.try_building(self.param_groups)
         self._is_constructed = True
         router.warn_of_unused(self._lifecycle.members(self.param_groups))
+        self._warnings.check_idle(self.param_groups)
         self._follower = Follower(model)
         if "bare" in router.kinds.values() and model is None:
             self._warnings.give(UNNAMED)
@@ -275,6 +292,7 @@ class Muon(torch.optim.Optimizer):
                 for parameter in group["params"] if group["none_grad"] else ():
                     parameter.grad = None
         self._warnings.check_betas(engines.members, self.param_groups)
+        self._warnings.check_zeros(engines.members, self.param_groups)
         if self.skipped is not None:
             # The count makes each text new. Python shows the same text only once.
             warnings.warn(
@@ -283,6 +301,16 @@ class Muon(torch.optim.Optimizer):
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The global norm of the last step's gradients, before clipping, and the same on all ranks.
+
+        It is None unless a group had `max_grad_norm`.
+        """
+        with self._lifecycle.exclusive():
+            engines = self._lifecycle.engines
+            return None if engines is None else engines.grad_norm()
 
     @property
     def offload(self) -> str:

@@ -1,6 +1,9 @@
 """What a parameter group says of the arithmetic."""
 
+import json
+import math
 import operator
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -47,6 +50,13 @@ def operand_name(dtype: object) -> str | None:
     return None if dtype is None else type_name(dtype)
 
 
+def _number(value: float) -> float:
+    """JSON has no infinity. As a limit, the largest float does what that would."""
+    if math.isnan(value):
+        raise ValueError("it needs a number")
+    return max(-sys.float_info.max, min(float(value), sys.float_info.max))
+
+
 # A group has these only if they were given. A distributed checkpoint must have every key that the
 # optimizer has, and those of release 0.1 lack these.
 OPTIONAL = ("ns_restarts", "ns_operand")
@@ -63,6 +73,21 @@ _PLAIN: dict[str, Callable[[Any], object]] = {
     "ns_restarts": _steps,
     "ns_operand": operand_name,
 }
+# The library reads these by name. A group has them only if they were given, and None turns one off.
+_RULES: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("normuon", "cautious_weight_decay", "hyperball", "stochastic_rounding"), bool),
+    **dict.fromkeys(("normuon_beta2", "max_grad_norm"), _number),
+    "normuon_axis": str,
+    "rounding_seed": operator.index,
+}
+# Options that have no effect without another.
+NEEDS = {
+    "normuon_beta2": "normuon",
+    "normuon_axis": "normuon",
+    "rounding_seed": "stochastic_rounding",
+}
+# These decide which state there is.
+OF_THE_STATE = {"momentum_dtype", "master_weights", "normuon", "normuon_axis"}
 # Arguments that a group cannot set for itself.
 _OF_THE_WHOLE: tuple[str, ...] = (
     "preset",
@@ -105,10 +130,17 @@ def check_keys(group: Group, index: int) -> None:
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A copy in plain values, so that it can be compared with a later one."""
-    options = {}
-    for name, plain in _PLAIN.items():
-        try:
-            options[name] = plain(group.get(name) if name in OPTIONAL else group[name])
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(f"option {name}: cannot be {group[name]!r}") from error
-    return options
+    options = {name: _plain(group, name, convert) for name, convert in _PLAIN.items()}
+    rules = {
+        name: _plain(group, name, convert)
+        for name, convert in _RULES.items()
+        if group.get(name) is not None
+    }
+    return options | {"rules": json.dumps(rules) if rules else "{}"}
+
+
+def _plain(group: Mapping[str, Any], name: str, convert: Callable[[Any], object]) -> object:
+    try:
+        return convert(group.get(name) if name in OPTIONAL else group[name])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"option {name}: cannot be {group[name]!r}") from error

@@ -55,6 +55,7 @@ class Partition:
                 defers_state,
             )
         self.states = [ParameterState(*member, self.engine) for member in members]
+        self._count_steps(groups)
 
     def allocate_state(self) -> None:
         """Other ranks take no part. The master copies are filled from where the weights now are."""
@@ -86,10 +87,20 @@ class Partition:
             self.bound = self.located
 
     def follow_options(self, groups: Sequence[Group]) -> None:
+        has_new_rules = False
         for number, (index, old) in enumerate(self.options.items()):
             if (new := options_of(groups[index])) != old:
                 self.engine.set_options(number, new)
                 self.options[index] = new
+                has_new_rules |= new["rules"] != old["rules"]
+        if has_new_rules:
+            self._count_steps(groups)
+
+    def _count_steps(self, groups: Sequence[Group]) -> None:
+        """Stochastic rounding draws by the step's number, so Muon's state must then show it too."""
+        for own in self.states:
+            if groups[own.member.group].get("stochastic_rounding"):
+                own.count_steps()
 
     def gradients(self, errors: list[Exception]) -> list[View | None]:
         """Goes on after a bad one, since a later one may need a collective."""

@@ -69,6 +69,14 @@ class Sharding:
             axes, grid.flatten().tolist(), [it for it in axis_groups if it[0].size() > 1]
         )
 
+    def of_leading(self, dimensions: int) -> "Sharding":
+        """Split as this is along the first dimensions, and whole along the rest."""
+        axes = [
+            (size, dim, factor) if dim is not None and dim < dimensions else (size, None, 1)
+            for size, dim, factor in self.axes
+        ]
+        return Sharding(axes, self.ranks, self.axis_groups)
+
     def block(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """This rank's part of a whole tensor."""
         position = self.ranks.index(dist.get_rank()) if self.ranks else 0

@@ -14,7 +14,9 @@ from ._tensors import local, unwrapped
 Entry = dict[str, Any]
 
 MOMENTUM, MASTER, STEP = "momentum_buffer", "master_weight", "step"
-# PyTorch's key for each of the engine's buffers.
+# PyTorch's key for each of the engine's buffers that has a value for each element. The others have
+# a value for each line of a matrix, and keep the engine's names, which start alike.
+_PER_LINE = "variance_"
 _MUON_KEYS = {"momentum": MOMENTUM, "master": MASTER}
 _ADAMW_KEYS = {"momentum": "exp_avg", "variance": "exp_avg_sq", "master": MASTER}
 _MOTIF_KEYS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
@@ -31,13 +33,21 @@ class ParameterState:
         self.addresses: list[int] = []
 
     def take_views(self) -> None:
-        keys, buffers = (
-            _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS,
-            self.engine.state(self.name),
-        )
-        for name in sorted(buffers, key=list(keys).index):
-            self.entry[keys[name]] = _tensors.adopt(buffers[name], self.parameter)
+        keys = _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS
+        buffers = self.engine.state(self.name)
+        for name in filter(buffers.__contains__, keys):
+            self.entry[keys[name]] = _tensors.adopt(buffers.pop(name), self.parameter)
+        for name, buffer in buffers.items():
+            self.entry[name] = _tensors.adopt(buffer, self.parameter, per_line=True)
         self.addresses = self._addresses()
+
+    def count_steps(self) -> None:
+        """Starts a count in the entry, unless it has one."""
+        if STEP not in self.entry:
+            self.entry[STEP] = 0
+            # No earlier count was saved, so a resumed run would start from zero too.
+            if self.addresses:
+                self.engine.set_steps(self.name, 0)
 
     def read_steps(self) -> int:
         """The engine owns the count, and the entry only shows it."""
@@ -58,23 +68,30 @@ class ParameterState:
     def prepare(self, entry: Mapping[str, Any], momentum_gain: float = 1.0) -> Callable[[], None]:
         """Checks an entry from elsewhere, and returns what writes it. An empty one is a reset."""
         given = {_MOTIF_KEYS.get(key, key): value for key, value in entry.items()}
-        for key in (self.entry.keys() - {MASTER}) - given.keys() if given else ():
+        optional = {MASTER, STEP} if self.member.uses_muon else {MASTER}
+        for key in (self.entry.keys() - optional) - given.keys() if given else ():
             raise ValueError(f"the state of {self.name} has {list(given)}, but needs {key}")
         if MASTER in given and MASTER not in self.entry:
             raise ValueError(
                 f"the state of {self.name} has a {MASTER}, which needs a bfloat16 weight and "
                 "master_weights=True; delete that key to go on without it"
             )
-        keys = self.entry.keys() - {STEP}
+        for key in given.keys() - self.entry.keys():
+            if str(key).startswith(_PER_LINE):
+                raise ValueError(
+                    f"the state of {self.name} has {key}, which the optimizer's options do not "
+                    "keep; give it those that the state was saved with, or delete that key"
+                )
+        keys, counts = self.entry.keys() - {STEP}, STEP in self.entry or STEP in given
         sources = {key: self._block_of(key, given[key]) for key in keys & given.keys()}
-        steps = float(given.get(STEP, 0)) if STEP in self.entry else 0.0
+        steps = float(given.get(STEP, 0))
         if not (steps.is_integer() and 0 <= steps < 2**53):
             raise ValueError(f"the state of {self.name} cannot be at step {steps}")
 
         def write() -> None:
             if self.addresses != self._addresses():
                 self.take_views()
-            for key in keys if local(self.parameter).numel() else ():
+            for key in (it for it in keys if local(self.entry[it]).numel()):
                 target, source = local(self.entry[key]), sources.get(key)
                 if source is None:
                     target.copy_(unwrapped(self.parameter)) if key == MASTER else target.zero_()
@@ -82,22 +99,24 @@ class ParameterState:
                     target.copy_(source.double() * momentum_gain)
                 else:
                     target.copy_(source)
-            if STEP in self.entry:
+            if counts:
                 self.engine.set_steps(self.name, int(steps))
                 self.read_steps()
 
         return write
 
     def _block_of(self, key: str, value: object) -> Tensor:
-        what, weight = f"{key} of {self.name}", self.parameter
+        what, shape, sharding = f"{key} of {self.name}", self.entry[key].shape, self.sharding
+        if key.startswith(_PER_LINE):
+            sharding = sharding.of_leading(len(shape) - 1)
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
             raise TypeError(f"{what} must be a tensor of floating-point values")
         _tensors.require_dense(what, local(value))
-        if value.shape != weight.shape:
-            raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(weight.shape)}")
+        if value.shape != shape:
+            raise ValueError(f"{what} has shape {tuple(value.shape)}, not {tuple(shape)}")
         if not isinstance(value, DTensor):
-            return value[self.sharding.block(weight.shape)]
-        if Sharding.of(self.name, value).block(weight.shape) != self.sharding.block(weight.shape):
+            return value[sharding.block(shape)]
+        if Sharding.of(self.name, value).block(shape) != sharding.block(shape):
             raise ValueError(
                 f"{what} is sharded otherwise than its parameter; "
                 "torch.distributed.checkpoint can reshard it"

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from . import _native
 
@@ -175,14 +176,16 @@ class _DeviceBytes:
 
 
 @torch.inference_mode(False)
-def adopt(buffer: _native.StateBuffer, weight: Tensor) -> Tensor:
+def adopt(buffer: _native.StateBuffer, weight: Tensor, per_line: bool = False) -> Tensor:
     """A tensor like the weight over the engine's memory, which it keeps alive.
 
     Each has a storage of its own, so that saving or copying one does not take the others along.
+    One with a value `per_line` has only a stack's axes in common with the weight.
     """
     block, dtype = local(weight), TYPES[buffer.dtype]
     device = torch.device("cpu") if buffer.pinned else block.device
-    size = block.numel() * dtype.itemsize
+    shape = torch.Size(buffer.shape) if per_line else block.shape
+    size = shape.numel() * dtype.itemsize
     if size == 0:
         flat = torch.empty(0, dtype=dtype, device=device)
     elif device.type == "cuda":
@@ -192,10 +195,18 @@ def adopt(buffer: _native.StateBuffer, weight: Tensor) -> Tensor:
         vars(array)["owner"] = buffer
         flat = torch.frombuffer(array, dtype=dtype)
     if not isinstance(weight, DTensor):
-        return flat.view(block.shape)
+        return flat.view(shape)
+    whole, placements = weight.shape, weight.placements
+    if per_line:
+        stack = len(shape) - 1
+        whole = whole[:stack] + shape[stack:]
+        placements = tuple(
+            it if getattr(it, "dim", -1) % weight.ndim < stack else Replicate() for it in placements
+        )
     # DTensor.from_local would move offloaded state to the mesh's device.
-    assert weight._spec.tensor_meta is not None
-    strides = torch.empty(weight.shape, device="meta").stride()
-    meta = weight._spec.tensor_meta._replace(dtype=dtype, stride=strides)
-    spec = dataclasses.replace(weight._spec, tensor_meta=meta)
-    return DTensor(flat.view(block.shape), spec, requires_grad=False)
+    meta = TensorMeta(whole, torch.empty(whole, device="meta").stride(), dtype)
+    if placements == weight.placements:
+        spec = dataclasses.replace(weight._spec, tensor_meta=meta)
+    else:
+        spec = DTensorSpec(weight.device_mesh, placements, meta)
+    return DTensor(flat.view(shape), spec, requires_grad=False)

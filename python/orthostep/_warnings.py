@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ._options import Group
+from ._options import NEEDS, Group
 from ._router import Member
+from ._tensors import unwrapped
 
 UNNAMED = (
     "parameters without names are routed by shape, so embeddings and output heads cannot be told "
@@ -15,7 +16,13 @@ UNNAMED = (
 _ROUNDED = (
     "{count} bfloat16 parameters, such as {name}, have no master copy, so an update below about "
     "1/256 of a weight is rounded away, and norm gains may never move; pass master_weights=True, "
-    "or keep the weights in float32 and use torch.autocast"
+    "or stochastic_rounding=True, or keep the weights in float32 and use torch.autocast"
+)
+_IDLE = "{option} has no effect, as no group has {needed}"
+_ZEROS = (
+    "{count} parameters, such as {name}, have a matrix of zeros on this rank; hyperball keeps each "
+    "matrix at its norm, so one that is all zeros never moves; initialise it otherwise, or put it "
+    "in a group with hyperball=False"
 )
 _BETAS = "a group's betas have no effect; AdamW's are called adamw_betas"
 _CYCLED = (
@@ -26,6 +33,9 @@ _CYCLED = (
 
 class WarnOnce:
     """Gives each warning once."""
+
+    # Looking for zeros waits for the GPU, so it is done once.
+    has_checked_zeros = False
 
     def __init__(self) -> None:
         self.given: set[str] = set()
@@ -42,9 +52,28 @@ class WarnOnce:
             if it.parameter.dtype == torch.bfloat16
             and it.parameter.requires_grad
             and not groups[it.group]["master_weights"]
+            and not groups[it.group].get("stochastic_rounding")
         ]
         if rounded:
             self.give(_ROUNDED, count=len(rounded), name=rounded[-1])
+
+    def check_idle(self, groups: Sequence[Group]) -> None:
+        for option, needed in NEEDS.items():
+            if any(option in it for it in groups) and not any(it.get(needed) for it in groups):
+                self.give(_IDLE.format(option=option, needed=f"{needed}=True"))
+        rounding = [it for it in groups if it.get("stochastic_rounding")]
+        types = {weight.dtype for it in rounding for weight in it["params"]}
+        if types == {torch.float32} and all(it["momentum_dtype"] == "f32" for it in rounding):
+            needed = "bfloat16 weights or momentum"
+            self.give(_IDLE.format(option="stochastic_rounding", needed=needed))
+
+    def check_zeros(self, members: Sequence[Member], groups: Sequence[Group]) -> None:
+        if self.has_checked_zeros or not any(it.get("hyperball") for it in groups):
+            return
+        self.has_checked_zeros = True
+        held = (it for it in members if it.uses_muon and groups[it.group].get("hyperball"))
+        if zeros := [it.name for it in held if _has_zero_matrix(it)]:
+            self.give(_ZEROS, count=len(zeros), name=zeros[0])
 
     def check_betas(self, members: Sequence[Member], groups: Sequence[Group]) -> None:
         for index, group in enumerate(groups):
@@ -54,3 +83,10 @@ class WarnOnce:
             is_cycled = "max_momentum" in group and _CYCLED not in self.given
             if is_cycled and any(it.group == index and not it.uses_muon for it in members):
                 self.give(_CYCLED)
+
+
+def _has_zero_matrix(member: Member) -> bool:
+    block = unwrapped(member.parameter).detach()
+    if not (member.parameter.requires_grad and block.numel()):
+        return False
+    return not block.flatten(-2 if member.route.startswith("stack") else 0).any(-1).all()

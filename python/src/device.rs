@@ -84,6 +84,11 @@ impl StateBuffer {
     }
 
     #[getter]
+    fn shape(&self) -> &[usize] {
+        self.0.shape()
+    }
+
+    #[getter]
     fn pinned(&self) -> bool {
         self.0.memory().is_pinned()
     }

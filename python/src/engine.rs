@@ -111,6 +111,10 @@ impl Engine {
         self.optimizer.set_steps(name, steps).or_raise()
     }
 
+    fn grad_norm(&self) -> Option<f64> {
+        self.optimizer.grad_norm()
+    }
+
     fn refresh_masters(&mut self, py: Python) -> PyResult<()> {
         py.detach(|| self.optimizer.refresh_masters()).or_raise()
     }

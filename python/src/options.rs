@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use orthostep::{Coefficients, Error, Options, Scale, Settings};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
+use serde_json::Map;
 
 use crate::error::OrRaise;
 
@@ -39,6 +40,8 @@ pub struct GroupOptions {
     adamw_eps: f64,
     momentum_dtype: String,
     master_weights: bool,
+    /// A JSON object of the options that have the library's own names.
+    rules: String,
 }
 
 impl GroupOptions {
@@ -49,7 +52,7 @@ impl GroupOptions {
     /// Leaves it to the caller to check that the values are in range.
     pub fn translate(self) -> Result<Options, Error> {
         let refuse = |name: &str, reason| Error::Option { name: name.into(), reason };
-        let mut options = Options::default();
+        let mut options = defaults_with(&self.rules)?;
         options.lr = self.lr;
         options.weight_decay = self.weight_decay;
         options.momentum = self.momentum;
@@ -86,6 +89,22 @@ impl GroupOptions {
         options.master_weights = self.master_weights;
         Ok(options)
     }
+}
+
+/// Sets one option at a time, so that an error can name it.
+fn defaults_with(rules: &str) -> Result<Options, Error> {
+    let refuse = |name: &str, error: serde_json::Error| Error::Option {
+        name: name.into(),
+        reason: error.to_string(),
+    };
+    let rules: Map<_, _> = serde_json::from_str(rules).map_err(|error| refuse("rules", error))?;
+    rules.into_iter().try_fold(Options::default(), |options, (name, value)| {
+        let changed = serde_json::to_value(options).and_then(|mut fields| {
+            fields[&name] = value;
+            serde_json::from_value(fields)
+        });
+        changed.map_err(|error| refuse(&name, error))
+    })
 }
 
 /// Raises if a group's options cannot be used.

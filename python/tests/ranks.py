@@ -103,16 +103,16 @@ def tensor_parallel():
     compare(lay_out)
 
 
-def resharding():
+def resharding(**rules):
     """Saved under one layout and offload mode, and resumed under another."""
-    twin, saved = Model("cpu"), None
-    its_optimizer = Muon(twin, lr=0.02)
+    twin, saved = Model("cpu", experts=2 if rules else 8), None
+    its_optimizer = Muon(twin, lr=0.02, **rules)
     layouts = [sharded([8], [4, 2]), sharded([2, 4]), sharded([8])]
     for step, (lay_out, offload) in enumerate(
         zip(layouts, ["state", "none", "state"], strict=True)
     ):
-        model = lay_out(Model(DEVICE))
-        optimizer = Muon(model, lr=9 if saved else 0.02, offload=offload)
+        model = lay_out(Model(DEVICE, experts=2 if rules else 8))
+        optimizer = Muon(model, lr=9 if saved else 0.02, offload=offload, **rules)
         if saved:
             state = dict(zip(["model", "optim"], get_state_dict(model, optimizer), strict=True))
             dcp.load(state, checkpoint_id=saved)
@@ -122,7 +122,7 @@ def resharding():
         step_both(model, optimizer, twin, its_optimizer, step)
         assert_equal(model, optimizer, twin, its_optimizer)
         if step < 2:
-            saved = FOLDER / f"checkpoint-{step}"
+            saved = FOLDER / f"checkpoint-{len(rules)}-{step}"
             state = dict(zip(["model", "optim"], get_state_dict(model, optimizer), strict=True))
             dcp.save(state, checkpoint_id=saved)
     # A state that is whole loads too.
@@ -208,6 +208,14 @@ CASES = {
     "uneven": uneven,
     "pp2_hsdp2x2": stages,
     "resharding": resharding,
+    "resharding with every rule": partial(
+        resharding,
+        normuon=True,
+        hyperball=True,
+        stochastic_rounding=True,
+        momentum_dtype=torch.bfloat16,
+        max_grad_norm=0.01,
+    ),
     "plain and sharded": plain_and_sharded,
     "refusals": refusals,
     "fsdp4_tp2": tensor_parallel,

@@ -15,3 +15,11 @@ def test_both_optimizers_learn_alike_on_a_cpu():
         ends = [statistics.fmean(it["loss"][-5:]) for it in (theirs, ours)]
         assert ours["loss"][0] == theirs["loss"][0] > ends[1] + 2
         assert abs(ends[0] - ends[1]) < 0.02
+
+
+def test_every_rule_learns_on_a_cpu():
+    command = [sys.executable, EXAMPLE, "--rules", "--device", "cpu", "--steps", "15"]
+    output = subprocess.check_output([*command, "--seeds", "1"])
+    losses = [json.loads(line)["loss"] for line in output.splitlines()]
+    assert len({tuple(it) for it in losses}) == 6
+    assert all(it[0] > it[-1] + 1 for it in losses)

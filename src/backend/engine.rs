@@ -148,12 +148,13 @@ impl Run<'_> {
         device.borrow(bindings.memories().chain(workspace).chain([verdict]), traced)
     }
 
-    /// Waits for this rank's share of the gradients' sum of squares, as [`SquareSum::read`] takes it.
-    pub fn square_sum(&self) -> Result<Vec<u8>> {
+    /// Waits for this rank's share of the gradients' sum of squares, as [`SquareSum::pack`] gives it.
+    pub fn square_sum(&self) -> Result<[u64; 4]> {
         if self.program.plan.grad_norm.is_empty() {
-            return Ok(vec![0; SquareSum::BYTES]);
+            return Ok([0; 4]);
         }
-        self.engine.device.read(self.engine.arena(Arena::Scratch), 0..SquareSum::BYTES)
+        let scratch = self.engine.arena(Arena::Scratch);
+        Ok(SquareSum::pack(&self.engine.device.read(scratch, 0..SquareSum::BYTES)?))
     }
 
     /// Gives each tensor the factor that its gradient is read with.

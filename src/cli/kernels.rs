@@ -12,8 +12,8 @@ use crate::inspect::KernelConfig;
 use crate::lab::launch::Backend;
 use crate::lab::model::{Workloads, forecast};
 use crate::lab::workbench::{
-    CheckVerdict, KernelCheck, KernelReport, PassVerdict, check_passes, export_kernels,
-    unchecked_edits,
+    CheckVerdict, KernelCheck, KernelReport, PassVerdict, RULE_KERNELS, check_passes, check_rules,
+    export_kernels, unchecked_edits,
 };
 use crate::{Device, Result, Settings};
 
@@ -88,6 +88,13 @@ impl Check {
             let reports = check.run(self.time_limit, settings.inexact, true)?;
             checked.extend(reports.iter().flatten().map(|report| report.kernel));
             passed &= show(name, &reports, &device, settings.inexact, outputs);
+        }
+        if let Some(gpu) = gpu.filter(|_| settings.kernel_dir.is_some()) {
+            checked.extend(RULE_KERNELS);
+            if let Some(place) = check_rules(gpu, &settings, self.time_limit)? {
+                note(format!("a step with the other rules differs from the shipped one: {place}"));
+                passed &= settings.inexact;
+            }
         }
         for kernel in unchecked_edits(&builds, &checked) {
             let advice = "give another shape, or --product";

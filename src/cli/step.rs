@@ -120,6 +120,9 @@ impl Step {
             note(format!("step {step}{source} was skipped: {reason}"));
             skipped.push(json!({"step": step, "tensor": tensor}));
         }
+        if let Some(name) = result.still_zero_under_hyperball(problem) {
+            note(format!("{name} is all zeros, and hyperball never moves it; route it to adamw"));
+        }
         if !result.product_kernels.is_empty() {
             note(format!("products: {}", result.product_kernels.join(", ")));
         }
@@ -139,7 +142,11 @@ impl Step {
             (format!("{} on {}", count(steps, "step"), count(muon, "tensor")), result.digest());
         output.text(format!("{taken} by Muon and {adamw} by AdamW, under {}", self.layout));
         output.text(format!("digest of weights and state: {digest}"));
-        output.record(&json!({
+        let norms: Vec<f64> = result.grad_norms.iter().flatten().copied().collect();
+        if let Some(norm) = norms.last() {
+            output.text(format!("norm of the last gradients, before clipping: {norm:.6e}"));
+        }
+        let mut record = json!({
             "backend": backend.to_string(),
             "tensor_core": tensor_core,
             "layout": self.layout.to_string(),
@@ -150,7 +157,11 @@ impl Step {
             "steps": steps,
             "skipped": skipped,
             "digest": digest,
-        }));
+        });
+        if !norms.is_empty() {
+            record["grad_norms"] = json!(norms);
+        }
+        output.record(&record);
         Ok(if skipped.is_empty() { SUCCESS } else { FAILED_CHECK })
     }
 }

@@ -14,8 +14,9 @@ const LOWEST: i32 = -320;
 const INFINITIES: usize = PLACES;
 const NANS: usize = PLACES + 1;
 const WORDS: usize = PLACES + 2;
+const SUM_BITS: u32 = 59;
 
-/// Adds to the words at the start of the scratch, which [`SquareSum::read`] makes sense of.
+/// Adds to the words at the start of the scratch, which [`SquareSum`] makes sense of.
 #[derive(Clone, Debug)]
 pub(crate) struct GradNorm {
     pub span: Span,
@@ -82,9 +83,18 @@ impl SquareSum {
     /// Of the words that the kernel adds to.
     pub const BYTES: usize = WORDS * size_of::<u64>();
 
-    pub fn read(bytes: &[u8]) -> Self {
+    /// The highest of the kernel's words that are not zero, each with its number in its top bits. That
+    /// leaves room for the digits of 2³⁷ elements on one rank.
+    pub fn pack(bytes: &[u8]) -> [u64; KEPT] {
         let words: [u64; WORDS] = bytemuck::pod_read_unaligned(bytes);
-        Self(words.map(u128::from))
+        let mut highest = (0..WORDS).rev().filter(|&number| words[number] != 0);
+        [(); KEPT].map(|()| highest.next().map_or(0, |at| (at as u64) << SUM_BITS | words[at]))
+    }
+
+    pub fn unpack(packed: [u64; KEPT]) -> Self {
+        let is_at = |number| move |word: &&u64| **word >> SUM_BITS == number as u64;
+        let sum = |number| packed.iter().find(is_at(number)).map_or(0, |it| it % (1 << SUM_BITS));
+        Self(std::array::from_fn(|number| sum(number).into()))
     }
 
     /// Drops the places that do not count. What they hold depends on how the values were grouped.

@@ -72,7 +72,8 @@ impl StepOptions {
     pub fn new(options: &Options, name: &str, step: u64) -> Self {
         // A wrapper such as DDP adds to a name, and must not change the bits.
         let key = || {
-            let name = parts(name).join(".").into_bytes().into_iter();
+            let name = parts(name).join(".");
+            let name = name.trim_start_matches("module.").bytes();
             mix(name.fold(mix(options.rounding_seed), |key, byte| mix(key ^ u64::from(byte)))
                 ^ step)
         };

@@ -22,9 +22,8 @@ pub(super) struct GlobalNorm(BTreeSet<Share>);
 impl GlobalNorm {
     /// Waits for one optimizer's ranks.
     pub fn add(&mut self, run: &Run, table: &ParameterTable, world: &ProcessGroup) -> Result<()> {
-        let ranks = world.share_bytes(&run.square_sum()?)?;
-        let sum =
-            ranks.iter().fold(SquareSum::default(), |sum, own| sum.add(&SquareSum::read(own)));
+        let ranks = world.share_words(run.square_sum()?)?.into_iter().map(SquareSum::unpack);
+        let sum = ranks.fold(SquareSum::default(), |sum, own| sum.add(&own));
         let names = Vec::from_iter(table.specs.iter().map(|spec| spec.name.as_bytes()));
         self.0.insert((digest(&names), sum));
         Ok(())

@@ -20,10 +20,15 @@ impl Planner<'_> {
         for &index in &traffic.jobs {
             let job = &self.schedule.jobs[index];
             let sent = job.seen.into_iter().flat_map(|it| traffic.weights.of(SENT, index, it));
-            copies.extend(sent.map(|(shard, target)| {
+            for (shard, target) in sent {
                 let source = in_tensor(job, Role::Weight, shard.elements.start);
-                Move { source, target, count: shard.elements.len() }
-            }));
+                let count = shard.elements.len();
+                copies.push(Move { source, target, count });
+                // An odd run of bf16 is padded, and nothing may be sent that was never written.
+                if job.seen == Some(DType::Bf16) && count % 2 == 1 {
+                    copies.push(Move { source, target: target.skip(count), count: 1 });
+                }
+            }
         }
         self.builder.kernel(Work::Copy(copies));
         self.builder.exchange(traffic.weights.exchange());

@@ -171,15 +171,14 @@ impl ProcessGroup {
         Ok(texts.iter().map(|text| String::from_utf8_lossy(text).into()).collect())
     }
 
-    /// Every rank's bytes, in rank order. All must give equally many.
-    pub fn share_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut all = vec![Vec::new(); self.size];
-        for part in bytes.chunks(RECORD_BYTES) {
-            self.device.write(&self.records, 0, part)?;
-            let parts = self.all_gather(&self.records, &vec![part.len(); self.size])?;
-            all.iter_mut().zip(parts).for_each(|(own, part)| own.extend(part));
+    /// Every rank's four words, in rank order. They fit a record, so this takes one exchange.
+    pub fn share_words(&self, words: [u64; 4]) -> Result<Vec<[u64; 4]>> {
+        if self.size == 1 {
+            return Ok(vec![words]);
         }
-        Ok(all)
+        self.device.write(&self.records, 0, bytemuck::bytes_of(&words))?;
+        let all = self.all_gather(&self.records, &vec![RECORD_BYTES; self.size])?;
+        Ok(all.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)).collect())
     }
 
     /// Tells the other ranks that this one cannot go on.

@@ -73,6 +73,21 @@ fn cuda_passes_equal_the_oracle_for_every_type(
     }
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_passes_equal_the_oracle_under_every_rule() {
+    let table = table(&json!({"kernel": "128x256", "window": 2}));
+    let settings = with(|it: &mut Settings| it.tuning = Some(table.path().into()));
+    for flags in crate::rules::variants() {
+        for (weights, layout) in [(DType::Bf16, "single"), (DType::F32, "fsdp2_ep2")] {
+            let (model, options) = (Model::of(&STACKS), crate::rules::options_of(&flags));
+            let problem = Problem::random(model.with_type(weights), &options, 2, 0);
+            let kernels = run_with(&gpu(), &problem, layout, &settings).product_kernels;
+            assert!(layout != "single" || kernels.concat().contains("with passes"), "{flags}");
+        }
+    }
+}
+
 /// Two steps with master copies, between which the weights are written. `gradient` makes each gradient
 /// from a buffer that is larger. Returns the weights' bytes and the last step's kernels.
 fn written_between_steps(

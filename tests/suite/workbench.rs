@@ -212,6 +212,20 @@ fn cuda_finds_a_fault_in_the_passes() {
     assert_fails(folder.run("step --model tiny-moe --kernel-dir k"), &["--inexact", "passes.cuh"]);
 }
 
+#[rstest]
+#[case("grad_norm.cu", "if (k < KEPT)", "if (k < KEPT - 1)")]
+#[case("line_sums.cu", "of[1] = fma(w, u, of[1])", "of[1] = fma(w, w, of[1])")]
+#[case("scale_lines.cu", "index / columns", "0")]
+#[case("options.cuh", "u * w < 0.0f", "u * w > 0.0f")]
+#[ignore = "needs a GPU"]
+fn cuda_finds_a_fault_in_a_rule(#[case] file: &str, #[case] old: &str, #[case] new: &str) {
+    let folder = edited(&[(file, old, new)]);
+    let finished = folder.run("kernels check --kernel-dir k 3x100x200");
+    assert_says(&finished.stderr, &["the other rules differs"]);
+    assert_eq!(finished.status, Some(1));
+    assert_fails(folder.run("step --model tiny-moe --kernel-dir k"), &["--inexact", "other rules"]);
+}
+
 #[test]
 fn the_thin_kernels_numbers_are_its_own() {
     let plan = |stages: usize, shape: &str| {

@@ -6,7 +6,7 @@ use crate::{
         axis::Axis,
         bars::Cell,
         canvas::{Align, Area, Canvas, Point, largest, min_max},
-        colour::{BLUE, Colour, GREY, ORANGE, TEAL, WINE},
+        colour::{BLUE, Colour, GREY, INDIGO, ORANGE, ROSE, TEAL, WINE},
         font::BODY,
         legend::Key,
         page::{CONTENT_X, Origin, Page},
@@ -18,7 +18,7 @@ use crate::{
     schema::{Training, mean},
 };
 
-const COLOURS: [Colour; 5] = [BLUE, ORANGE, WINE, TEAL, GREY];
+const COLOURS: [Colour; 7] = [BLUE, ORANGE, WINE, TEAL, GREY, ROSE, INDIGO];
 const MAX_POINTS: usize = 200;
 const PLOT: [f64; 2] = [CONTENT_X[0], 730.0];
 const TABLE: [f64; 2] = [770.0, CONTENT_X[1]];
@@ -99,7 +99,8 @@ fn finding(models: &[Vec<Seeds>]) -> String {
         pairs.extend(ours.iter().flat_map(|&ours| peers.iter().map(move |&peer| (ours, peer))));
     }
     if pairs.is_empty() {
-        return "No model was trained by both orthostep and a peer.".into();
+        return best_of_one(models)
+            .unwrap_or("No model was trained by both orthostep and a peer.".into());
     }
     let ratios = |of: fn(&Seeds) -> Option<f64>| {
         pairs.iter().filter_map(move |&(ours, peer)| ratio(of(ours)?, of(peer)?))
@@ -110,6 +111,19 @@ fn finding(models: &[Vec<Seeds>]) -> String {
         range(ratios(|it| Some(it.optimizer_ms())), |it| Unit::Times.show(it)),
         range(ratios(|it| Some(it.peak_bytes())), |it| Unit::Times.show(it)),
     )
+}
+
+/// For one model, trained in several ways.
+fn best_of_one(models: &[Vec<Seeds>]) -> Option<String> {
+    let [model @ [first, _, ..]] = Vec::from_iter(models.iter().map(Vec::as_slice))[..] else {
+        return None;
+    };
+    let losses = model.iter().filter_map(|seeds| Some((seeds.final_loss()?, seeds.runs[0])));
+    let (_, best) = losses.min_by(|a, b| a.0.total_cmp(&b.0))?;
+    let times = model[1..].iter().filter_map(|it| ratio(it.optimizer_ms(), first.optimizer_ms()));
+    let times = range(times, |it| Unit::Times.show(it));
+    let [best, first] = [best, first.runs[0]].map(|run| &run.optimizer);
+    Some(format!("{best} ends lowest. A step of the others takes {times} that of {first}."))
 }
 
 /// How far the optimizers' final losses are apart, beside how far one optimizer's seeds are.

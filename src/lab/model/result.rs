@@ -12,7 +12,7 @@ use super::description::{Entry, Model};
 use super::problem::Problem;
 use crate::inspect::{digest, extent_of, state_layout};
 use crate::transport::Registration;
-use crate::{Block, Error, Layout, Ledger, Result, Sharding};
+use crate::{Block, Error, Layout, Ledger, Result, Route, Sharding};
 
 const MASTER: &str = "master";
 const WEIGHT: &str = "weight";
@@ -129,6 +129,15 @@ fn all_held<'a>(model: &'a Model, layout: &Layout) -> Result<Vec<Held<'a>>> {
 impl RunResult {
     pub fn get(&self, name: &str) -> Result<&TensorState> {
         self.tensors.get(name).ok_or_else(|| Error::tensor(name, "a rank did not report it"))
+    }
+
+    /// The first tensor that Hyperball holds at a norm of zero.
+    pub fn still_zero_under_hyperball<'a>(&self, problem: &'a Problem) -> Option<&'a str> {
+        let is_held =
+            |it: &&Entry| it.route != Route::AdamW && problem.options()[it.group].hyperball;
+        let is_zero = |it: &TensorState| it.weight.values().iter().all(|&value| value == 0.0);
+        let mut held = problem.model.tensors.iter().filter(is_held).filter(|it| it.elements() > 0);
+        held.find(|it| self.tensors.get(&it.name).is_some_and(is_zero)).map(|it| it.name.as_str())
     }
 
     /// Puts the ranks' blocks together.

@@ -244,8 +244,8 @@ fn variants(entry: &Entry, options: &Options) -> oracle::Variants {
     let mut variants = oracle::Variants::default();
     variants.normuon = options.normuon.then_some(oracle::NorMuon { beta2, long });
     (variants.cautious, variants.hyperball) = (options.cautious_weight_decay, options.hyperball);
-    variants.stochastic =
-        options.stochastic_rounding.then(|| (options.rounding_seed, parts(&entry.name).join(".")));
+    let name = parts(&entry.name).join(".").trim_start_matches("module.").to_owned();
+    variants.stochastic = options.stochastic_rounding.then_some((options.rounding_seed, name));
     variants
 }
 

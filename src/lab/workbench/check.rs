@@ -294,5 +294,6 @@ pub fn require_exact(device: &Device, iteration: &Iteration, settings: &Settings
     {
         return refuse(&format!("passes.cuh: {place}"));
     }
-    Ok(())
+    let differs = super::check_rules(device, settings, 120)?;
+    differs.map_or(Ok(()), |place| refuse(&format!("a step with the other rules: {place}")))
 }

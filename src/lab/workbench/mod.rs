@@ -11,6 +11,7 @@ mod outputs;
 mod passes;
 pub mod quality;
 mod readback;
+mod rules;
 mod test_plan;
 #[cfg(test)]
 mod tests;
@@ -21,4 +22,5 @@ pub use check::{CheckVerdict, KernelCheck, KernelReport, require_exact, unchecke
 pub use export::export_kernels;
 pub use orthogonalize::{check_matrix_file, orthogonalize_file};
 pub use passes::{PassVerdict, check_passes};
+pub use rules::{RULE_KERNELS, check_rules};
 pub use tune::{Tuner, batches_to_tune};

@@ -1,0 +1,124 @@
+#!/usr/bin/env python3
+"""What each rule costs, and how close it is to dion's, if that is installed. Prints JSON lines.
+
+    rules.py time [NAME]      steps of one of workloads.json's models, with and without each option
+    rules.py compare FOLDER   three steps on weights.safetensors and grads-1 to 3.safetensors
+
+The optimizers take turns, so that a card that warms up slows them all alike.
+"""
+
+import importlib
+import importlib.util
+import json
+import statistics
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peers import WORKLOADS, median_ms, parameters
+from torch import Tensor, nn
+
+import orthostep
+
+ROUNDS = 9
+RULES: dict[str, dict[str, Any]] = {
+    "max_grad_norm": {"max_grad_norm": 1.0},
+    "cautious_weight_decay": {"cautious_weight_decay": True},
+    "normuon": {"normuon": True},
+    "normuon, long": {"normuon": True, "normuon_axis": "long"},
+    "hyperball": {"hyperball": True},
+}
+Make = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+
+def ours(weights: list[nn.Parameter], **options: Any) -> torch.optim.Optimizer:  # noqa: ANN401
+    return orthostep.Muon([(f"experts.{n}", it) for n, it in enumerate(weights)], **options)
+
+
+def show(**record: object) -> None:
+    environment = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(json.dumps({"format": 1, **record, "environment": environment}), flush=True)
+
+
+def time_rules(workload: str) -> None:
+    wide = parameters(workload, split_experts=False)
+    narrow = [nn.Parameter(it.detach().bfloat16()) for it in wide]
+    for weight in narrow:
+        weight.grad = torch.randn_like(weight)
+    in_bf16 = partial(ours, narrow, momentum_dtype=torch.bfloat16)
+    # Each optimizer, and the one that its time is divided by.
+    rivals = {"muon": (ours(wide), "muon"), "muon, bf16": (in_bf16(), "muon")}
+    rivals |= {name: (ours(wide, **options), "muon") for name, options in RULES.items()}
+    rivals["stochastic_rounding, bf16"] = in_bf16(stochastic_rounding=True), "muon, bf16"
+    if importlib.util.find_spec("dion"):
+        theirs = partial(importlib.import_module("dion").NorMuon, wide, nesterov=True)
+        rivals["dion normuon"] = theirs(), "normuon"
+        rivals["dion normuon, triton"] = theirs(use_triton=True), "normuon"
+
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for turn in range(ROUNDS):
+        for name in sorted(rivals, reverse=turn % 2 == 1):
+            times[name].append(median_ms(rivals[name][0].step, seconds=0.25))
+    for name, (_, base) in rivals.items():
+        ratios = sorted(own / other for own, other in zip(times[name], times[base], strict=True))
+        ms, ratio = statistics.median(times[name]), statistics.median(ratios)
+        spread = [round(it, 4) for it in (ratios[0], ratios[-1])]
+        figures = {"ms": round(ms, 3), "over": base, "ratio": round(ratio, 4), "range": spread}
+        show(job="rule", workload=workload, rule=name, **figures)
+
+
+def compare(folder: Path) -> None:
+    """The distance is relative to how far dion's update moved the weight, apart from decay."""
+    dion = importlib.import_module("dion")
+    load = partial(importlib.import_module("safetensors.torch").load_file, device="cuda")
+    start = {name: it for name, it in load(folder / "weights.safetensors").items() if it.ndim == 2}
+    gradients = [load(folder / f"grads-{step}.safetensors") for step in (1, 2, 3)]
+
+    def train(make: Make) -> list[Tensor]:
+        weights = [nn.Parameter(it.clone()) for it in start.values()]
+        optimizer = make(weights)
+        for step in gradients:
+            for name, weight in zip(start, weights, strict=True):
+                weight.grad = step[name].clone()
+            optimizer.step()
+        return [it.detach() for it in weights]
+
+    # dion's defaults, but with its quintic iteration, and enough decay for a wrong mask to show.
+    common = {"lr": 0.02, "weight_decay": 0.1, "nesterov": False}
+    its_own = {"use_polar_express": False, **common}
+    plain = partial(ours, adjust_lr_fn="ratio", **common)
+    pairs: dict[str, tuple[Make, Make]] = {
+        "muon": (plain, partial(dion.Muon, **its_own)),
+        "normuon": (partial(plain, normuon=True), partial(dion.NorMuon, **its_own)),
+        "cautious_weight_decay": (
+            partial(plain, cautious_weight_decay=True),
+            partial(dion.Muon, cautious_wd=True, **its_own),
+        ),
+    }
+    without = train(plain)
+    for rule, makers in pairs.items():
+        for name, own, theirs, other in zip(start, *map(train, makers), without, strict=True):
+            moved = (theirs - start[name] * (1 - 0.02 * 0.1) ** 3).norm()
+            apart = [round(float((it - theirs).norm() / moved), 4) for it in (own, other)]
+            show(job="peer", rule=rule, tensor=name, distance=apart[0], plain_muon=apart[1])
+
+
+def main() -> None:
+    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    match sys.argv[1:]:
+        case ["time"]:
+            time_rules("llama-1b")
+        case ["time", workload] if workload in WORKLOADS["step"]:
+            time_rules(workload)
+        case ["compare", folder]:
+            compare(Path(folder))
+        case _:
+            sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main()
