@@ -4,26 +4,28 @@
     rules.py time [NAME]      steps of one of workloads.json's models, with and without each option
     rules.py compare FOLDER   three steps on weights.safetensors and grads-1 to 3.safetensors
 
-The optimizers take turns, so that a card that warms up slows them all alike.
+The optimizers take one step each in a shuffled order, so that the card's clock affects all alike.
 """
 
 import importlib
 import importlib.util
 import json
+import random
 import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from peers import WORKLOADS, median_ms, parameters
+from peers import WORKLOADS, parameters
 from torch import Tensor, nn
 
 import orthostep
 
-ROUNDS = 9
+WARM_UP, ROUNDS = 5, 50
 RULES: dict[str, dict[str, Any]] = {
     "max_grad_norm": {"max_grad_norm": 1.0},
     "cautious_weight_decay": {"cautious_weight_decay": True},
@@ -58,15 +60,24 @@ def time_rules(workload: str) -> None:
         rivals["dion normuon"] = theirs(), "normuon"
         rivals["dion normuon, triton"] = theirs(use_triton=True), "normuon"
 
+    shuffled = random.Random(0).sample
+    turns = [name for _ in range(WARM_UP + ROUNDS) for name in shuffled(list(rivals), len(rivals))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+    marks[0].record()
+    for name, mark in zip(turns, marks[1:], strict=True):
+        rivals[name][0].step()
+        mark.record()
+    torch.cuda.synchronize()
     times: dict[str, list[float]] = {name: [] for name in rivals}
-    for turn in range(ROUNDS):
-        for name in sorted(rivals, reverse=turn % 2 == 1):
-            times[name].append(median_ms(rivals[name][0].step, seconds=0.25))
+    for name, (start, end) in list(zip(turns, pairwise(marks), strict=True))[
+        -ROUNDS * len(rivals) :
+    ]:
+        times[name].append(start.elapsed_time(end))
     for name, (_, base) in rivals.items():
-        ratios = sorted(own / other for own, other in zip(times[name], times[base], strict=True))
-        ms, ratio = statistics.median(times[name]), statistics.median(ratios)
-        spread = [round(it, 4) for it in (ratios[0], ratios[-1])]
-        figures = {"ms": round(ms, 3), "over": base, "ratio": round(ratio, 4), "range": spread}
+        ratios = [own / other for own, other in zip(times[name], times[base], strict=True)]
+        low, ratio, high = (round(it, 4) for it in statistics.quantiles(ratios))
+        ms = round(statistics.median(times[name]), 3)
+        figures = {"ms": ms, "over": base, "ratio": ratio, "quartiles": [low, high]}
         show(job="rule", workload=workload, rule=name, **figures)
 
 
@@ -87,7 +98,7 @@ def compare(folder: Path) -> None:
         return [it.detach() for it in weights]
 
     # dion's defaults, but with its quintic iteration, and enough decay for a wrong mask to show.
-    common = {"lr": 0.02, "weight_decay": 0.1, "nesterov": False}
+    common: dict[str, Any] = {"lr": 0.02, "weight_decay": 0.1, "nesterov": False}
     its_own = {"use_polar_express": False, **common}
     plain = partial(ours, adjust_lr_fn="ratio", **common)
     pairs: dict[str, tuple[Make, Make]] = {

@@ -260,10 +260,10 @@ class PassRunner {
           m[i] = fmaf(mu, old[q][i], taken);
           d[i] = nesterov ? fmaf(mu, m[i], taken) : m[i];
         }
-        if (is_stochastic) round_quad(m, random_bits(key, MOMENTUM_BITS, 32 * group + q * LANES));
-        state.store(q * LANES, m);
         direction.store(q * LANES, d);
         EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);
+        if (is_stochastic) round_quad(m, random_bits(key, MOMENTUM_BITS, 32 * group + q * LANES));
+        state.store(q * LANES, m);
       }
       squares.add_group(group, sum);
       gradient.advance(32), state.advance(32), direction.advance(32);

@@ -57,7 +57,7 @@ def train(
             norm = whole(torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM))
             optimizer.step()
         optimizer.zero_grad()
-        clipped += bool(norm > MAX_GRAD_NORM)
+        clipped += bool(norm is not None and norm > MAX_GRAD_NORM)
     digest = hashlib.sha256()
     for weight in model.parameters():
         digest.update(whole(weight.detach()).cpu().numpy().tobytes())

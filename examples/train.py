@@ -76,8 +76,8 @@ def optimizers_of(model: GPT, name: str) -> list[torch.optim.Optimizer]:
         if "momentum_dtype" in options:
             model.bfloat16()
         adamw = {"adamw_lr": 3e-3, "adamw_weight_decay": 0}
-        muon: Callable[..., orthostep.Muon] = partial(orthostep.Muon, adjust_lr_fn="original")
-        return [muon(model, lr=0.02, max_grad_norm=1.0, **adamw, **options)]
+        both: Callable[..., orthostep.Muon] = partial(orthostep.Muon, adjust_lr_fn="original")
+        return [both(model, lr=0.02, max_grad_norm=1.0, **adamw, **options)]
     matrices, others = orthostep.get_default_muon_param_groups(model)
     muon = MUONS[name](matrices["params"], lr=0.02, weight_decay=0.1)
     return [muon, torch.optim.AdamW(others["params"], lr=3e-3, betas=(0.9, 0.95), weight_decay=0)]

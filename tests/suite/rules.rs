@@ -23,10 +23,10 @@ const OPTIONS: [&str; 6] = [
 ];
 const COMBINATIONS: usize = 3;
 
-/// Each option alone, and then seeded combinations that differ and have three or more.
+/// Each option alone, and then seeded combinations of three or more, which between them have all.
 pub fn variants() -> Vec<String> {
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
-    let mut all = OPTIONS.map(String::from).to_vec();
+    let (mut all, mut unseen) = (OPTIONS.map(String::from).to_vec(), OPTIONS.to_vec());
     while all.len() < OPTIONS.len() + COMBINATIONS {
         // Of each pair, only one can be had. The rest may be left out.
         let picks = [(0, 2), (2, 2), (4, 1), (5, 1)].map(|(first, count)| {
@@ -34,7 +34,9 @@ pub fn variants() -> Vec<String> {
             (pick < 2 * count).then(|| OPTIONS[first + pick / 2])
         });
         let picked: Vec<_> = picks.into_iter().flatten().collect();
-        if picked.len() >= 3 && !all.contains(&picked.join(" ")) {
+        let new = picked.iter().filter(|option| unseen.contains(option)).count();
+        if picked.len() >= 3 && new >= unseen.len().min(2) && !all.contains(&picked.join(" ")) {
+            unseen.retain(|option| !picked.contains(option));
             all.push(picked.join(" "));
         }
     }
@@ -130,10 +132,11 @@ fn the_commands_flags_give_the_recorded_bits_and_all_differ() {
 
 /// Run it by name to print a new `tests/data/rule-digests.json`.
 #[test]
-#[ignore = "prints the file of digests"]
+#[ignore = "needs a GPU"]
 fn record_the_rules_digests() {
-    let of = |flags: String| (flags.clone(), digests_of_the_sweep(&Device::cpu(), &flags));
-    println!("{:#}", json!({"digests": BTreeMap::from_iter(variants().into_iter().map(of))}));
+    let of = |flags: String| (flags.clone(), digests_of_the_sweep(&gpu(), &flags));
+    let digests = BTreeMap::from_iter(variants().into_iter().map(of));
+    println!("{:#}", json!({"digests": digests}));
 }
 
 on_each_backend!(
@@ -268,7 +271,7 @@ fn each_rule_is_close_to_f64_on_the_reference_data(#[case] device: Device, #[cas
         });
         println!("{flags}: {own:.4} from f64, and plain Muon {other:.4}");
         assert!(own < 0.02, "{flags}");
-        // Random rounding has no effect in f64.
-        assert!(other > 2.0 * own || flags.contains("stochastic"), "{flags}");
+        // In f64 random rounding has no effect, and clipping next to none, as Muon normalises.
+        assert!(other > 2.0 * own || OPTIONS[4..].contains(&flags), "{flags}");
     }
 }
