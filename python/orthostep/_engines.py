@@ -36,6 +36,7 @@ class EngineConfig:
     process_group: ProcessGroup | None
     guard_group: ProcessGroup | None
     time_limit: float | None
+    own_communicator: bool = False
 
 
 # Its name in optimizers that version 0.1 pickled.
@@ -76,15 +77,20 @@ class Engines:
             ranks = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
             by_ranks.setdefault((local(weight).device, ranks), []).append((member, sharding))
 
-        layouts = [(device, own[0][1], own) for (device, _), own in by_ranks.items()]
-        if config.guard_group is not None and self.members:
-            layouts.append(
-                (self.members[0].parameter.device, Sharding.over(config.guard_group), [])
-            )
         common = self.members, groups, config.settings, config.clip_config, config.time_limit
-        self.partitions = [
-            Partition(device, peers, own, *common, defers_state) for device, peers, own in layouts
-        ]
+
+        def build(
+            device: torch.device, peers: Sharding, own: Sequence[tuple[Member, Sharding]]
+        ) -> Partition:
+            peers = peers.with_carrier(device, config.own_communicator)
+            return Partition(device, peers, own, *common, defers_state)
+
+        # Building the guard's first connects its group, which a stage's ranks can then use alone.
+        guard = []
+        if config.guard_group is not None and self.members:
+            guard = [build(self.members[0].parameter.device, Sharding.over(config.guard_group), [])]
+        self.partitions = [build(device, own[0][1], own) for (device, _), own in by_ranks.items()]
+        self.partitions += guard
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False

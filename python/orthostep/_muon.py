@@ -87,6 +87,7 @@ class Muon(torch.optim.Optimizer):
         decay_norms_and_biases: bool = True,
         ns_restarts: Sequence[int] | None = None,
         ns_operand: torch.dtype | None = None,
+        own_communicator: bool = False,
     ) -> None:
         defaults = defaults_of(
             preset,
@@ -130,7 +131,9 @@ class Muon(torch.optim.Optimizer):
         self._warnings, self._taken = WarnOnce(), Taken()
         router = Router(list((routes or {}).items()), strict=preset == "torch")
         groups, router = as_groups(params, router, defaults, self._grouping)
-        config = EngineConfig(router, settings, clip_config, process_group, guard_group, time_limit)
+        config = EngineConfig(
+            router, settings, clip_config, process_group, guard_group, time_limit, own_communicator
+        )
         model = params if isinstance(params, torch.nn.Module) else None
         self._lifecycle = Lifecycle(config)
         self._follower = Follower()

@@ -3,7 +3,8 @@ from typing import Any, TypeAlias, final
 
 from ._clip import Layer
 from ._devices import Settings
-from ._ranks import Axis, Message
+from ._links import Link
+from ._ranks import Axis
 from ._tensors import View
 
 _ParameterSpec: TypeAlias = tuple[str, View, str, Sequence[int], Sequence[Axis], Sequence[int]]
@@ -48,9 +49,14 @@ class Transport:
         broadcast: Callable[[bytes], bytes],
     ) -> Transport: ...
     @staticmethod
-    def blocking(
-        rank: int, world_size: int, exchange: Callable[[list[Message], list[Message]], None]
-    ) -> Transport: ...
+    def linked(rank: int, world_size: int, link: Link, seconds: float | None) -> Transport: ...
+
+@final
+class ExchangeBuffer:
+    @property
+    def address(self) -> int: ...
+    @property
+    def size(self) -> int: ...
 
 @final
 class Engine:

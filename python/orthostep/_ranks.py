@@ -1,9 +1,8 @@
 """Reads meshes and placements, and connects the ranks that share tensors."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -14,14 +13,13 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 from . import _native
 from ._devices import DeviceContext
+from ._links import Link, NcclLink, is_connected, time_limit_of
 
 # The size of a mesh axis, the dimension that it splits if any, and a strided shard's split factor.
 Axis = tuple[int, int | None, int]
-# A peer, and the bytes that go to it or come from it.
-Message = tuple[int, bytearray]
 
-# Keeps our messages apart from those of the caller's pipeline.
-TAG = 0x4D75
+# The least default time limit on CPUs, where one rank may iterate for long while another waits.
+_CPU_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,8 @@ class Sharding:
     ranks: Sequence[int]
     # For each axis: its group, and the rank at its start.
     axis_groups: Sequence[tuple[ProcessGroup, int]]
+    # The group that carries exchanges. Without one, the ranks get a communicator of their own.
+    carrier: ProcessGroup | None = None
 
     @staticmethod
     def over(group: ProcessGroup | None) -> "Sharding":
@@ -80,17 +80,42 @@ class Sharding:
             dist.all_reduce(values, dist.ReduceOp.MAX, group)
         return values
 
+    def with_carrier(self, device: torch.device, own_communicator: bool) -> "Sharding":
+        """Picks the caller's group that exchanges will go over. All ranks pick alike."""
+        if len(self.ranks) < 2 or (device.type == "cuda" and own_communicator):
+            return self
+        group = self._group_of_all("cuda:nccl" if device.type == "cuda" else "cpu:gloo")
+        if device.type != "cuda":
+            if group is None:
+                raise ValueError(
+                    f"CPU tensors on ranks {self.ranks} need a gloo group that has them all"
+                )
+        elif group is None:
+            return self._without_carrier("no NCCL process group has them all")
+        elif group.size() > len(self.ranks) and not is_connected(group, device):
+            return self._without_carrier(
+                "the default process group has not connected yet, and other ranks would have to "
+                "join in; give init_process_group a device_id to use that group"
+            )
+        return replace(self, carrier=group)
+
     def connect(self, context: DeviceContext, time_limit: float | None) -> _native.Transport | None:
         """A transport whose ranks are numbered by their position here. Only they take part."""
         if len(self.ranks) < 2:
             return None
         rank, size = self.ranks.index(dist.get_rank()), len(self.ranks)
-        if context.device.type == "cuda":
+        groups = [group for group, _ in self.axis_groups]
+        if self.carrier is None:
+            seconds = time_limit or max(map(time_limit_of, groups))
             with torch.cuda.device(context.device):
-                seconds = time_limit or 120
                 return _native.Transport.nccl(context.native, rank, size, seconds, self._broadcast)
-        limit = timedelta(seconds=time_limit or 3600)
-        return _native.Transport.blocking(rank, size, partial(self._exchange, self._gloo(), limit))
+        if context.stream is None:
+            seconds = time_limit or max(_CPU_SECONDS, time_limit_of(self.carrier))
+            link = Link(self.carrier, self.ranks, seconds)
+            return _native.Transport.linked(rank, size, link, None)
+        seconds = time_limit or time_limit_of(self.carrier)
+        link = NcclLink(self.carrier, self.ranks, seconds, context.stream, groups)
+        return _native.Transport.linked(rank, size, link, time_limit)
 
     def _broadcast(self, own: bytes) -> bytes:
         held = [own]
@@ -98,25 +123,17 @@ class Sharding:
             dist.broadcast_object_list(held, start, group)
         return held[0]
 
-    def _gloo(self) -> ProcessGroup:
+    def _group_of_all(self, backend: str) -> ProcessGroup | None:
         for group in (*(group for group, _ in self.axis_groups), dist.group.WORLD):
             members = dist.get_process_group_ranks(group)
-            if (
-                group
-                and "cpu:gloo" in dist.get_backend_config(group)
-                and set(self.ranks) <= set(members)
-            ):
+            if backend in dist.get_backend_config(group) and set(self.ranks) <= set(members):
                 return group
-        raise ValueError(f"CPU tensors on ranks {self.ranks} need a gloo group that has them all")
+        return None
 
-    def _exchange(
-        self, group: ProcessGroup, limit: timedelta, sends: list[Message], receives: list[Message]
-    ) -> None:
-        # Messages between pairs need no group of exactly these ranks, which all would have to make.
-        started = [
-            start(torch.frombuffer(data, dtype=torch.uint8), self.ranks[peer], group, TAG)
-            for start, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, data in messages
-        ]
-        for work in filter(None, started):
-            work.wait(limit)
+    def _without_carrier(self, reason: str) -> "Sharding":
+        warnings.warn(
+            f"ranks {self.ranks} get an NCCL communicator of the optimizer's own, as with "
+            f"own_communicator=True: {reason}",
+            stacklevel=1,
+        )
+        return self

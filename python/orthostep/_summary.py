@@ -53,11 +53,10 @@ def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
     lines, engines = [], lifecycle.engines
     partitions = [] if engines is None else engines.partitions
     for partition in partitions:
-        ranks, transport = (
-            len(partition.peers.ranks),
-            "NCCL" if partition.context.stream else "gloo",
-        )
-        peers = f"with {ranks} ranks over {transport}" if ranks > 1 else "alone"
+        ranks, group = len(partition.peers.ranks), partition.peers.carrier
+        backend = "NCCL" if partition.context.stream else "gloo"
+        path = f"process group {group.group_desc}" if group else "a communicator of its own"
+        peers = f"with {ranks} ranks over {backend}, on {path}" if ranks > 1 else "alone"
         state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
         lines += [
             f"\n{len(partition.states)} tensors on {partition.context.native}, {peers}",

@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use super::orthogonalizer::Orthogonalizer;
     #[pymodule_export]
-    use super::transport::Transport;
+    use super::transport::{ExchangeBuffer, Transport};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

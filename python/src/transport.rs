@@ -1,14 +1,13 @@
-//! A rank's connection to the others: NCCL, or a function of the caller's.
+//! A rank's connection to the others: a communicator of our own, or the caller's process group.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use orthostep::Error;
-use orthostep::transport::{self, Exchange, Nccl};
+use orthostep::transport::{self, Exchange, Message, Nccl, Watchdog};
+use orthostep::{Error, Memory};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::PyByteArray;
 
 use crate::device::Device;
 use crate::error::{OrRaise, call_back};
@@ -29,8 +28,7 @@ impl Transport {
         seconds: f64,
         broadcast: Py<PyAny>,
     ) -> PyResult<Self> {
-        let time_limit = Duration::try_from_secs_f64(seconds)
-            .map_err(|error| PyValueError::new_err(format!("option time_limit: {error}")))?;
+        let time_limit = duration(seconds)?;
         let share = |id: &mut [u8]| {
             let first: PyBackedBytes =
                 call_back(|py| Ok(broadcast.bind(py).call1((&*id,))?.extract()?), lost)?;
@@ -41,26 +39,73 @@ impl Transport {
         Ok(Self(Arc::new(nccl.or_raise()?)))
     }
 
-    /// `exchange` takes what to send and what to fill, each a list of a peer and a bytearray.
+    /// `link` is a `Link` of `_links.py`. With `seconds`, a watchdog aborts it at that time limit.
     #[staticmethod]
-    fn blocking(rank: usize, world_size: usize, exchange: Py<PyAny>) -> Self {
-        Self(Arc::new(Blocking { rank, world_size, exchange, failure: Default::default() }))
+    fn linked(
+        py: Python,
+        rank: usize,
+        world_size: usize,
+        link: Py<PyAny>,
+        seconds: Option<f64>,
+    ) -> PyResult<Self> {
+        let watched = link.clone_ref(py);
+        let start = |limit| Watchdog::start(limit, || Ok(()), move || abort(&watched)).or_raise();
+        let watchdog = seconds.map(duration).transpose()?.map(start).transpose()?;
+        Ok(Self(Arc::new(Linked { rank, world_size, link, watchdog, failure: OnceLock::new() })))
     }
+}
+
+/// The memory of an exchange, which lives at least as long as this does.
+#[pyclass(frozen, module = "orthostep._native")]
+pub struct ExchangeBuffer(Memory);
+
+#[pymethods]
+impl ExchangeBuffer {
+    #[getter]
+    fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    #[getter]
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+}
+
+fn duration(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|error| PyValueError::new_err(format!("option time_limit: {error}")))
 }
 
 fn lost(cause: String) -> Error {
     Error::Transport(format!("a rank has stalled, exited or failed: {cause}"))
 }
 
-struct Blocking {
-    rank: usize,
-    world_size: usize,
-    exchange: Py<PyAny>,
-    /// After one, late messages could be taken for those of another exchange.
-    failure: std::sync::OnceLock<Error>,
+/// There is a failure to report already, so one of this call is only shown.
+fn abort(link: &Py<PyAny>) {
+    Python::try_attach(|py| {
+        link.call_method0(py, "abort").map_err(|error| error.write_unraisable(py, None)).ok();
+    });
 }
 
-impl transport::Transport for Blocking {
+struct Linked {
+    rank: usize,
+    world_size: usize,
+    link: Py<PyAny>,
+    watchdog: Option<Watchdog>,
+    /// After one, late messages could be taken for those of another exchange.
+    failure: OnceLock<Error>,
+}
+
+impl Linked {
+    fn call(&self, work: impl FnOnce(Python) -> PyResult<Py<PyAny>>) -> Result<(), Error> {
+        self.watchdog.iter().try_for_each(Watchdog::check)?;
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        call_back(|py| work(py).map(drop), |cause| self.failure.get_or_init(|| lost(cause)).clone())
+    }
+}
+
+impl transport::Transport for Linked {
     fn rank(&self) -> usize {
         self.rank
     }
@@ -70,27 +115,25 @@ impl transport::Transport for Blocking {
     }
 
     fn all_to_all(&self, exchange: &Exchange) -> Result<(), Error> {
-        self.check()?;
-        let sends = exchange.sends.iter().map(|send| Ok((send.peer, exchange.read(send)?)));
-        let sends: Vec<(usize, Vec<u8>)> = sends.collect::<Result<_, Error>>()?;
-        let swap = |py: Python| {
-            let sends: Vec<_> =
-                sends.iter().map(|(peer, bytes)| (peer, PyByteArray::new(py, bytes))).collect();
-            let empty = |len| PyByteArray::new_with(py, len, |_| Ok(()));
-            let receives = exchange.receives.iter().map(|it| Ok((it.peer, empty(it.bytes.len())?)));
-            let receives: Vec<_> = receives.collect::<PyResult<_>>()?;
-            self.exchange.call1(py, (sends, &receives))?;
-            Ok(receives.iter().map(|(_, bytes)| bytes.to_vec()).collect::<Vec<_>>())
+        let plain = |messages: &[Message]| -> Vec<_> {
+            messages.iter().map(|it| (it.peer, it.bytes.start, it.bytes.end)).collect()
         };
-        let received = call_back(swap, |cause| self.failure.get_or_init(|| lost(cause)).clone())?;
-        exchange
-            .receives
-            .iter()
-            .zip(&received)
-            .try_for_each(|(it, bytes)| exchange.write(it, bytes))
+        let (buffer, stream) =
+            (ExchangeBuffer(exchange.memory.clone()), exchange.device.raw_stream());
+        let arguments = (buffer, stream, plain(exchange.sends), plain(exchange.receives));
+        let queue = || self.call(|py| self.link.call_method1(py, "exchange", arguments));
+        match &self.watchdog {
+            Some(watchdog) => watchdog.watch(exchange.device, queue),
+            None => queue(),
+        }
     }
 
     fn check(&self) -> Result<(), Error> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        self.call(|py| self.link.call_method0(py, "check"))
+    }
+
+    fn abort(&self, reason: &str) {
+        self.failure.get_or_init(|| Error::Transport(reason.into()));
+        abort(&self.link);
     }
 }

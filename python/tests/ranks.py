@@ -1,12 +1,14 @@
-"""One of the eight ranks of test_torchrun.py: ranks.py DEVICE FOLDER."""
+"""One of the eight ranks of test_torchrun.py: ranks.py DEVICE FOLDER [own]."""
 
 import json
 import os
 import sys
 import time
 import traceback
+import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from orthostep import Muon
+import orthostep
 
 
 def whole(tensor):
@@ -195,7 +197,36 @@ def refusals():
             Muon(model)
 
 
+def one_stage_alone(has_connected):
+    """The other stage takes no part, and no group is made. Its mesh has no group of all its ranks."""
+    stage = mesh(DEVICE, 2, 2, 2)["b", "c"]
+    if has_connected:
+        dist.barrier()
+    if dist.get_rank() >= 4:
+        return
+    twins = named("cpu", {"w": (9, 8), "v": (8, 12)})
+    places = Replicate(), Shard(0)
+    weights = [
+        (name, nn.Parameter(spread(it.detach().clone(), stage, *places))) for name, it in twins
+    ]
+    no_group = mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", None)
+    with no_group, warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        optimizer = Muon(weights)
+    falls_back = DEVICE == "cuda" and not has_connected and not OWN
+    assert any("device_id" in str(it.message) for it in said) == falls_back
+    path = "a communicator of its own" if OWN or falls_back else "process group default_pg"
+    assert f"with 4 ranks over {dist.get_backend()}, on {path}" in optimizer.summary().lower()
+    train(Muon(twins), twins, [0])
+    for (_, weight), (_, twin) in zip(weights, twins, strict=True):
+        weight.grad = spread(twin.grad, stage, *places)
+    optimizer.step()
+    assert [bits(whole(it)) for _, it in weights] == [bits(it) for _, it in twins]
+
+
 CASES = {
+    # First, since most of the others connect the default group.
+    "one stage alone, unconnected": partial(one_stage_alone, has_connected=False),
     "dp8": ddp,
     "fsdp8": partial(compare, sharded([8])),
     "hsdp2x4": partial(compare, sharded([2, 4])),
@@ -213,10 +244,13 @@ CASES = {
     "fsdp4_tp2": tensor_parallel,
     "all-gather": partial(compare, sharded([8]), options={"use_distributed_muon": True}),
     "stages skip together": stages_skip_together,
+    "one stage alone": partial(one_stage_alone, has_connected=True),
 }
 
 if __name__ == "__main__":
     DEVICE, FOLDER, RANK = sys.argv[1], Path(sys.argv[2]), int(os.environ["RANK"])
+    OWN = sys.argv[3:] == ["own"]
+    Muon = partial(orthostep.Muon, own_communicator=True) if OWN else orthostep.Muon
     if DEVICE == "cuda":
         torch.cuda.set_device(RANK % torch.cuda.device_count())
         if torch.cuda.device_count() < 8:
@@ -230,6 +264,7 @@ if __name__ == "__main__":
                 case()
             except (Exception, pytest.fail.Exception):
                 result = traceback.format_exc()
+                print(f"rank {RANK}, {name}: {result}", file=sys.stderr, flush=True)
             print(json.dumps([name, result]), file=results, flush=True)
             if RANK == 0:
                 print(f"{name}: {time.monotonic() - started:.1f} s", flush=True)

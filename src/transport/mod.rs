@@ -5,12 +5,16 @@ mod mailbox;
 mod nccl;
 mod process_group;
 mod segments;
+mod watchdog;
 
 pub use local::Local;
 pub(crate) use mailbox::Mailbox;
 pub use nccl::Nccl;
 pub(crate) use process_group::{Fingerprint, Posted, Prepared, ProcessGroup};
 pub use segments::Registration;
+/// For the Python package's transport. It is not part of the API.
+#[doc(hidden)]
+pub use watchdog::Watchdog;
 
 pub use crate::op::Message;
 use crate::{Device, Error, Memory, Result};

@@ -15,7 +15,7 @@ use crate::util::lock;
 named! {
     /// How a communicator knows a buffer.
     "registration", enum Registration {
-        /// As a window, which all ranks register together.
+        /// As a window, which all ranks register together. The NCCL transport makes none.
         Window = "window",
         /// As one rank's own buffer.
         Plain = "plain",

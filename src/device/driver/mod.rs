@@ -128,6 +128,19 @@ impl Gpu {
         result.and_then(|value| popped.map(|()| value))
     }
 
+    /// As [`Self::enter`], for work that has nothing to do with any graph. By default, even a query
+    /// of an event breaks the capture of a graph that another thread has begun.
+    pub fn enter_beside_captures<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a live mode, which is swapped with this thread's.
+        let mut swap = || unsafe { call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        self.enter(|| {
+            swap()?;
+            let result = work();
+            swap().and(result)
+        })
+    }
+
     /// Tells this GPU from every other, on any machine.
     pub fn uuid(&self) -> Result<[u8; 16]> {
         let mut uuid = sys::CUuuid { bytes: [0; 16] };

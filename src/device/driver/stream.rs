@@ -182,7 +182,7 @@ impl Event {
 
     pub fn is_done(&self) -> Result<bool> {
         // SAFETY: the event is alive.
-        match self.gpu.enter(|| Ok(unsafe { sys::cuEventQuery(self.raw()) }))? {
+        match self.gpu.enter_beside_captures(|| Ok(unsafe { sys::cuEventQuery(self.raw()) }))? {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             status => checked("cuEventQuery", status).map(|()| true),
         }
@@ -205,6 +205,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: this is the event's last use. Streams that already wait for it still do.
-        self.gpu.enter(|| unsafe { call!(cuEventDestroy_v2(self.raw())) }).ok();
+        self.gpu.enter_beside_captures(|| unsafe { call!(cuEventDestroy_v2(self.raw())) }).ok();
     }
 }

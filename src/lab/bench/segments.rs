@@ -30,7 +30,7 @@ pub fn measure(
     segment_bytes: usize,
     iterations: usize,
 ) -> Result<Vec<Record>> {
-    let nccl = Nccl::connect(device, 0, 1, Duration::from_secs(120), |_| Ok(()))?;
+    let nccl = Nccl::connect(device, 0, 1, Duration::from_secs(120), |_| Ok(()))?.registering();
     let (mut segments, mut records) = (Vec::new(), Vec::new());
     for &count in counts {
         while segments.len() < count {

@@ -1,27 +1,23 @@
 //! Ranks that are processes, connected by NCCL.
 
 mod buffers;
+mod communicator;
 mod sys;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, OnceLock};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use sys::{Api, Communicator, UniqueId};
+use communicator::Communicator;
+use sys::{Api, UniqueId};
 
 use super::segments::{Cursor, Pool, Receipt, Registrar};
-use super::{Exchange, Registration, Transport};
-use crate::device::driver::Event;
-use crate::product::EXCHANGE_MULTIPROCESSORS;
+use super::{Exchange, Registration, Transport, Watchdog};
 use crate::util::lock;
 use crate::{Device, Error, Memory, Result};
 
-const WATCH_PERIOD: Duration = Duration::from_millis(10);
-/// A send is done on its stream once NCCL's proxy thread has it. Finalizing does not wait for that thread,
-/// and an abort drops what it has not yet sent. So a rank stays for this long after its last exchange.
-const LINGER: Duration = Duration::from_millis(500);
+/// Does what [`Nccl::registering`] does, for the command and for Python too.
+const REGISTER_VARIABLE: &str = "ORTHOSTEP_NCCL_REGISTER";
 
 /// The transport between processes, each with one GPU.
 ///
@@ -29,32 +25,24 @@ const LINGER: Duration = Duration::from_millis(500);
 /// fails or one of them outlasts the time limit, so that nothing waits on that stream for ever.
 pub struct Nccl {
     shared: Arc<Shared>,
-    /// Not shared with other transports: a window needs the same segments on all of its ranks.
-    pool: Pool,
-    /// `None` once it is closed.
-    cursor: Option<Cursor>,
-    watchdog: Option<JoinHandle<()>>,
+    /// The buffers to register, and how far that has come. `None` unless it was asked for.
+    segments: Option<(Pool, Cursor)>,
     rank: usize,
     world_size: usize,
 }
 
 struct Shared {
     /// `None` once it is aborted or closed.
-    connection: Mutex<Option<Connection>>,
-    failure: OnceLock<Error>,
-    time_limit: Duration,
-}
-
-struct Connection {
-    communicator: Communicator,
-    /// The ends of the exchanges that have not finished.
-    pending: VecDeque<Event>,
-    last_progress: Instant,
+    communicator: Arc<Mutex<Option<Communicator>>>,
+    watchdog: Watchdog,
+    /// Set once a buffer could not be registered.
+    fell_back: OnceLock<()>,
 }
 
 impl Nccl {
     /// Connects the ranks. Only they take part. `broadcast` must replace every rank's bytes with
-    /// those of rank 0.
+    /// those of rank 0. `time_limit` must allow for the longest that one rank may lag behind, as when
+    /// it saves a checkpoint.
     pub fn connect(
         device: &Device,
         rank: usize,
@@ -62,33 +50,37 @@ impl Nccl {
         time_limit: Duration,
         broadcast: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let gpu = device
-            .gpu()
-            .ok_or_else(|| Error::option("transport", "NCCL needs the cuda backend"))?;
+        let gpu = device.gpu().ok_or_else(needs_cuda)?;
         crate::error::require("rank", rank, rank < world_size, &format!("below {world_size}"))?;
+        let registers = std::env::var_os(REGISTER_VARIABLE).unwrap_or_default();
+        if !["", "0", "1"].iter().any(|known| registers == *known) {
+            let reason = format!("must be 0 or 1, not {}", registers.to_string_lossy());
+            return Err(Error::option(REGISTER_VARIABLE, reason));
+        }
         let api = Api::get()?;
         let mut id = if rank == 0 { api.unique_id(gpu)? } else { UniqueId([0; 128]) };
         broadcast(&mut id.0)?;
 
-        let shared =
-            Arc::new(Shared { connection: Mutex::new(None), failure: OnceLock::new(), time_limit });
-        let communicator =
-            Communicator::start(gpu, id, rank, world_size, EXCHANGE_MULTIPROCESSORS)?;
-        shared.wait_until("connecting", || communicator.is_ready())?;
-        let connection =
-            Connection { communicator, pending: VecDeque::new(), last_progress: Instant::now() };
-        *lock(&shared.connection) = Some(connection);
+        let shared = Arc::new(Shared::watching(
+            Communicator::start(gpu, id, rank, world_size)?,
+            time_limit,
+        )?);
+        shared
+            .with_communicator(|it| shared.watchdog.wait_until("connecting", || it.is_ready()))?;
+        let nccl = Self { shared, segments: None, rank, world_size };
+        Ok(if registers == "1" { nccl.registering() } else { nccl })
+    }
 
-        let watched = shared.clone();
-        let watchdog = thread::Builder::new().name("orthostep-nccl".into()).spawn(move || {
-            while watched.with_connection(|connection| watched.watch(connection)).is_ok() {
-                thread::park_timeout(WATCH_PERIOD);
-            }
+    /// Takes exchange buffers from NCCL and registers them, which can save it a copy. Otherwise they
+    /// come from the device's allocator. If NCCL refuses, or is older than 2.28, the buffers stay
+    /// unregistered, and a line on standard error and [`Transport::registration`] say so.
+    #[must_use]
+    pub fn registering(mut self) -> Self {
+        self.segments.get_or_insert_with(|| {
+            let pool = Pool::default();
+            (pool.clone(), pool.join(self.shared.clone()))
         });
-        let watchdog = watchdog.map_err(|error| Error::driver("starting a thread", error))?;
-        let pool = Pool::default();
-        let cursor = Some(pool.join(shared.clone()));
-        Ok(Self { shared, pool, cursor, watchdog: Some(watchdog), rank, world_size })
+        self
     }
 
     /// The version and the path of the library that would be used.
@@ -98,78 +90,66 @@ impl Nccl {
 
     /// [`Transport::register`], done as the benchmark's baseline does it.
     pub(crate) fn register_by_snapshot(&self) -> Result<()> {
-        self.cursor.iter().try_for_each(Cursor::catch_up_by_snapshot)
+        self.segments.iter().try_for_each(|(_, cursor)| cursor.catch_up_by_snapshot())
+    }
+}
+
+fn needs_cuda() -> Error {
+    Error::option("transport", "NCCL needs the cuda backend")
+}
+
+/// NCCL's errors seldom say what is nearly always their cause.
+fn blame_a_rank(error: Error) -> Error {
+    match error {
+        Error::Driver { .. } => Error::Transport(format!("a rank has exited or failed: {error}")),
+        other => other,
     }
 }
 
 impl Shared {
-    fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+    fn watching(communicator: Communicator, time_limit: Duration) -> Result<Self> {
+        let communicator = Arc::new(Mutex::new(Some(communicator)));
+        let (probed, aborted) = (communicator.clone(), communicator.clone());
+        // Whoever holds the lock is polling NCCL already, and lets go once there is a failure.
+        let probe = move || match probed.try_lock().as_deref() {
+            Ok(Some(communicator)) => communicator.is_ready().map(drop).map_err(blame_a_rank),
+            _ => Ok(()),
+        };
+        let watchdog = Watchdog::start(time_limit, probe, move || *lock(&aborted) = None)?;
+        Ok(Self { communicator, watchdog, fell_back: OnceLock::new() })
     }
 
-    /// Any error fails the transport for good. It is recorded before the abort frees the stream, so
-    /// whoever was waiting there sees it.
-    fn with_connection<T>(&self, work: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
-        let mut connection = lock(&self.connection);
+    /// Any error fails the transport for good, and aborts the communicator.
+    fn with_communicator<T>(&self, work: impl FnOnce(&mut Communicator) -> Result<T>) -> Result<T> {
+        self.watchdog.check()?;
+        let mut communicator = lock(&self.communicator);
         let closed = || Error::Transport("the transport is closed".into());
-        let result = self.check().and_then(|()| work(connection.as_mut().ok_or_else(closed)?));
-        result.map_err(|error| {
-            let error = match error {
-                Error::Driver { .. } => {
-                    Error::Transport(format!("a rank has exited or failed: {error}"))
-                }
-                other => other,
-            };
-            let error = self.failure.get_or_init(|| error).clone();
-            *connection = None;
+        communicator.as_mut().ok_or_else(closed).and_then(work).map_err(|error| {
+            let error = self.watchdog.fail(blame_a_rank(error));
+            *communicator = None;
             error
         })
     }
 
-    fn stalled(&self, doing: &str) -> Error {
-        let limit = self.time_limit;
-        Error::Transport(format!("a rank has stalled or exited: {doing} took over {limit:?}"))
-    }
-
-    fn wait_until(&self, doing: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
-        let started = Instant::now();
-        while !done()? {
-            self.check()?;
-            match started.elapsed() {
-                waited if waited > self.time_limit => return Err(self.stalled(doing)),
-                waited if waited > WATCH_PERIOD => thread::sleep(WATCH_PERIOD / 10),
-                _ => thread::yield_now(),
-            }
-        }
-        Ok(())
-    }
-
-    fn watch(&self, connection: &mut Connection) -> Result<()> {
-        connection.communicator.is_ready()?;
-        while connection.pending.front().map_or(Ok(false), Event::is_done)? {
-            connection.pending.pop_front();
-            connection.last_progress = Instant::now();
-        }
-        if !connection.pending.is_empty() && connection.last_progress.elapsed() > self.time_limit {
-            return Err(self.stalled("an exchange"));
-        }
-        Ok(())
+    fn fall_back(&self, cause: &Error) {
+        self.fell_back
+            .get_or_init(|| eprintln!("orthostep: exchange buffers stay unregistered: {cause}"));
     }
 }
 
 impl Registrar for Shared {
     fn register(&self, addresses: Range<u64>) -> Result<Receipt> {
-        // A failure of plain registration is this rank's alone, and leaves the transport usable.
-        self.with_connection(|Connection { communicator, .. }| {
-            let wait = || self.wait_until("registering a buffer", || communicator.is_ready());
-            let window = communicator.register_window(&addresses, wait)?;
-            Ok(window.map_or_else(|| communicator.register_plain(&addresses), Ok))
-        })?
+        // A refusal is this rank's alone, and leaves the communicator usable.
+        let registered = self.with_communicator(|it| Ok(it.register(&addresses)))?;
+        let handle = registered.inspect_err(|cause| self.fall_back(cause));
+        Ok(handle.map_or((Registration::None, 0), |handle| (Registration::Plain, handle)))
     }
 
-    /// A failure aborts the communicator, which then holds no registration at all.
-    fn deregister(&self, receipt: Receipt) {
-        self.with_connection(|connection| connection.communicator.deregister(receipt)).ok();
+    /// A failure stops the communicator, which then uses no buffer at all.
+    fn deregister(&self, (registration, handle): Receipt) {
+        if registration != Registration::None {
+            self.with_communicator(|it| it.deregister(handle, &self.watchdog)).ok();
+        }
     }
 }
 
@@ -187,69 +167,51 @@ impl Transport for Nccl {
     }
 
     fn all_to_all_together(&self, exchanges: &[Exchange]) -> Result<()> {
-        let Some(first) = exchanges.first() else { return Ok(()) };
-        let stream = first.device.stream();
-        let stream =
-            stream.ok_or_else(|| Error::option("transport", "NCCL needs the cuda backend"))?;
-        self.shared.with_connection(|connection| {
-            connection.communicator.exchange(exchanges, stream)?;
-            self.shared
-                .wait_until("starting an exchange", || connection.communicator.is_ready())?;
-            if connection.pending.is_empty() {
-                connection.last_progress = Instant::now();
-            }
-            connection.pending.push_back(stream.record_event()?);
-            Ok(())
+        let Some(Exchange { device, .. }) = exchanges.first() else { return Ok(()) };
+        let (stream, watchdog) = (device.stream().ok_or_else(needs_cuda)?, &self.shared.watchdog);
+        self.shared.with_communicator(|communicator| {
+            watchdog.watch(device, || {
+                communicator.exchange(exchanges, stream)?;
+                watchdog.wait_until("starting an exchange", || communicator.is_ready())
+            })
         })
     }
 
     fn allocate(&self, device: &Device, bytes: usize) -> Result<Memory> {
-        buffers::allocate(&self.pool, device, bytes)
+        let Some((pool, _)) = &self.segments else { return device.allocate(bytes) };
+        buffers::allocate(pool, device, bytes)
+            .or_else(|cause| device.allocate(bytes).inspect(|_| self.shared.fall_back(&cause)))
     }
 
     fn register(&self) -> Result<()> {
-        self.cursor.iter().try_for_each(Cursor::catch_up)
+        self.segments.iter().try_for_each(|(_, cursor)| cursor.catch_up())
     }
 
     fn registration(&self) -> Option<Registration> {
-        self.cursor.as_ref()?.registration()
+        match (&self.segments, self.shared.fell_back.get()) {
+            (Some((_, cursor)), None) => cursor.registration(),
+            _ => Some(Registration::None),
+        }
     }
 
     fn check(&self) -> Result<()> {
-        self.shared.check()
+        self.shared.watchdog.check()
     }
 
     fn abort(&self, reason: &str) {
-        self.shared.failure.get_or_init(|| Error::Transport(reason.into()));
+        self.shared.watchdog.fail(Error::Transport(reason.into()));
     }
 }
 
 impl Drop for Nccl {
-    /// Lets queued exchanges finish, since other ranks may need them, and then aborts. `ncclCommDestroy`
-    /// would wait for the host's other ranks to close too, and a garbage collector never promises that.
+    /// Lets queued exchanges finish, since other ranks may need them.
     fn drop(&mut self) {
-        let shared = &self.shared;
-        let drain = |connection: &mut Connection| {
-            shared.wait_until("closing", || {
-                shared.watch(connection).map(|()| connection.pending.is_empty())
-            })
-        };
-        shared.with_connection(drain).ok();
-        self.cursor = None;
-        // Locked until the communicator is gone, so that the watchdog does not call that a failure.
-        let mut connection = lock(&shared.connection);
-        let close = |mut connection: Connection| {
-            shared.check()?;
-            thread::sleep(LINGER.saturating_sub(connection.last_progress.elapsed()));
-            connection.communicator.finalize()?;
-            shared.wait_until("closing", || connection.communicator.is_ready())
-        };
-        connection.take().map(close);
-        drop(connection);
-        self.abort("the transport is closed");
-        if let Some(watchdog) = self.watchdog.take() {
-            watchdog.thread().unpark();
-            watchdog.join().ok();
+        let watchdog = &self.shared.watchdog;
+        watchdog.wait_until("closing", || Ok(!watchdog.has_queued_work())).ok();
+        self.segments = None;
+        let communicator = lock(&self.shared.communicator).take();
+        if let Some(communicator) = communicator.filter(|_| watchdog.check().is_ok()) {
+            communicator.close();
         }
     }
 }
