@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import Settings
+from ._links import connect_group
 from ._offloaded import ENTRY_TYPES
 from ._options import Group
 from ._partition import Partition
@@ -77,20 +78,21 @@ class Engines:
             ranks = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
             by_ranks.setdefault((local(weight).device, ranks), []).append((member, sharding))
 
-        common = self.members, groups, config.settings, config.clip_config, config.time_limit
-
-        def build(
-            device: torch.device, peers: Sharding, own: Sequence[tuple[Member, Sharding]]
-        ) -> Partition:
-            peers = peers.with_carrier(device, config.own_communicator)
-            return Partition(device, peers, own, *common, defers_state)
-
-        # Building the guard's first connects its group, which a stage's ranks can then use alone.
-        guard = []
+        layouts = [(device, own[0][1], own) for (device, _), own in by_ranks.items()]
         if config.guard_group is not None and self.members:
-            guard = [build(self.members[0].parameter.device, Sharding.over(config.guard_group), [])]
-        self.partitions = [build(device, own[0][1], own) for (device, _), own in by_ranks.items()]
-        self.partitions += guard
+            device = self.members[0].parameter.device
+            layouts.append((device, Sharding.over(config.guard_group), []))
+            if not config.own_communicator:
+                # All stages are here, so this is the chance to ready a group that one uses alone.
+                connect_group(config.guard_group, device, config.time_limit)
+        layouts = [
+            (device, peers.with_carrier(device, config.own_communicator), own)
+            for device, peers, own in layouts
+        ]
+        common = self.members, groups, config.settings, config.clip_config, config.time_limit
+        self.partitions = [
+            Partition(device, peers, own, *common, defers_state) for device, peers, own in layouts
+        ]
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False

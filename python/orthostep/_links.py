@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 from torch.distributed import ProcessGroup
 
 from . import _native
@@ -106,7 +107,7 @@ class NcclLink(Link):
         current = self.stream
         # The default stream is 0, which an ExternalStream would take as a request for a new one.
         if stream != current.cuda_stream:
-            current = torch.cuda.ExternalStream(stream, current.device)  # type: ignore[no-untyped-call]
+            current = torch.cuda.ExternalStream(stream, current.device)
         interface = {"shape": (buffer.size,), "typestr": "|u1", "data": (buffer.address, False)}
         wrapped = SimpleNamespace(__cuda_array_interface__={**interface, "version": 2})
         with torch.cuda.stream(current):
@@ -131,18 +132,31 @@ class NcclLink(Link):
                 thread.start()
 
 
-def meet(store: dist.Store, ranks: Sequence[int], limit: timedelta) -> None:
+def meet(store: Store, ranks: Sequence[int], limit: timedelta) -> None:
     """Waits until each of these ranks has called this once."""
     key = f"orthostep/{hashlib.sha256(repr(sorted(ranks)).encode()).hexdigest()}"
     if store.add(f"{key}/count", 1) >= len(ranks):
         store.set(f"{key}/all", "1")
-    store.wait([f"{key}/all"], limit)
+    try:
+        store.wait([f"{key}/all"], limit)
+    except RuntimeError as error:
+        seconds = limit.total_seconds()
+        raise RuntimeError(f"not all ranks built the optimizer within {seconds:g} s") from error
 
 
 def is_connected(group: ProcessGroup, device: torch.device) -> bool:
     """Whether the group has its NCCL communicator. If not, its next call needs all its ranks."""
     with torch.cuda.device(device):
         return bool(_nccl_of(group, device)._comm_ptr())
+
+
+def connect_group(group: ProcessGroup, device: torch.device, time_limit: float | None) -> None:
+    """Has PyTorch make the group's NCCL communicator, if it is missing. All its ranks call this."""
+    is_nccl = device.type == "cuda" and "cuda:nccl" in dist.get_backend_config(group)
+    if is_nccl and not is_connected(group, device):
+        limit = timedelta(seconds=time_limit or time_limit_of(group))
+        meet(group.get_group_store(), range(group.size()), limit)
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
 
 
 def time_limit_of(group: ProcessGroup) -> float:

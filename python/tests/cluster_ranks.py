@@ -1,4 +1,4 @@
-"""A rank of test_cluster.py: cluster_ranks.py DEVICE FOLDER CASE SETTINGS. Rank 1 is the odd one."""
+"""A rank of test_cluster.py: cluster_ranks.py DEVICE FOLDER CASE SETTINGS."""
 
 import faulthandler
 import json
@@ -87,8 +87,10 @@ def captures():
     eagerly()
     for count in range(1, SETTINGS["captures"] + 1):
         graph = torch.cuda.CUDAGraph()
+        # Each graph had a pool of its own.
+        torch.cuda.empty_cache()
         optimizer.step()
-        # torch.cuda.graph would first wait for the step, and leave the watchdogs little to ask about.
+        # torch.cuda.graph would first wait for the step, and leave no event to query.
         with torch.cuda.stream(side):
             graph.capture_begin()
             captured = forward_and_backward()

@@ -197,12 +197,10 @@ def refusals():
             Muon(model)
 
 
-def one_stage_alone(has_connected):
-    """The other stage takes no part, and no group is made. Its mesh has no group of all its ranks."""
+def stage_without_a_group(is_first=False, guarded=False):
+    """No group has just this stage's ranks, and none is made. Unguarded, one stage works alone."""
     stage = mesh(DEVICE, 2, 2, 2)["b", "c"]
-    if has_connected:
-        dist.barrier()
-    if dist.get_rank() >= 4:
+    if dist.get_rank() >= 4 and not guarded:
         return
     twins = named("cpu", {"w": (9, 8), "v": (8, 12)})
     places = Replicate(), Shard(0)
@@ -212,8 +210,8 @@ def one_stage_alone(has_connected):
     no_group = mock.patch.object(dist.distributed_c10d, "_new_process_group_helper", None)
     with no_group, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        optimizer = Muon(weights)
-    falls_back = DEVICE == "cuda" and not has_connected and not OWN
+        optimizer = Muon(weights, guard_group=dist.group.WORLD if guarded else None)
+    falls_back = DEVICE == "cuda" and is_first and not OWN
     assert any("device_id" in str(it.message) for it in said) == falls_back
     path = "a communicator of its own" if OWN or falls_back else "process group default_pg"
     assert f"with 4 ranks over {dist.get_backend()}, on {path}" in optimizer.summary().lower()
@@ -225,8 +223,9 @@ def one_stage_alone(has_connected):
 
 
 CASES = {
-    # First, since most of the others connect the default group.
-    "one stage alone, unconnected": partial(one_stage_alone, has_connected=False),
+    # Until the second of these, the default group has not connected.
+    "one stage alone, unconnected": partial(stage_without_a_group, is_first=True),
+    "guarded stages, unconnected": partial(stage_without_a_group, guarded=True),
     "dp8": ddp,
     "fsdp8": partial(compare, sharded([8])),
     "hsdp2x4": partial(compare, sharded([2, 4])),
@@ -244,7 +243,7 @@ CASES = {
     "fsdp4_tp2": tensor_parallel,
     "all-gather": partial(compare, sharded([8]), options={"use_distributed_muon": True}),
     "stages skip together": stages_skip_together,
-    "one stage alone": partial(one_stage_alone, has_connected=True),
+    "one stage alone": stage_without_a_group,
 }
 
 if __name__ == "__main__":

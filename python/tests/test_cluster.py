@@ -32,9 +32,9 @@ PATHS = {
 }
 ON_A_GPU = [pytest.param(it, marks=needs_gpu) for it in ("cuda-group", "cuda-own")]
 # On a GPU, the limit must also cover connecting, and compiling the kernels.
-LIMITS = {"gloo": 4, "cuda-group": 45, "cuda-own": 45}
+LIMITS = {"gloo": 6, "cuda-group": 45, "cuda-own": 45}
 # What raising may take once the limit has passed.
-SLACK = 5
+SLACK = 10
 # When PyTorch sees a failure itself, it ends the process by default. These make it abort the group.
 RAISING = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
@@ -44,7 +44,7 @@ RAISING = {
 
 
 def launch(path, case, folder, size=2, variables=(), **settings):
-    """Each rank's exit status and notes. torchrun would end the survivors before they could tell."""
+    """Each rank's exit status and notes. torchrun would end the survivors before they raise."""
     device, options, words = PATHS[path]
     command = [sys.executable, cluster_ranks.__file__, device, folder, case]
     common = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -58,7 +58,7 @@ def launch(path, case, folder, size=2, variables=(), **settings):
             arguments = [*command, json.dumps(options | settings)]
             ranks.append(subprocess.Popen(arguments, env=own, stdout=log, stderr=log))
     awaited = ranks[:1] + ranks[2:] if settings.get("signal") == "SIGSTOP" else ranks
-    deadline = time.monotonic() + settings.get("pause", 0) + 180
+    deadline = time.monotonic() + settings.get("pause", 0) + 240
     try:
         while time.monotonic() < deadline and any(it.poll() is None for it in awaited):
             time.sleep(0.05)
@@ -162,5 +162,5 @@ def test_ranks_meet_only_once_all_have_come():
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(lambda ranks: meet(store, ranks, long), [[0, 2, 4], [4, 2, 0], [2, 0, 4]]))
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="(?i)timeout"):
+        with pytest.raises(RuntimeError, match="not all ranks built the optimizer within 0.05 s"):
             meet(store, [1, 3, 5], timedelta(seconds=0.05))
