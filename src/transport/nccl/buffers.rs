@@ -1,6 +1,6 @@
 //! NCCL's own memory, for buffers that are to be registered.
 
-use super::sys::{Allocation, Api, Handle};
+use super::sys::{Allocation, Api, Handle, needs_cuda};
 use crate::device::driver::Gpu;
 use crate::transport::segments::{Pool, Segment};
 use crate::{Device, Memory, Result};
@@ -30,7 +30,7 @@ impl Drop for Buffer {
 pub(super) fn allocate(pool: &Pool, device: &Device, bytes: usize) -> Result<Memory> {
     let api = Api::get()?;
     let functions = api.allocation.as_ref().ok_or_else(|| api.too_old_to_register())?;
-    let gpu = device.gpu().ok_or_else(super::needs_cuda)?;
+    let gpu = device.gpu().ok_or_else(needs_cuda)?;
     if gpu.memory_bytes()?.0 < bytes {
         return Err(gpu.out_of_memory(bytes));
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use communicator::Communicator;
-use sys::{Api, UniqueId};
+use sys::{Api, UniqueId, needs_cuda};
 
 use super::segments::{Cursor, Pool, Receipt, Registrar};
 use super::{Exchange, Registration, Transport, Watchdog};
@@ -92,10 +92,6 @@ impl Nccl {
     pub(crate) fn register_by_snapshot(&self) -> Result<()> {
         self.segments.iter().try_for_each(|(_, cursor)| cursor.catch_up_by_snapshot())
     }
-}
-
-fn needs_cuda() -> Error {
-    Error::option("transport", "NCCL needs the cuda backend")
 }
 
 /// NCCL's errors seldom say what is nearly always their cause.

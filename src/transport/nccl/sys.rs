@@ -145,3 +145,7 @@ impl Api {
         Ok(id)
     }
 }
+
+pub(super) fn needs_cuda() -> Error {
+    Error::option("transport", "NCCL needs the cuda backend")
+}
