@@ -7,12 +7,19 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result};
 
+/// More than a manifest of 2²⁰ tensors takes. A larger file is some other kind, given by mistake.
+const MAX_BYTES: u64 = 256 << 20;
+
 /// UTF-8 with or without a byte-order mark, or the UTF-16 that Windows tools write. Lines end in `\n`.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let refuse = |reason: &dyn ToString| Error::file(path, reason.to_string());
+    let about = path.metadata().map_err(|error| refuse(&error))?;
     // Opening a pipe can wait for ever.
-    if !path.metadata().map_err(|error| refuse(&error))?.is_file() {
+    if !about.is_file() {
         return Err(refuse(&"not a regular file"));
+    }
+    if about.len() > MAX_BYTES {
+        return Err(refuse(&"it has over 256 MiB, which is too much for a text file"));
     }
     let bytes = std::fs::read(path).map_err(|error| refuse(&error))?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);

@@ -34,17 +34,21 @@ fn fnv1a(text: &str) -> u32 {
     text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
-pub fn save(pictures: &[Picture], wanted: &[&'static str], folder: &Path) -> Result<Vec<PathBuf>> {
+/// Each picture's file name and bytes.
+pub fn encode(pictures: Vec<Picture>, wanted: &[&'static str]) -> Result<Vec<(String, Vec<u8>)>> {
     if pictures.is_empty() {
         return Err(Error::NothingToDraw { wanted: wanted.to_vec() });
     }
-    fs::create_dir_all(folder).map_err(|cause| Error::file("make the folder", folder, cause))?;
-    let save = |Picture { name, canvas }: &Picture| {
-        let bytes = raster::png(canvas)
-            .map_err(|cause| Error::Picture { name: name.clone(), cause: cause.to_string() })?;
-        write_atomically(folder.join(name), &bytes)
+    let encode = |Picture { name, canvas }| match raster::png(&canvas) {
+        Ok(bytes) => Ok((name, bytes)),
+        Err(cause) => Err(Error::Picture { name, cause: cause.to_string() }),
     };
-    pictures.iter().map(save).collect()
+    pictures.into_iter().map(encode).collect()
+}
+
+pub fn save(files: &[(String, Vec<u8>)], folder: &Path) -> Result<Vec<PathBuf>> {
+    fs::create_dir_all(folder).map_err(|cause| Error::file("make the folder", folder, cause))?;
+    files.iter().map(|(name, bytes)| write_atomically(folder.join(name), bytes)).collect()
 }
 
 fn write_atomically(path: PathBuf, bytes: &[u8]) -> Result<PathBuf> {

@@ -27,7 +27,7 @@ mod schema;
 mod tests;
 mod trace;
 
-pub use draw::{compare, draw};
+pub use draw::{compare, draw, render, render_comparison};
 pub use error::{Error, Result};
 pub use records::Records;
 pub use report::Report;

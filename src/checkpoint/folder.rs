@@ -3,7 +3,11 @@
 //! Each save has a number, which is in the names of its files, so it overwrites none of the last one's.
 //! Renaming the manifest into place is the one step that replaces a checkpoint. A folder that is new is
 //! built under another name, and renamed too.
+//!
+//! The command has other outputs, which must all be ready before any is replaced. So it saves to a staging
+//! folder, and moves that checkpoint's files into a save of this kind at the very end.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -11,6 +15,8 @@ use std::path::{Path, PathBuf};
 use super::manifest::{self, Manifest};
 use super::names::{Save, save_number};
 use crate::{Error, Result};
+
+const STAGING: &str = ".orthostep-staged";
 
 /// A save under way, on the rank that leads it. Dropping it unfinished removes its files.
 pub(crate) struct PendingSave {
@@ -20,6 +26,16 @@ pub(crate) struct PendingSave {
     /// Locked, where the file system can, so that two saves do not remove each other's files.
     handle: File,
     committed: bool,
+    _parents: NewFolders,
+}
+
+/// Folders that were made for a save, the deepest first. Those that end up empty are removed.
+struct NewFolders(Vec<PathBuf>);
+
+impl Drop for NewFolders {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|folder| _ = fs::remove_dir(folder));
+    }
 }
 
 impl PendingSave {
@@ -30,6 +46,8 @@ impl PendingSave {
             return Err(cannot_write(target, "it is not a folder"));
         }
         let (folder, manifest) = (save.folder(target), target.join(manifest::FILE));
+        let missing = folder.ancestors().skip(1).take_while(|parent| !parent.exists());
+        let _parents = NewFolders(missing.map(Path::to_path_buf).collect());
         fs::create_dir_all(&folder).map_err(failed)?;
         let handle = File::open(&folder).map_err(failed)?;
         if let Err(TryLockError::WouldBlock) = handle.try_lock() {
@@ -49,11 +67,39 @@ impl PendingSave {
                 return Err(Error::file(&manifest, reason));
             }
         }
+        remove_staged(target);
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
         let save = Save { number, ..save };
-        let pending = Self { save, target: target.into(), folder, handle, committed: false };
+        let pending =
+            Self { save, target: target.into(), folder, handle, committed: false, _parents };
         File::create(pending.partial_manifest()).map_err(failed)?;
         Ok(pending)
+    }
+
+    /// Where to stage a checkpoint for `target`, so that both are on one file system.
+    pub fn staging_folder(target: &Path, target_exists: bool) -> PathBuf {
+        let Some(name) = target.file_name().filter(|_| !target_exists) else {
+            return target.join(STAGING);
+        };
+        target.with_file_name(OsString::from_iter([".".as_ref(), name, STAGING.as_ref()]))
+    }
+
+    /// Makes the checkpoint in a [staging folder](Self::staging_folder) this save.
+    pub fn commit_staged(self, staging: &Path) -> Result<()> {
+        let (mut manifest, _) = Manifest::read(staging)?;
+        for file in manifest.files.iter_mut().chain(&mut manifest.extra) {
+            let (staged, (_, rest)) =
+                (staging.join(&file.name), file.name.split_once('.').unwrap_or_default());
+            file.name = format!("save-{}.{rest}", self.save.number);
+            fs::rename(staged, self.folder.join(&file.name))
+                .map_err(|error| cannot_write(&self.target, error))?;
+        }
+        self.commit(&manifest)
+    }
+
+    /// Whether a save may replace or remove a file of this name in its folder.
+    pub fn owns(name: &OsStr) -> bool {
+        name == manifest::FILE || name == STAGING || name.to_str().and_then(save_number).is_some()
     }
 
     fn partial_manifest(&self) -> PathBuf {
@@ -91,6 +137,7 @@ impl PendingSave {
 
 impl Drop for PendingSave {
     fn drop(&mut self) {
+        remove_staged(&self.target);
         if !self.committed {
             remove(&self.folder, |_, number| number == self.save.number);
             if self.save.is_first {
@@ -118,6 +165,12 @@ fn saved_files(folder: &Path) -> Vec<(String, u64)> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
     names.filter_map(|name| save_number(&name).map(|number| (name, number))).collect()
+}
+
+fn remove_staged(target: &Path) {
+    for target_exists in [true, false] {
+        fs::remove_dir_all(PendingSave::staging_folder(target, target_exists)).ok();
+    }
 }
 
 /// A file that stays only takes room, and the next save tries again.

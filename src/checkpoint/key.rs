@@ -57,3 +57,42 @@ fn any_name_survives() {
     }
     assert_eq!(["weight/a", "bias/a[0:1]", "weight/a[0:-1]"].map(Key::parse), [None, None, None]);
 }
+
+#[cfg(test)]
+mod fuzz {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const NUMBER: &str = "([0-9]{1,2}|[-+ ]?[0-9]{0,21}|18446744073709551615)";
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+
+        #[test]
+        fn a_written_key_is_read_back(name in ".*|[]\\[/:,flat 0]*", sizes: Vec<(u16, u16)>) {
+            let range = |&(start, len): &(u16, u16)| start.into()..usize::from(start) + usize::from(len);
+            let key = Key { part: WEIGHT, name: &name, block: Block::Box(sizes.iter().map(range).collect()) };
+            let text = key.to_string();
+            prop_assert_eq!(Key::parse(&text), Some(key));
+        }
+
+        #[test]
+        fn a_key_that_fits_lies_inside_its_tensor(
+            text in proptest::string::string_regex(&format!(
+                r"(weight|momentum|.?)/.?\[(flat )?({NUMBER}:{NUMBER},?){{0,2}}\]"
+            )).unwrap(),
+            shape in proptest::collection::vec(0..100usize, 0..3),
+        ) {
+            if let Some(key) = Key::parse(&text).filter(|key| key.block.fits(&shape)) {
+                let len = shape.iter().product();
+                prop_assert_eq!(key.block.local(&shape, 0..len), 0..key.shape().iter().product());
+                let whole = Block::Flat { elements: 0..len, padded_len: len };
+                prop_assert_eq!(whole.may_meet(&key.block, &shape), key.block.len() > 0);
+                let Block::Flat { elements, .. } = &key.block else { return Ok(()) };
+                prop_assert!(elements.start <= len);
+            }
+        }
+    }
+}

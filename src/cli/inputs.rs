@@ -1,27 +1,28 @@
 //! Where `orthostep step` gets its weights and gradients.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::{ArgGroup, Args};
 
 use super::flags::OptionFlags;
-use crate::Result;
+use super::input_files::InputFiles;
 use crate::lab::model::files::TensorFile;
 use crate::lab::model::{Model, Problem, SavedModel};
+use crate::{Error, Result, Settings};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("start").args(["weights", "model", "resume"]).required(true).multiple(true))]
 pub(super) struct Inputs {
     /// The weights, as safetensors
     #[arg(long, value_name = "FILE", requires = "results")]
-    weights: Option<PathBuf>,
+    pub weights: Option<PathBuf>,
     /// One file of gradients for each step. A tensor with no gradient passes through unchanged
     #[arg(long, value_name = "FILE", num_args = 1.., requires = "results", required_unless_present_any = ["model", "resume", "save"])]
     pub grads: Vec<PathBuf>,
     /// Take the weights, state, routes and options from a checkpoint. Options given here replace its own
     #[arg(long, value_name = "DIR")]
-    resume: Option<PathBuf>,
+    pub resume: Option<PathBuf>,
     /// In place of files, random weights and gradients for a built-in model, a manifest or a model's files
     #[arg(long, conflicts_with_all = ["weights", "grads"])]
     model: Option<String>,
@@ -43,10 +44,19 @@ impl Inputs {
                 let model = flags.model(self.model.as_deref().unwrap_or_default(), None)?;
                 return Ok(Problem::random(model, &options, steps, self.seed));
             };
-            return Problem::from_files(weights, &self.grads, &options, &flags.routing(), saving);
+            let problem =
+                Problem::from_files(weights, &self.grads, &options, &flags.routing(), saving)?;
+            if saving && problem.model.tensors.is_empty() {
+                let reason = "it has no F32 or BF16 tensor, so a checkpoint would have nothing to step; convert it";
+                return Err(Error::file(weights, reason));
+            }
+            return Ok(problem);
         };
 
         let mut saved = SavedModel::open(folder)?;
+        if saved.model.tensors.is_empty() {
+            return Err(Error::file(folder, "the checkpoint has no F32 or BF16 tensor to step"));
+        }
         for options in &mut saved.options {
             *options = flags.applied_to(options.clone())?;
         }
@@ -57,11 +67,15 @@ impl Inputs {
         Ok(Problem::resumed_at_random(&saved, steps, self.seed))
     }
 
-    /// The file with the metadata and the tensors that pass through. A checkpoint that was
-    /// `just_saved` may have replaced the one that was resumed from.
-    pub fn base(&self, just_saved: Option<&Path>) -> Result<Option<TensorFile>> {
+    /// What is read, but for the weights and the checkpoint, which a step may replace by their successors.
+    pub fn files(&self, settings: &Settings) -> Result<InputFiles> {
+        Ok(InputFiles::new(self.model.as_deref(), settings)?.with(&self.grads))
+    }
+
+    /// The file with the metadata and the tensors that pass through.
+    pub fn base(&self) -> Result<Option<TensorFile>> {
         let path = match (&self.weights, &self.resume) {
-            (None, Some(resumed)) => SavedModel::open(just_saved.unwrap_or(resumed))?.extra,
+            (None, Some(resumed)) => SavedModel::open(resumed)?.extra,
             (weights, _) => weights.clone(),
         };
         path.as_deref().map(TensorFile::open).transpose()
@@ -70,6 +84,6 @@ impl Inputs {
     /// A safetensors file of what passes through, if anything does.
     pub fn untouched(&self, model: &Model) -> Result<Option<Arc<[u8]>>> {
         let names = model.tensors.iter().map(|entry| entry.name.as_str()).collect();
-        Ok(self.base(None)?.map_or(Ok(None), |base| base.without(&names))?.map(Arc::from))
+        Ok(self.base()?.map_or(Ok(None), |base| base.without(&names))?.map(Arc::from))
     }
 }

@@ -3,16 +3,21 @@
 mod bench;
 mod doctor;
 mod flags;
+mod input_files;
 mod inputs;
 mod kernels;
+mod limits;
 mod orthogonalize;
 mod output;
 mod parity;
 mod pictures;
 mod plan;
+mod progress;
 mod quality;
 mod ranks;
 mod report;
+mod staged_save;
+mod staging;
 mod step;
 mod table;
 mod timeline;
@@ -22,6 +27,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use output::{BAD_INPUT, Output, note};
+
+use crate::Error;
 
 /// A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout.
 #[derive(Parser)]
@@ -86,7 +93,19 @@ pub fn main() -> ExitCode {
     };
     let status = status.and_then(|status| output::check_printed().map(|()| status));
     ExitCode::from(status.unwrap_or_else(|error| {
-        note(format!("error: {error}"));
+        note(format!("error: {}", with_flag(error)));
         BAD_INPUT
     }))
+}
+
+/// Names the flag of an option that the library calls something else.
+fn with_flag(error: Error) -> Error {
+    let Error::Option { name, reason } = &error else { return error };
+    let flag = match name.as_str() {
+        "steps" => "--ns-steps",
+        "warm-up" => "--warmup-step",
+        "beta1" | "beta2" => "--adamw-betas",
+        _ => return error,
+    };
+    Error::option(flag, reason)
 }

@@ -7,7 +7,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::flags::{IterationFlags, KernelFlags, TensorCoreFlag};
+use super::input_files::InputFiles;
 use super::output::{Output, SUCCESS, note, open_device};
+use super::progress::Progress;
+use super::staging::Staging;
 use super::table::Row;
 use crate::Result;
 use crate::inspect::digest;
@@ -40,17 +43,21 @@ impl Orthogonalize {
         let (iteration, settings) = (self.iteration.options()?.iteration, self.kernel.settings());
         let file = TensorFile::open(&self.input)?;
         check_matrix_file(&file)?;
-        files::check_writable(&self.out)?;
+        let inputs = InputFiles::new(None, &settings)?.with([&self.input]);
+        inputs.check_output(&self.out)?;
         let ((backend, device), output) =
             (open_device(self.backend, self.tensor_core.given)?, output.marked(&settings)?);
         backend.check_kernels(&settings)?;
         require_exact(&device, &iteration, &settings)?;
 
         let (on_oracle, mut kernels) = (backend == Backend::Oracle, BTreeSet::new());
+        let progress = Progress::doing(format!("orthogonalizing {}", self.input.display()));
         let results =
             orthogonalize_file(&file, &device, on_oracle, &iteration, &settings, &mut kernels)?;
         let arrays: Vec<_> = results.iter().map(|(name, result)| (name.as_str(), result)).collect();
-        files::write(&self.out, &arrays, None)?;
+        let mut staging = Staging::new(&inputs);
+        staging.add(&self.out, &files::serialize(&self.out, &arrays, None)?)?;
+        drop(progress);
 
         if !kernels.is_empty() {
             note(format!("products: {}", Vec::from_iter(kernels).join(", ")));
@@ -71,6 +78,6 @@ impl Orthogonalize {
             let row = Row::default().text("tensor", name).text("shape", format!("{shape:?}"));
             row.text("method", method).text("digest", digest)
         }));
-        Ok(SUCCESS)
+        staging.commit().map(|_| SUCCESS)
     }
 }

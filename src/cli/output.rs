@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
+use indicatif::MultiProgress;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -21,15 +22,18 @@ pub(super) const BAD_INPUT: u8 = 2;
 /// The format version of the records that reports are drawn from.
 const RECORD_FORMAT: u32 = 1;
 
+/// The progress bars, which make way for whatever is printed.
+pub(super) static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
 pub(super) fn note(message: impl Display) {
-    std::io::stderr().write_all(format!("{message}\n").as_bytes()).ok();
+    BARS.suspend(|| std::io::stderr().write_all(format!("{message}\n").as_bytes()).ok());
 }
 
 /// The first failure to print a result. The command finishes its work, and then reports it.
 static FAILURE: OnceLock<String> = OnceLock::new();
 
-fn print(line: impl Display) {
-    match writeln!(std::io::stdout(), "{line}") {
+pub(super) fn print(line: impl Display) {
+    match BARS.suspend(|| writeln!(std::io::stdout(), "{line}")) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => _ = FAILURE.set(error.to_string()),
         _ => {}
     }

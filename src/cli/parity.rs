@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
+use itertools::Itertools;
 use serde_json::json;
 
 use super::flags::{StepFlags, parse};
+use super::limits::require_whole_tensors;
 use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::progress::{Progress, roughly};
 use super::ranks::{RankFlags, run_on_ranks};
 use super::table::{Row, mib};
 use crate::lab::launch::{Backend, RankConfig, RankRunner};
@@ -60,6 +62,11 @@ impl Parity {
             [] => sweep.table()?,
             _ => (self.layouts.iter().map(|layout| sweep.case(layout)).collect(), Vec::new()),
         };
+        let progress = if ranks.is_leader() {
+            Progress::doing("planning the cases")
+        } else {
+            Progress::hidden()
+        };
         // Shrinking comes before selection, so that replaying one case sees the same model.
         if self.shrink {
             notes.extend(shrink(&mut sweep, &cases)?);
@@ -74,9 +81,16 @@ impl Parity {
             notes.push(format!("left out: {reason}"));
         }
         cases.retain(|case| obstacle(case).is_none());
+        let world_size = cases.iter().map(Case::world_size).max().unwrap_or(1);
+        ranks.check_size(world_size)?;
         if ranks.is_leader() {
-            let cost = sweep.cost(&cases, ranks.backend == Backend::Cpu)?;
             let advice = if self.shrink { "" } else { "; --shrink cuts the model down" };
+            for (variation, cases) in &cases.iter().chunk_by(|case| case.variation) {
+                let model = sweep.problem(variation)?.model;
+                require_whole_tensors(&model, advice)?;
+                cases.into_iter().try_for_each(|case| model.check_layout(&case.layout))?;
+            }
+            let cost = sweep.cost(&cases, ranks.backend == Backend::Cpu)?;
             forecast::require_host_bytes(cost.host_bytes, advice)?;
             let seconds = cost.seconds_here();
             notes.push(format!(
@@ -84,13 +98,13 @@ impl Parity {
                 count(cases.len(), "case"),
                 self.model,
                 sweep.model.parameters(),
-                indicatif::HumanDuration(Duration::from_secs_f64(seconds.max(1.0))),
+                roughly(seconds),
                 mib(cost.host_bytes),
                 if seconds > 600.0 { advice } else { "" },
             ));
         }
+        drop(progress);
 
-        let world_size = cases.iter().map(Case::world_size).max().unwrap_or(1);
         let work = |runner: &RankRunner| {
             notes.iter().filter(|_| runner.is_leader()).for_each(note);
             self.sweep(&sweep, &cases, runner, &ranks, output)
@@ -111,21 +125,20 @@ impl Parity {
             ParityTarget::Oracle => "the oracle",
             ParityTarget::SingleRank => "one rank on this card, itself within 5% of f64",
         };
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {msg}");
-        let style = style.unwrap_or_else(|_| ProgressStyle::default_bar());
-        let shown = runner.is_leader().then(|| ProgressBar::new(cases.len() as u64));
-        let progress = shown.unwrap_or_else(ProgressBar::hidden).with_style(style);
-        progress.enable_steady_tick(Duration::from_millis(200));
+        let progress = if runner.is_leader() {
+            Progress::counting("cases", cases.len())
+        } else {
+            Progress::hidden()
+        };
 
         let mut check = ParityCheck::new(sweep, runner, target);
         check.scratch = self.scratch.clone().unwrap_or(check.scratch);
         let mut registration = None;
         let (mut rows, mut failures, mut kernels) = (Vec::new(), Vec::new(), BTreeSet::new());
         for case in cases {
-            progress.set_message(case.name.clone());
+            progress.bar.set_message(case.name.clone());
             let started = Instant::now();
-            let Some(outcome) = check.run(case).inspect_err(|_| progress.finish_and_clear())?
-            else {
+            let Some(outcome) = check.run(case)? else {
                 continue;
             };
             let (seconds, size) = (started.elapsed().as_secs_f64(), case.layout.world_size());
@@ -149,7 +162,7 @@ impl Parity {
                 "mismatch": outcome.mismatch,
                 "replay": replay,
             });
-            progress.suspend(|| output.measured("parity", &runner.device, &record));
+            output.measured("parity", &runner.device, &record);
             let result = if outcome.mismatch.is_none() { "equal" } else { "DIFFERENT" };
             let row = Row::default()
                 .text("case", &case.name)
@@ -163,9 +176,9 @@ impl Parity {
             failures.extend(outcome.mismatch.zip(replay).map(failure));
             kernels.extend(outcome.product_kernels);
             registration = registration.max(outcome.registration);
-            progress.inc(1);
+            progress.bar.inc(1);
         }
-        progress.finish_and_clear();
+        drop(progress);
         if !runner.is_leader() {
             return Ok(SUCCESS);
         }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::flags::{StepFlags, parse};
 use super::output::{Output, SUCCESS, count, note};
+use super::progress::Progress;
 use super::table::{Row, mib};
 use crate::inspect::require;
 use crate::lab::model::forecast::{RankForecast, Setup};
@@ -45,8 +46,12 @@ impl Plan {
         for &rank in &self.ranks {
             require("ranks", rank, rank < layout.world_size(), &wanted)?;
         }
+        model.check_layout(layout)?;
+        let progress =
+            Progress::doing(format!("planning for {}", count(layout.world_size(), "rank")));
         let setup = Setup { model: &model, layout, options: &[options], settings: &settings };
         let modes = setup.totals_by_offload(self.multiprocessors.into())?;
+        drop(progress);
 
         let sizes = [(model.tensors.len(), "tensor"), (model.parameters(), "parameter")];
         let sizes = [sizes[0], sizes[1], (layout.world_size(), "rank")].map(|(n, of)| count(n, of));

@@ -6,8 +6,10 @@ use clap::Args;
 use orthostep_reports::Report;
 
 use super::flags::{KernelFlags, TensorCoreFlag, parse};
+use super::input_files::InputFiles;
 use super::output::{Output, SUCCESS, open_device};
-use super::pictures::publish;
+use super::pictures::RecordFolder;
+use super::progress::Progress;
 use super::table::Row;
 use crate::lab::launch::Backend;
 use crate::lab::workbench::quality::{self, Spectrum};
@@ -62,11 +64,15 @@ impl Quality {
         };
         let iterations = self.coefficients.iter().map(iteration).collect::<Result<Vec<_>>>()?;
         self.backend.require_engine()?;
+        let settings = self.kernel.settings();
+        let inputs = InputFiles::new(None, &settings)?.with(&self.file);
+        let folder =
+            self.out.as_ref().map(|out| RecordFolder::open(out, "quality", inputs)).transpose()?;
+        let progress = Progress::counting("tables", iterations.len());
         let (name, matrix) = match &self.file {
             Some(path) => quality::from_file(path, self.tensor.as_ref(), self.index)?,
             None => quality::made_up(self.spectrum, &self.shape)?,
         };
-        let settings = self.kernel.settings();
         let (output, (_, device)) =
             (output.marked(&settings)?, open_device(self.backend, self.tensor_core.given)?);
         require_exact(&device, &Iteration::default(), &settings)?;
@@ -79,14 +85,13 @@ impl Quality {
                 let first = usize::from(!rows.is_empty());
                 rows.extend((first..=record.error.len()).map(|step| row(&record, step)));
             }
+            progress.bar.inc(1);
         }
+        drop(progress);
         let (height, width) = matrix.dim();
         output.text(format!("Singular values of {name}, {height} by {width}:"));
         output.table(rows);
-        if let Some(folder) = &self.out {
-            publish(Report::Quality, "quality", &lines, folder)?;
-        }
-        Ok(SUCCESS)
+        folder.map_or(Ok(SUCCESS), |folder| folder.publish(Report::Quality, &lines))
     }
 }
 

@@ -1,11 +1,19 @@
 //! The flags and messages of commands that run on several ranks.
 
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
+
 use clap::Args;
 
 use super::flags::TensorCoreFlag;
 use super::output::{BAD_INPUT, announce, count, note};
-use crate::lab::launch::{Backend, RankConfig, RankRunner, TransportKind};
+use crate::lab::launch::{Backend, RankConfig, RankProcess, RankRunner, TransportKind};
 use crate::{Error, Result};
+
+const POLL_PERIOD: Duration = Duration::from_millis(20);
+/// How long a rank has to end in good order, once the run has failed.
+const GRACE: Duration = Duration::from_secs(5);
 
 #[derive(Args)]
 #[command(next_help_heading = "Ranks")]
@@ -49,12 +57,35 @@ pub(super) fn run_on_ranks(
         Err(error) => return report(error),
     };
     // All ranks exit together, with the status of rank 0, since only it sees the results.
-    let status = announce_ranks(config, &runner, world_size).and_then(|()| work(&runner));
+    let status = thread::scope(|scope| {
+        let (_working, finished) = mpsc::channel();
+        if let Some(process) = &runner.process {
+            let watch = || exit_on_failure(process, config.time_limit, finished);
+            let watcher = thread::Builder::new().spawn_scoped(scope, watch);
+            watcher.map_err(|error| Error::driver("starting a thread", error))?;
+        }
+        announce_ranks(config, &runner, world_size).and_then(|()| work(&runner))
+    });
     // An error is printed before the runner is dropped, which may wait for the other ranks.
     status.and_then(|status| runner.broadcast(status)).or_else(|error| {
         runner.process.as_ref().inspect(|process| process.fail(&error));
         report(error)
     })
+}
+
+/// A rank hears of a failure only when it next needs another rank, and it may compute for minutes
+/// before that. This ends its process, unless the work has `finished` within a moment of the failure.
+fn exit_on_failure(process: &RankProcess, time_limit: Duration, finished: Receiver<()>) {
+    let works_on = |time| finished.recv_timeout(time) == Err(RecvTimeoutError::Timeout);
+    while works_on(POLL_PERIOD) {
+        if let Err(error) = process.check()
+            && works_on(GRACE.min(time_limit / 8))
+        {
+            note(format!("error on rank {}: {error}", process.rank()));
+            // The handlers of an ordinary exit would unload CUDA under the thread that is using it.
+            signal_hook::low_level::exit(BAD_INPUT.into());
+        }
+    }
 }
 
 fn announce_ranks(config: &RankConfig, runner: &RankRunner, world_size: usize) -> Result<()> {

@@ -1,16 +1,22 @@
 //! `orthostep step`
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
 
 use super::flags::{StepFlags, parse};
+use super::input_files::{InputFiles, checkpoint_files, protect_checkpoint};
 use super::inputs::Inputs;
-use super::output::{FAILED_CHECK, Output, SUCCESS, count, note, open_device};
+use super::limits::require_runnable;
+use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::progress::{Progress, forecast_on_cpu};
 use super::ranks::{RankFlags, run_on_ranks};
+use super::staged_save::StagedSave;
+use super::staging::Staging;
 use crate::inspect::PendingSave;
-use crate::lab::launch::{Backend, RankRunner};
+use crate::lab::launch::{Backend, RankRunner, TransportKind};
 use crate::lab::model::{Problem, RunResult, files};
 use crate::lab::parity::reference;
 use crate::lab::workbench::require_exact;
@@ -48,52 +54,104 @@ impl Step {
         if ranks.backend != Backend::Cuda {
             ranks.tensor_core = ranks.tensor_core.or(problem.saved_tensor_core);
         }
-        let output = output.marked(&settings)?.inexact_if(problem.resumes_inexact);
-        problem.save = self.save.clone().map(|folder| (folder, None));
-        if ranks.is_leader() {
-            self.out.as_deref().map_or(Ok(()), files::check_writable)?;
-            if let Some((folder, extra)) = &mut problem.save {
-                // Fails now if a checkpoint could not be saved there later.
-                PendingSave::begin(folder)?;
-                *extra = self.inputs.untouched(&problem.model)?;
-            }
-            problem.setup(layout, &settings).require_host_memory(ranks.backend != Backend::Cuda)?;
-        }
-
         if ranks.backend == Backend::Oracle {
-            if layout.world_size() > 1 || ranks.env.is_some() {
-                let reason =
-                    "the oracle works on whole tensors, in one process; use cpu for a layout";
-                return Err(Error::option("backend", reason));
-            }
-            Backend::Oracle.check_kernels(&settings)?;
-            let (_, device) = open_device(Backend::Oracle, ranks.tensor_core)?;
-            RankRunner::check_resumable(&problem)?;
-            let result = reference::run_on(device.emulated, &problem, settings.guard)?;
-            return self.finish(&problem, &result, &device, (ranks.backend, Offload::None), output);
+            ranks.transport = TransportKind::Local;
         }
+        let output = output.marked(&settings)?.inexact_if(problem.resumes_inexact);
         let started = ranks.env.as_ref().map_or(layout.world_size(), |env| env.world_size);
+        if ranks.backend == Backend::Oracle && (layout.world_size() > 1 || ranks.env.is_some()) {
+            let reason = "the oracle works on whole tensors, in one process; use cpu for a layout";
+            return Err(Error::option("backend", reason));
+        }
         if started != layout.world_size() {
             let needed = count(layout.world_size(), "rank");
             let reason = format!("{layout} has {needed}, but {started} were started");
             return Err(Error::Layout(reason));
         }
+        ranks.check_size(started)?;
+        let (inputs, on_cpu) = (self.inputs.files(&settings)?, ranks.backend != Backend::Cuda);
+        let (mut extra, mut flops) = (None, 0.0);
+        if ranks.is_leader() {
+            self.check_outputs(&inputs)?;
+            flops = require_runnable(problem.setup(layout, &settings), on_cpu)?;
+            if self.save.is_some() {
+                extra = self.inputs.untouched(&problem.model)?;
+            }
+        }
+
         let work = |runner: &RankRunner| {
-            if runner.is_leader() {
-                require_exact(&runner.device, &problem.options()[0].iteration, &settings)?;
-            }
-            let results = runner.run(&problem, layout, &settings)?;
+            let save = self.save.as_ref().map(|folder| {
+                runner.broadcast(folder.exists()).map(|exists| StagedSave::new(folder, exists))
+            });
+            let save = save.transpose()?;
+            problem.save = save.as_ref().map(|save| (save.folder.clone(), extra));
+            let begin_save = || save.iter().try_for_each(StagedSave::begin);
             if !runner.is_leader() {
-                return Ok(SUCCESS);
+                return runner.run(&problem, layout, &settings).map(|_| SUCCESS);
             }
-            let whole = RunResult::assemble(&results, &problem.model, layout)?;
-            drop(results);
-            self.finish(&problem, &whole, &runner.device, (ranks.backend, settings.offload), output)
+
+            if on_cpu {
+                forecast_on_cpu(flops * problem.steps.len() as f64);
+            }
+            let (problem, progress) = with_progress(problem);
+            let (whole, offload) = if ranks.backend == Backend::Oracle {
+                Backend::Oracle.check_kernels(&settings)?;
+                RankRunner::check_resumable(&problem).and_then(|()| begin_save())?;
+                (
+                    reference::run_on(runner.device.emulated, &problem, settings.guard)?,
+                    Offload::None,
+                )
+            } else {
+                require_exact(&runner.device, &problem.options()[0].iteration, &settings)?;
+                let results = runner.run_with(&problem, layout, &settings, &begin_save)?;
+                (RunResult::assemble(&results, &problem.model, layout)?, settings.offload)
+            };
+            let staging = self.stage(&problem, &whole, &inputs)?;
+            drop(progress);
+            let status =
+                self.print(&problem, &whole, &runner.device, (ranks.backend, offload), output)?;
+            // A rank that has been lost in the meantime fails the command.
+            runner.process.iter().try_for_each(|process| process.check())?;
+            staging.commit_with(|| save.iter().try_for_each(StagedSave::commit))?;
+            self.save.as_ref().inspect(|folder| note(format!("saved to {}", folder.display())));
+            Ok(status)
         };
         run_on_ranks(&ranks, layout.world_size(), work, None)
     }
 
-    fn finish(
+    /// Fails now if an output could not be written later, or would replace an input or the other output.
+    fn check_outputs(&self, inputs: &InputFiles) -> Result<()> {
+        if let Some(out) = &self.out {
+            let mut checkpoints = self.inputs.resume.iter().chain(&self.save);
+            checkpoints.try_for_each(|folder| protect_checkpoint(folder, out))?;
+            inputs.check_output(out)?;
+        }
+        let Some(folder) = &self.save else { return Ok(()) };
+        let inputs = inputs.clone().with(&self.inputs.weights);
+        checkpoint_files(folder).try_for_each(|file| inputs.protect(&file))?;
+        PendingSave::begin(folder).map(drop)
+    }
+
+    fn stage<'a>(
+        &self,
+        problem: &Problem,
+        result: &RunResult,
+        inputs: &'a InputFiles,
+    ) -> Result<Staging<'a>> {
+        if !self.no_guard {
+            result.check_finite(problem)?;
+        }
+        let mut staging = Staging::new(inputs);
+        if let Some(out) = &self.out {
+            let weights: Vec<_> =
+                result.tensors.iter().map(|(name, state)| (name.as_str(), &state.weight)).collect();
+            staging.add(out, &files::serialize(out, &weights, self.inputs.base()?.as_ref())?)?;
+        }
+        Ok(staging)
+    }
+
+    /// Returns the exit status.
+    fn print(
         &self,
         problem: &Problem,
         result: &RunResult,
@@ -101,16 +159,6 @@ impl Step {
         (backend, offload): (Backend, Offload),
         output: Output,
     ) -> Result<u8> {
-        if !self.no_guard {
-            result.check_finite(problem)?;
-        }
-        if let Some(out) = &self.out {
-            let weights: Vec<_> =
-                result.tensors.iter().map(|(name, state)| (name.as_str(), &state.weight)).collect();
-            files::write(out, &weights, self.inputs.base(self.save.as_deref())?.as_ref())?;
-        }
-        self.save.as_ref().inspect(|folder| note(format!("saved to {}", folder.display())));
-
         let mut skipped = Vec::new();
         for (step, tensor) in (1..).zip(&result.skipped) {
             let Some(tensor) = tensor else { continue };
@@ -153,4 +201,16 @@ impl Step {
         }));
         Ok(if skipped.is_empty() { SUCCESS } else { FAILED_CHECK })
     }
+}
+
+/// A step has begun when one of its gradients is asked for.
+fn with_progress(problem: Problem) -> (Problem, Progress) {
+    let progress = Progress::counting("steps", problem.steps.len());
+    // A resumed run does not count from 0.
+    let (bar, first) = (progress.bar.clone(), AtomicUsize::new(usize::MAX));
+    let counted = problem.map_gradients(move |step, _, gradient| {
+        bar.set_position(step.saturating_sub(first.fetch_min(step, Ordering::Relaxed)) as u64);
+        Some(gradient)
+    });
+    (counted, progress)
 }

@@ -6,17 +6,21 @@ use clap::Args;
 use orthostep_reports::{Report, chrome_trace};
 
 use super::flags::{StepFlags, TensorCoreFlag, parse};
+use super::input_files::InputFiles;
+use super::limits::require_runnable;
 use super::output::{Output, SUCCESS, note, open_device};
-use super::pictures::publish;
+use super::pictures::RecordFolder;
+use super::progress::{Progress, forecast_on_cpu};
 use super::table::Row;
 use crate::inspect::{Queue, require};
-use crate::lab::bench::{records, timeline};
+use crate::lab::bench::timeline;
 use crate::lab::launch::Backend;
-use crate::lab::model::files;
 use crate::lab::model::forecast::Setup;
 use crate::{Layout, Result};
 
 const MAX_RANKS: usize = 256;
+/// Two warm up, and the third is measured.
+const STEPS: f64 = 3.0;
 
 #[derive(Args)]
 pub(super) struct Timeline {
@@ -45,11 +49,15 @@ impl Timeline {
         require("layout", layout, layout.world_size() <= MAX_RANKS, "one of at most 256 ranks")?;
         self.backend.require_engine()?;
         let model = &self.step.options.model(&self.model, None)?;
+        model.check_layout(layout)?;
+        let inputs = InputFiles::new(Some(&self.model), settings)?;
+        let folder =
+            self.out.as_ref().map(|out| RecordFolder::open(out, "timeline", inputs)).transpose()?;
         let (setup, output) =
             (Setup { model, layout, options, settings }, output.marked(settings)?);
         let (backend, device) = open_device(self.backend, self.tensor_core.given)?;
         if backend != Backend::Cuda {
-            setup.require_host_memory(true)?;
+            forecast_on_cpu(STEPS * require_runnable(setup, true)?);
         }
         if let ranks @ 2.. = layout.world_size() {
             note(format!(
@@ -57,6 +65,7 @@ impl Timeline {
             ));
         }
 
+        let progress = Progress::doing("taking two steps to warm up, and one to measure");
         let (mut lines, mut rows) = (String::new(), Vec::new());
         for record in timeline::measure(&device, &self.model, setup)? {
             lines += &output.measured("timeline", &device, &record);
@@ -74,15 +83,12 @@ impl Timeline {
                 rows.push(row);
             }
         }
+        drop(progress);
         output.table(rows);
-        if let Some(folder) = &self.out {
-            publish(Report::Timing, "timeline", &lines, folder)?;
-            let trace =
-                chrome_trace(&records::from_lines(&lines)?).map_err(records::report_error)?;
-            let path = folder.join("trace.json");
-            files::write_bytes(&path, trace.as_bytes())?;
-            note(format!("wrote {}, which opens in Perfetto", path.display()));
-        }
-        Ok(SUCCESS)
+        let Some(folder) = folder else { return Ok(SUCCESS) };
+        let trace = |all: &_| Ok(vec![("trace.json".into(), chrome_trace(all)?.into_bytes())]);
+        folder
+            .publish_with(Report::Timing, &lines, trace)
+            .inspect(|_| note("trace.json opens in Perfetto"))
     }
 }

@@ -6,10 +6,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::flags::{GpuFlag, StepFlags, parse};
+use super::input_files::InputFiles;
 use super::output::{Output, SUCCESS, note};
+use super::progress::Progress;
+use super::staging::Staging;
 use super::table::Row;
 use crate::inspect::{Choice, KernelConfig, Tuning};
-use crate::lab::model::files;
 use crate::lab::model::forecast::Setup;
 use crate::lab::workbench::{Tuner, batches_to_tune};
 use crate::{Layout, Result, Settings};
@@ -41,15 +43,17 @@ impl Tune {
         let model =
             self.model.as_ref().map(|name| self.step.options.model(name, None)).transpose()?;
         let (iteration, layout) = (&options[0].iteration, &self.layout);
+        model.iter().try_for_each(|model| model.check_layout(layout))?;
         let setup = model.as_ref().map(|model| Setup { model, layout, options, settings });
         let batches = batches_to_tune(&self.shapes, setup, iteration, settings)?;
-        files::check_writable(&self.out)?;
+        let inputs = InputFiles::new(self.model.as_deref(), settings)?;
+        inputs.check_output(&self.out)?;
         let mut table =
             if self.out.exists() { Tuning::read(&self.out)? } else { Tuning::default() };
         let (kernels, output, device) =
             (KernelConfig::load(settings)?, output.marked(settings)?, self.gpu.open()?);
 
-        let mut rows = Vec::new();
+        let (mut rows, progress) = (Vec::new(), Progress::counting("batches", batches.len()));
         for shape in batches {
             note(format!("tuning {shape}"));
             let mut listener = |choice: Choice, ms: Option<f64>| {
@@ -69,9 +73,12 @@ impl Tune {
             rows.push(row);
             table.entries.retain(|entry| entry.shape != tuned.shape);
             table.entries.push(tuned);
-            files::write_bytes(&self.out, format!("{:#}\n", json!(table)).as_bytes())?;
+            progress.bar.inc(1);
         }
+        drop(progress);
+        let mut staging = Staging::new(&inputs);
+        staging.add(&self.out, format!("{:#}\n", json!(table)).as_bytes())?;
         output.table(rows);
-        Ok(SUCCESS)
+        staging.commit().map(|_| SUCCESS)
     }
 }

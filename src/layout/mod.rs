@@ -2,6 +2,7 @@
 
 mod block;
 mod named;
+mod shards;
 
 use std::fmt;
 use std::ops::Range;

@@ -1,7 +1,8 @@
 //! The layouts that have names, such as `hsdp2x4_ep2`.
 
-use std::collections::BTreeSet;
 use std::str::FromStr;
+
+use itertools::Itertools;
 
 use super::{MAX_RANKS, Placement, Sharding, split};
 use crate::model::{Route, parts};
@@ -46,10 +47,10 @@ impl Layout {
     /// the first stage, and other tensors outside a layer to the last.
     pub fn assign_stages(&self, names: &[&str]) -> Vec<usize> {
         let layer = |name: &str| parts(name).iter().find_map(|part| part.parse::<u64>().ok());
-        let layers: BTreeSet<u64> = names.iter().filter_map(|name| layer(name)).collect();
+        let layers = names.iter().filter_map(|name| layer(name)).sorted().dedup().collect_vec();
         let per_stage = split(0..layers.len(), self.stages, 0).len();
         let stage = |name: &&str| match layer(name) {
-            Some(layer) => layers.range(..layer).count() / per_stage,
+            Some(layer) => layers.partition_point(|&other| other < layer) / per_stage,
             None if parts(name).iter().any(|part| INPUT_EMBEDDINGS.contains(part)) => 0,
             None => self.stages - 1,
         };

@@ -47,6 +47,16 @@ impl Matrix {
     }
 }
 
+/// A tensor's matrices without a list of them, which could be long: one run of heights, repeated.
+#[derive(Default)]
+pub(crate) struct Matrices {
+    /// How many of the tensor's leading axes count the repeats.
+    pub batch_axes: usize,
+    pub batch: usize,
+    pub heights: Vec<usize>,
+    pub columns: usize,
+}
+
 impl Route {
     /// Every route to Muon, in one form.
     pub(crate) fn split(&self) -> Option<Split> {
@@ -77,23 +87,36 @@ impl Route {
     /// What building an optimizer checks of a tensor's shape, for a binding that builds later.
     #[doc(hidden)]
     pub fn check(&self, name: &str, shape: &[usize]) -> Result<()> {
-        self.matrices(name, shape).map(drop)
+        self.cut(name, shape).map(drop)
     }
 
     /// The tensor's non-empty matrices, in order. AdamW has none.
     pub(crate) fn matrices(&self, name: &str, shape: &[usize]) -> Result<Vec<Matrix>> {
+        let Matrices { batch, heights, columns, .. } = self.cut(name, shape)?;
+        let mut end = 0;
+        let matrices = (0..batch).flat_map(|_| &heights).map(|&rows| {
+            let matrix = Matrix { start: end, rows, columns };
+            end += matrix.len();
+            matrix
+        });
+        Ok(matrices.collect())
+    }
+
+    /// Checks the shape against the limits, and describes [`Self::matrices`].
+    pub(crate) fn cut(&self, name: &str, shape: &[usize]) -> Result<Matrices> {
         let refuse = |reason: String| Error::tensor(name, reason);
         let len = super::checked_len(name, shape)?;
-        let Some(split) = self.split() else { return Ok(Vec::new()) };
+        let Some(split) = self.split() else { return Ok(Matrices::default()) };
         if shape.len() < 2 {
             return Err(refuse(format!("Muon needs two or more axes, but the shape is {shape:?}")));
         }
-        let (batch, matrix) = shape.split_at(if split.stack { shape.len() - 2 } else { 0 });
+        let batch_axes = if split.stack { shape.len() - 2 } else { 0 };
+        let (batch, matrix) = shape.split_at(batch_axes);
         let (batch, columns): (usize, usize) =
             (batch.iter().product(), matrix[1..].iter().product());
         let pieces = split.pieces(matrix[0], columns).map_err(refuse)?;
         if len == 0 {
-            return Ok(Vec::new());
+            return Ok(Matrices::default());
         }
         let heights = match split.is_contiguous() {
             true => pieces.iter().map(|piece| piece.rows).collect(),
@@ -111,13 +134,7 @@ impl Route {
         if batch.saturating_mul(pieces.len()) > MAX_MATRICES {
             return Err(refuse(format!("shape {shape:?} holds more than 2^22 matrices")));
         }
-        let mut end = 0;
-        let matrices = (0..batch).flat_map(|_| &heights).map(|&rows| {
-            let matrix = Matrix { start: end, rows, columns };
-            end += matrix.len();
-            matrix
-        });
-        Ok(matrices.collect())
+        Ok(Matrices { batch_axes, batch, heights, columns })
     }
 
     /// What one of [`Self::matrices`] is rearranged into. `None` if it is iterated as it lies.

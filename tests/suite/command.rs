@@ -62,6 +62,20 @@ impl Folder {
         Finished::of(orthostep(arguments).current_dir(self.0.path()))
     }
 
+    /// As [`Self::run`], in a shell that has first run `setup`.
+    pub fn run_after(&self, setup: &str, arguments: &str) -> Finished {
+        let mut shell = std::process::Command::new("sh");
+        shell
+            .args(["-c", &format!("{setup}; exec \"$0\" {arguments}")])
+            .arg(orthostep("").get_program());
+        Finished::of(shell.current_dir(self.0.path()))
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), contents).unwrap();
+    }
+
     pub fn read(&self, name: &str) -> Vec<u8> {
         fs::read(self.path(name)).unwrap()
     }

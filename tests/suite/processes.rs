@@ -1,8 +1,8 @@
 //! Ranks as processes, on loopback: over `tcp` anywhere, and over real NCCL on a GPU.
 #![cfg(target_os = "linux")]
 
-use std::io::{BufRead, BufReader, Read};
-use std::net::TcpListener;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -18,6 +18,8 @@ on_each_backend!(
     a_killed_rank_is_named_and_nothing_is_left,
     a_stalled_rank_is_named_and_nothing_is_left,
     ranks_do_not_outlive_their_launcher,
+    the_launcher_ends_a_run_whose_ranks_have_all_stopped,
+    a_terminated_launcher_ends_even_a_stopped_rank,
 );
 
 fn command(device: &Device, arguments: &str) -> Command {
@@ -158,4 +160,66 @@ fn ranks_do_not_outlive_their_launcher(device: &Device) {
     running.launcher.kill().unwrap();
     let (_, said) = running.finish();
     assert_eq!(said.matches("the launcher has exited").count(), 3, "{said}");
+}
+
+fn signal(name: &str, ids: &[String]) {
+    assert!(Command::new("kill").arg(name).args(ids).status().unwrap().success());
+}
+
+fn the_launcher_ends_a_run_whose_ranks_have_all_stopped(device: &Device) {
+    let running = Running::start(device);
+    signal("-STOP", &running.ranks);
+    let (status, said) = running.finish();
+    assert_says(said, &["has stalled"]);
+    assert_eq!(status, Some(2));
+}
+
+fn a_terminated_launcher_ends_even_a_stopped_rank(device: &Device) {
+    let running = Running::start(device);
+    signal("-STOP", &running.ranks[..1]);
+    signal("-TERM", &[running.launcher.id().to_string()]);
+    let (status, said) = running.finish();
+    assert_says(said, &["error on rank 1: the launcher has exited (SIGTERM)"]);
+    assert_eq!(status, None);
+}
+
+#[test]
+fn a_rank_that_needs_no_other_still_ends_with_its_launcher() {
+    let arguments = "step --model tiny-moe --steps 100000 --time-limit 8";
+    let mut launcher = command(&Device::cpu(), arguments).spawn().unwrap();
+    let mut stderr = BufReader::new(launcher.stderr.take().unwrap());
+    assert!(stderr.by_ref().lines().any(|line| line.unwrap().contains("steps done")));
+    launcher.kill().unwrap();
+    let (_, said) = Running { launcher, stderr, ranks: Vec::new() }.finish();
+    assert_says(said, &["error on rank 0", "the launcher has exited"]);
+}
+
+#[test]
+fn connections_that_are_not_ranks_hold_up_nobody() {
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let start = |rank: &str| {
+        let arguments = "step --json --model tiny-moe --steps 2 --layout fsdp2 --time-limit 12";
+        let mut command = command(&Device::cpu(), arguments);
+        command.envs([("RANK", rank), ("WORLD_SIZE", "2"), ("LOCAL_WORLD_SIZE", "2")]);
+        command.env("ORTHOSTEP_PORT", port.to_string()).spawn().unwrap()
+    };
+    let mut leader = start("0");
+    let mut connect = || loop {
+        assert!(leader.try_wait().unwrap().is_none());
+        match TcpStream::connect(("127.0.0.1", port)) {
+            Ok(stream) => break stream,
+            Err(_) => std::thread::sleep(Duration::from_millis(10)),
+        }
+    };
+    // The first is a greeting from version "x", in a frame that says there is more.
+    let cut = [&b"orthostp"[..], &99u64.to_le_bytes(), &[0, 1, b'x', 1, 2]].concat();
+    connect().write_all(&cut).unwrap();
+    let strangers = [&cut[..], b"orth", b"GET / HTTP/1.1\r\n\r\n", b"", b"", b""].map(|bytes| {
+        let mut stream = connect();
+        stream.write_all(bytes).unwrap();
+        stream
+    });
+    let ranks = [start("1"), leader].map(|rank| Finished::from(rank.wait_with_output().unwrap()));
+    assert_eq!(ranks[1].records()[0]["digest"], recorded("tiny-moe"));
+    drop(strangers);
 }

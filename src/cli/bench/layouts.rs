@@ -32,9 +32,10 @@ pub(in crate::cli) struct Layouts {
 impl Layouts {
     pub fn run(&self, output: Output) -> Result<u8> {
         let link = self.link_gb_s;
-        require("link speed", link, (1e-3..=1e6).contains(&link), "from 0.001 to 1e6")?;
+        require("--link-gb-s", link, (1e-3..=1e6).contains(&link), "from 0.001 to 1e6")?;
         let (model, options) =
             (&self.options.model(&self.model, None)?, &[self.options.options()?]);
+        self.layouts.iter().try_for_each(|layout| model.check_layout(layout))?;
         let (device, output) = (self.gpu.open()?, output.marked(&self.kernel.settings())?);
         let mut rows = Vec::new();
         for layout in &self.layouts {

@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use orthostep_reports::{Report, draw};
+use orthostep_reports::Report;
 use serde_json::json;
 
 use crate::cli::flags::{StepFlags, parse};
+use crate::cli::input_files::InputFiles;
 use crate::cli::output::{Output, note};
-use crate::cli::pictures::{list_drawn, publish};
+use crate::cli::pictures::{RecordFolder, redraw};
+use crate::cli::progress::Progress;
 use crate::inspect::require;
 use crate::lab::bench::memory::{default_layouts, rank_memory};
 use crate::lab::bench::records;
@@ -59,7 +61,12 @@ pub(in crate::cli) struct Memory {
 impl Memory {
     pub fn run(&self, output: Output) -> Result<u8> {
         let Some(name) = &self.model else {
-            return list_drawn(draw(Report::Memory, &records::read(&self.records)?, &self.out));
+            return redraw(
+                &[Report::Memory],
+                &records::read(&self.records)?,
+                &self.records,
+                &self.out,
+            );
         };
         let bytes = |name: &str, gib: f64, least: f64| {
             require(name, gib, (least..=1e6).contains(&gib), &format!("from {least} to 1e6 GiB"))
@@ -76,18 +83,23 @@ impl Memory {
             "weights": types.join("+"),
             "momentum": options[0].momentum_type,
             "ranks_a_host": self.ranks_a_host,
-            "device_capacity_bytes": bytes("device capacity", self.device_gib, 0.001)?,
-            "host_capacity_bytes": self.host_gib.map(|gib| bytes("host capacity", gib, 0.001)).transpose()?,
-            "other_device_bytes": bytes("other device memory", self.other_device_gib, 0.0)?,
-            "other_host_bytes": bytes("other host memory", self.other_host_gib, 0.0)?,
+            "device_capacity_bytes": bytes("--device-gib", self.device_gib, 0.001)?,
+            "host_capacity_bytes": self.host_gib.map(|gib| bytes("--host-gib", gib, 0.001)).transpose()?,
+            "other_device_bytes": bytes("--other-device-gib", self.other_device_gib, 0.0)?,
+            "other_host_bytes": bytes("--other-host-gib", self.other_host_gib, 0.0)?,
         });
+        let layouts =
+            if self.layouts.is_empty() { &default_layouts(model)? } else { &self.layouts };
+        layouts.iter().try_for_each(|layout| model.check_layout(layout))?;
+        let folder =
+            RecordFolder::open(&self.out, "memory", InputFiles::new(Some(name), &settings)?)?;
         let device =
             if self.measure { Backend::Cuda.resolve()?.0.open(0, None)? } else { Device::cpu() };
         let (output, mut lines) = (output.marked(&settings)?, String::new());
 
-        let layouts =
-            if self.layouts.is_empty() { &default_layouts(model)? } else { &self.layouts };
+        let progress = Progress::counting("layouts", layouts.len());
         for layout in layouts {
+            progress.bar.set_message(layout.to_string());
             // Without master weights, `all` is `state`.
             for &offload in &Offload::ALL[..if masters { 3 } else { 2 }] {
                 let settings = &Settings { offload, ..settings.clone() };
@@ -101,7 +113,8 @@ impl Memory {
                 record["simulated"] = json!(self.measure && layout.world_size() > 1);
                 lines += &output.measured("memory", &device, &record);
             }
+            progress.bar.inc(1);
         }
-        publish(Report::Memory, "memory", &lines, &self.out)
+        folder.publish(Report::Memory, &lines)
     }
 }

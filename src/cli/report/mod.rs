@@ -8,11 +8,11 @@ use std::process::{Command, Stdio};
 use clap::{Args, Subcommand};
 use orthostep_reports::{self as reports, Report};
 
-use crate::cli::output::{FAILED_CHECK, Output, SUCCESS};
-use crate::cli::pictures::{list_drawn, publish};
+use crate::cli::input_files::InputFiles;
+use crate::cli::output::{FAILED_CHECK, Output, SUCCESS, print};
+use crate::cli::pictures::{RecordFolder, redraw, write_pictures};
 use crate::lab::bench::environment::run_name;
 use crate::lab::bench::records::{self, of_build};
-use crate::lab::model::files;
 use crate::{Error, Result};
 
 #[derive(Subcommand)]
@@ -65,25 +65,24 @@ impl ReportCommand {
             Self::Memory(memory) => memory.run(output),
             Self::Timing(flags) => flags.draw_or_measure(Report::Timing, "timing", &TIMINGS),
             Self::Parity(flags) => flags.draw_or_measure(Report::Parity, "parity", &["parity"]),
-            Self::All(RecordFlags { records, out }) => {
-                let (records, mut wanted) = (records::read(records)?, REPORTS.to_vec());
+            Self::All(RecordFlags { records: sources, out }) => {
+                let (records, mut wanted) = (records::read(sources)?, REPORTS.to_vec());
                 wanted.retain(|&report| !records.lines(report).is_empty());
                 if wanted.is_empty() {
                     let reason = "none is of a job that has a picture of its own";
                     return Err(Error::option("records", reason));
                 }
-                for report in wanted {
-                    list_drawn(reports::draw(report, &records, out))?;
-                }
-                Ok(SUCCESS)
+                redraw(&wanted, &records, sources, out)
             }
             Self::Compare { before, after, out } => {
+                let sources = Vec::from_iter([before].into_iter().chain(after).cloned());
                 let whole = records::read(std::slice::from_ref(before))?;
                 let (before, after) = match after {
                     Some(after) => (whole, records::read(std::slice::from_ref(after))?),
                     None => (of_build(before, "shipped")?, of_build(before, "edited")?),
                 };
-                list_drawn(reports::compare(&before, &after, out))
+                let pictures = reports::render_comparison(&before, &after);
+                write_pictures(pictures.map_err(records::report_error)?, &sources, out)
             }
         }
     }
@@ -93,9 +92,9 @@ impl RecordFlags {
     /// With no records given, runs these commands to make them, and keeps them under `name`.
     fn draw_or_measure(&self, report: Report, name: &str, commands: &[&str]) -> Result<u8> {
         if !self.records.is_empty() {
-            return list_drawn(reports::draw(report, &records::read(&self.records)?, &self.out));
+            return redraw(&[report], &records::read(&self.records)?, &self.records, &self.out);
         }
-        files::make_folder(&self.out)?;
+        let folder = RecordFolder::open(&self.out, name, InputFiles::default())?;
         let (mut lines, mut status) = (String::new(), SUCCESS);
         for arguments in commands {
             let run = || {
@@ -109,15 +108,13 @@ impl RecordFlags {
                 Some(0) => {}
                 Some(1) => status = FAILED_CHECK,
                 _ => {
-                    // What has been measured so far is kept.
-                    if !lines.is_empty() {
-                        publish(report, name, &lines, &self.out)?;
-                    }
+                    // No file is written, so what has been measured so far is printed.
+                    lines.lines().for_each(print);
                     let advice = "see above; records from another machine can be given instead";
                     return Err(Error::driver(&format!("orthostep {arguments}"), advice));
                 }
             }
         }
-        publish(report, name, &lines, &self.out).map(|_| status)
+        folder.publish(report, &lines).map(|_| status)
     }
 }

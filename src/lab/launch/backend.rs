@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use strum::Display;
 
 use crate::inspect::{Nvrtc, driver, require};
-use crate::{Device, Result, Settings, TensorCore};
+use crate::{Device, Error, Result, Settings, TensorCore};
 
 /// Where a command runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Display)]
@@ -41,7 +41,10 @@ impl Backend {
                 Ok(_) => (Self::Cuda, String::new()),
                 Err(error) => (Self::Cpu, format!(" ({error})")),
             },
-            Self::Cuda => usable().map(|_| (self, String::new()))?,
+            Self::Cuda => {
+                driver::Gpu::check_usable(0).map_err(gpu_is_needed)?;
+                Nvrtc::get().map(|_| (self, String::new()))?
+            }
             Self::Cpu | Self::Oracle => (self, String::new()),
         })
     }
@@ -65,4 +68,12 @@ impl Backend {
     pub fn require_engine(self) -> Result<()> {
         require("backend", self, self != Self::Oracle, "auto, cuda or cpu")
     }
+}
+
+/// The library's advice is to use the CPU instead, which not every command can.
+fn gpu_is_needed(error: Error) -> Error {
+    let Error::Missing { component, .. } = &error else { return error };
+    let remedy =
+        "this needs a machine with an NVIDIA GPU; `orthostep doctor` shows what this one has";
+    Error::missing(component, remedy)
 }

@@ -1,5 +1,6 @@
 //! One process's connection to the rendezvous: messages to and from any rank, and news of failures.
 
+use std::io::{self, ErrorKind};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
@@ -34,10 +35,14 @@ impl RendezvousClient {
         let stream = loop {
             let addresses = (host.as_str(), port).to_socket_addrs().map_err(failed)?;
             let attempts = addresses.map(|to| TcpStream::connect_timeout(&to, time_limit));
-            let mut error = std::io::ErrorKind::AddrNotAvailable.into();
+            let mut error = io::Error::from(ErrorKind::AddrNotAvailable);
             match attempts.filter_map(|attempt| attempt.map_err(|cause| error = cause).ok()).next()
             {
                 Some(stream) => break stream,
+                // Our own launcher listens before it starts a rank, so it will not start to later.
+                None if env.own_launcher && error.kind() == ErrorKind::ConnectionRefused => {
+                    return Err(Error::Transport("the launcher has ended the run".into()));
+                }
                 None if started.elapsed() > time_limit => return Err(failed(error)),
                 None => thread::sleep(RETRY_PERIOD),
             }
@@ -78,7 +83,7 @@ impl RendezvousClient {
     }
 
     fn write(&self, frame: &Frame) -> Result<()> {
-        frame.write(&lock(&self.writer)).or_else(|error| {
+        frame.write(&*lock(&self.writer)).or_else(|error| {
             let lost = format!("the connection to the other ranks is lost: {error}");
             self.check().and(Err(Error::Transport(lost)))
         })

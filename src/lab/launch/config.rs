@@ -62,15 +62,22 @@ impl RankConfig {
         self.env.as_ref().is_none_or(|env| env.rank == 0)
     }
 
-    /// If ranks are to be processes that nobody has started, runs them and returns their exit status.
-    pub fn spawn_if_needed(&self, world_size: usize) -> Result<Option<u8>> {
-        let Self { transport, env: None, time_limit, .. } = *self else { return Ok(None) };
+    /// Refuses more ranks than this process may start itself.
+    pub fn check_size(&self, world_size: usize) -> Result<()> {
+        let Self { transport, env: None, .. } = *self else { return Ok(()) };
         let limit = if transport == TransportKind::Local { MAX_THREADS } else { MAX_PROCESSES };
         if world_size > limit {
             return Err(Error::Layout(format!(
                 "{transport} runs at most {limit} ranks on one machine, not {world_size}; use torchrun or srun"
             )));
         }
+        Ok(())
+    }
+
+    /// If ranks are to be processes that nobody has started, runs them and returns their exit status.
+    pub fn spawn_if_needed(&self, world_size: usize) -> Result<Option<u8>> {
+        let Self { transport, env: None, time_limit, .. } = *self else { return Ok(None) };
+        self.check_size(world_size)?;
         let share_gpus = transport == TransportKind::Nccl && driver::gpu_count()? < world_size;
         let spawn = || spawn_ranks(world_size, share_gpus, time_limit);
         (transport != TransportKind::Local).then(spawn).transpose()

@@ -4,15 +4,18 @@ mod backend;
 mod client;
 mod config;
 mod frame;
+mod lobby;
 mod process;
 mod rank_env;
 mod rendezvous;
 mod runner;
 mod spawn;
 mod threads;
+mod wholes;
 mod worker;
 
 pub(crate) use backend::{Backend, TransportKind};
 pub(crate) use config::RankConfig;
+pub(crate) use process::RankProcess;
 pub use runner::RankRunner;
 pub(crate) use threads::{local_transports, on_each_rank};

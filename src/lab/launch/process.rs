@@ -14,7 +14,8 @@ use super::client::{RendezvousClient, TcpTransport};
 use super::rank_env::RankEnv;
 use super::rendezvous::Rendezvous;
 use super::spawn::{restart_to_share_gpus, was_restarted};
-use super::worker::{RankWorker, device_of_rank};
+use super::wholes::Wholes;
+use super::worker::{BeforeSave, RankWorker, device_of_rank};
 use crate::inspect::{digest, lock};
 use crate::lab::model::{Problem, RunResult};
 use crate::transport::{Nccl, Transport};
@@ -73,6 +74,11 @@ impl RankProcess {
         });
     }
 
+    /// Fails if the run has failed on any rank.
+    pub fn check(&self) -> Result<()> {
+        self.client.check()
+    }
+
     /// Returns rank 0's value on every rank. The others wait for as long as rank 0 is alive.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
         let own = postcard::to_stdvec(&value).map_err(undecodable)?;
@@ -94,6 +100,7 @@ impl RankProcess {
         problem: &Problem,
         layout: &Layout,
         settings: &Settings,
+        before_save: BeforeSave,
     ) -> Result<Vec<RunResult>> {
         let (rank, needed, started) = (self.rank(), layout.world_size(), self.world_size);
         let (resumed, saved) = (problem.resume.is_some(), problem.save.is_some());
@@ -117,10 +124,11 @@ impl RankProcess {
         }
         let device = device_of_rank(device, rank)?;
         let connect = |members| self.connect(&device, members);
+        let wholes = Wholes::new(problem, 1);
         // Building the optimizer names a difference more exactly, but only within one stage.
-        let result = RankWorker::new(problem, layout, settings, rank, device.clone(), &connect)
+        let result = RankWorker::new(&wholes, layout, settings, rank, device.clone(), &connect)
             .and_then(|worker| {
-                self.require_same(&details, &leader_details).and_then(|()| worker.run())
+                self.require_same(&details, &leader_details).and_then(|()| worker.run(before_save))
             })
             .map_err(|error| self.explain(error))?;
         let results = self.gather(postcard::to_stdvec(&result).map_err(undecodable)?, needed)?;

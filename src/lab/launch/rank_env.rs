@@ -44,9 +44,11 @@ impl RankEnv {
         let wanted = format!("above {} {rank} and at most {MAX_RANKS}", names[0]);
         require(names[1], world_size, rank < world_size && world_size <= MAX_RANKS, &wanted)?;
 
+        // A job step on one node may be a part of the run, as under `srun -N1 torchrun` on each node.
         let one_machine = world_size == 1
             || number("LOCAL_WORLD_SIZE")? == Some(world_size)
-            || number("SLURM_STEP_NUM_NODES")? == Some(1);
+            || (number("SLURM_STEP_NUM_NODES")? == Some(1)
+                && number("SLURM_STEP_NUM_TASKS")? == Some(world_size));
         let host = one_machine.then(|| LOOPBACK.into()).or_else(|| text("MASTER_ADDR"));
         let host = host.or_else(|| text("SLURM_STEP_NODELIST").map(|list| first_host(&list)));
         let unset = || Error::option("MASTER_ADDR", "set it to the name of rank 0's machine");
@@ -105,6 +107,17 @@ mod tests {
         );
         let slurm = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0 SLURM_STEP_NODELIST";
         assert_eq!(found(&format!("{slurm}=a,b[1-2]")), (1, 0, "a".into(), 29_501));
+    }
+
+    #[test]
+    fn a_job_step_on_one_node_is_one_machine_only_if_it_has_every_rank() {
+        let host = |variables: &str| {
+            env(&format!("SLURM_STEP_NUM_NODES=1 MASTER_ADDR=a {variables}")).unwrap().unwrap().host
+        };
+        assert_eq!(host("SLURM_STEP_NUM_TASKS=1 RANK=9 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8"), "a");
+        assert_eq!(host("SLURM_STEP_NUM_TASKS=8 RANK=9 WORLD_SIZE=16"), "a");
+        assert_eq!(host("SLURM_STEP_NUM_TASKS=8 RANK=1 WORLD_SIZE=8"), LOOPBACK);
+        assert_eq!(host("SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=1"), LOOPBACK);
     }
 
     #[test]

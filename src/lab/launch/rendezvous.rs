@@ -10,11 +10,10 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use super::frame::{self, Frame};
+use super::lobby::Lobby;
 use crate::{Error, Result};
 
 const POLL_PERIOD: Duration = Duration::from_millis(5);
-/// A rank says hello as soon as it has connected.
-const HELLO_LIMIT: Duration = Duration::from_secs(5);
 
 pub(super) struct Rendezvous {
     pub port: u16,
@@ -34,13 +33,13 @@ impl Rendezvous {
         let (at, remedy) = (format!("{host}:{port}"), "set ORTHOSTEP_PORT to a free port");
         let failed = |error| Error::Transport(format!("cannot listen on {at}: {error}; {remedy}"));
         let listener = TcpListener::bind((host, port)).map_err(failed)?;
-        listener.set_nonblocking(true).map_err(failed)?;
         let port = listener.local_addr().map_err(failed)?.port();
+        let lobby = Lobby::new(listener).map_err(failed)?;
         let (outboxes, queues): (_, Vec<_>) = (0..world_size).map(|_| mpsc::channel()).unzip();
         let shared = Arc::new(Shared { outboxes, failure: OnceLock::new(), time_limit });
         let served = shared.clone();
         let thread =
-            thread::Builder::new().spawn(move || served.serve(listener, queues)).map_err(failed)?;
+            thread::Builder::new().spawn(move || served.serve(lobby, queues)).map_err(failed)?;
         Ok(Self { port, shared, thread: Some(thread) })
     }
 
@@ -71,7 +70,7 @@ impl Shared {
         }
     }
 
-    fn serve(&self, listener: TcpListener, queues: Vec<Receiver<Frame>>) {
+    fn serve(&self, mut lobby: Lobby, queues: Vec<Receiver<Frame>>) {
         let started = Instant::now();
         let mut absent: Vec<Option<Receiver<Frame>>> = queues.into_iter().map(Some).collect();
         thread::scope(|scope| {
@@ -83,11 +82,13 @@ impl Shared {
                         self.time_limit
                     ));
                 }
-                let Ok((stream, _)) = listener.accept() else {
+                if !lobby.accept() {
                     thread::sleep(POLL_PERIOD);
-                    continue;
-                };
-                if let Some((rank, queue)) = self.admit(&stream, &mut absent) {
+                }
+                for (stream, greeting) in lobby.greeted() {
+                    let Some((rank, queue)) = self.admit(&stream, greeting, &mut absent) else {
+                        continue;
+                    };
                     let relay = thread::Builder::new()
                         .spawn_scoped(scope, move || self.relay(rank, &stream, queue));
                     relay.map(drop).unwrap_or_else(|error| {
@@ -95,7 +96,7 @@ impl Shared {
                     });
                 }
             }
-            drop(listener);
+            drop(lobby);
         });
     }
 
@@ -104,12 +105,10 @@ impl Shared {
     fn admit(
         &self,
         stream: &TcpStream,
+        greeting: Frame,
         absent: &mut [Option<Receiver<Frame>>],
     ) -> Option<(usize, Receiver<Frame>)> {
-        frame::set_timeouts(stream, HELLO_LIMIT.min(self.time_limit)).ok()?;
-        let Frame::Hello { version, rank, world_size } = Frame::read(stream).ok()? else {
-            return None;
-        };
+        let Frame::Hello { version, rank, world_size } = greeting else { return None };
         let (own_version, own_size) = (env!("CARGO_PKG_VERSION"), absent.len());
         let reason = match absent.get_mut(rank).and_then(Option::take) {
             _ if version != own_version => {

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::process::RankProcess;
 use super::threads::run_as_threads;
+use super::worker::BeforeSave;
 use crate::inspect::*;
 use crate::lab::model::{Problem, RunResult};
 use crate::{Device, Layout, Result, Settings};
@@ -63,11 +64,29 @@ impl RankRunner {
         layout: &Layout,
         settings: &Settings,
     ) -> Result<Vec<RunResult>> {
-        match &self.process {
-            Some(process) => process.run(&self.device, problem, layout, settings),
-            None => {
-                run_as_threads(&self.device, self.time_limit, problem, layout, settings, &|_, _| {})
-            }
+        self.run_with(problem, layout, settings, &|| Ok(()))
+    }
+
+    /// As [`Self::run`]. If the problem ends with a save, rank 0 calls `before_save` just ahead of it.
+    pub(crate) fn run_with(
+        &self,
+        problem: &Problem,
+        layout: &Layout,
+        settings: &Settings,
+        before_save: BeforeSave,
+    ) -> Result<Vec<RunResult>> {
+        let Self { device, time_limit, process } = self;
+        match process {
+            Some(process) => process.run(device, problem, layout, settings, before_save),
+            None => run_as_threads(
+                device,
+                *time_limit,
+                problem,
+                layout,
+                settings,
+                &|_, _| {},
+                before_save,
+            ),
         }
     }
 
@@ -93,6 +112,6 @@ impl RankRunner {
         plant: impl Fn(usize, &mut Plan) + Sync,
     ) -> Result<Vec<RunResult>> {
         let built = |rank, optimizer: &mut crate::Optimizer| plant(rank, optimizer.plan_mut());
-        run_as_threads(&self.device, self.time_limit, problem, layout, settings, &built)
+        run_as_threads(&self.device, self.time_limit, problem, layout, settings, &built, &|| Ok(()))
     }
 }

@@ -2,7 +2,11 @@
 
 use std::io;
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+
+use signal_hook::consts::SIGTERM;
 
 use super::rank_env::{LAUNCHED, LOOPBACK, PORT, RankEnv};
 use super::rendezvous::Rendezvous;
@@ -11,7 +15,7 @@ use crate::{Error, Result};
 /// Set in a rank that has restarted itself to share a GPU.
 const RESTARTED: &str = "ORTHOSTEP_RESTARTED";
 const POLL_PERIOD: Duration = Duration::from_millis(10);
-/// How long the others have to report, once one rank has ended badly.
+/// How long the others have to report, once the run has failed.
 const GRACE: Duration = Duration::from_secs(10);
 
 /// Kills whichever are still running when it is dropped.
@@ -58,6 +62,22 @@ pub(super) fn restart_to_share_gpus(env: &RankEnv) -> Error {
 
 /// Returns the worst of the ranks' exit statuses, or why the run failed.
 pub(super) fn spawn_ranks(world_size: usize, share_gpus: bool, time_limit: Duration) -> Result<u8> {
+    // A rank that is stopped cannot notice that its launcher has gone, so SIGTERM ends the ranks first.
+    let (terminated, failed) = (Arc::default(), |error| Error::driver("handling SIGTERM", error));
+    signal_hook::flag::register(SIGTERM, Arc::clone(&terminated)).map_err(failed)?;
+    let status = supervise(world_size, share_gpus, time_limit, &terminated);
+    if terminated.load(Ordering::Relaxed) {
+        signal_hook::low_level::emulate_default_handler(SIGTERM).map_err(failed)?;
+    }
+    status
+}
+
+fn supervise(
+    world_size: usize,
+    share_gpus: bool,
+    time_limit: Duration,
+    terminated: &AtomicBool,
+) -> Result<u8> {
     let failed = |error| Error::driver("starting the ranks", error);
     let rendezvous = Rendezvous::start(LOOPBACK, 0, world_size, time_limit)?;
     let spawn = |rank: usize| {
@@ -78,7 +98,8 @@ pub(super) fn spawn_ranks(world_size: usize, share_gpus: bool, time_limit: Durat
 
     let mut statuses: Vec<Option<u8>> = vec![None; world_size];
     let mut first_failure: Option<Instant> = None;
-    let grace = GRACE.min(time_limit);
+    // The rendezvous finds a stalled rank after three quarters of the limit.
+    let grace = GRACE.min(time_limit / 5);
     while statuses.contains(&None) && first_failure.is_none_or(|when| when.elapsed() < grace) {
         std::thread::sleep(POLL_PERIOD);
         for (rank, child) in ranks.0.iter_mut().enumerate() {
@@ -92,9 +113,12 @@ pub(super) fn spawn_ranks(world_size: usize, share_gpus: bool, time_limit: Durat
                 Some(status.code().filter(|code| (0..=1).contains(code)).unwrap_or(2) as u8);
             if statuses[rank] == Some(2) {
                 rendezvous.fail(&format!("rank {rank} has exited ({status})"));
-                first_failure.get_or_insert_with(Instant::now);
             }
         }
+        if terminated.load(Ordering::Relaxed) {
+            rendezvous.fail("the launcher has exited (SIGTERM)");
+        }
+        first_failure = first_failure.or(rendezvous.failure().map(|_| Instant::now()));
     }
     // A busy rank may be killed before it can print the reason, so it is returned here.
     match rendezvous.failure() {

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use super::worker::{RankWorker, device_of_rank};
+use super::wholes::Wholes;
+use super::worker::{BeforeSave, RankWorker, device_of_rank};
 use crate::lab::model::{Problem, RunResult};
 use crate::transport::{Local, Transport};
 use crate::{Device, Error, Layout, Optimizer, Result, Settings};
@@ -56,16 +57,18 @@ pub(super) fn run_as_threads(
     layout: &Layout,
     settings: &Settings,
     built: &(dyn Fn(usize, &mut Optimizer) + Sync),
+    before_save: BeforeSave,
 ) -> Result<Vec<RunResult>> {
     let transports = local_transports(layout, time_limit);
+    let wholes = Wholes::new(problem, layout.stage_size());
     let run = |rank: usize, [stage, all]: &[Arc<dyn Transport>; 2]| {
         let connect = |members: Range<usize>| {
             Ok(if members.len() == layout.stage_size() { stage } else { all }.clone())
         };
         let device = device_of_rank(device, rank)?;
-        let mut worker = RankWorker::new(problem, layout, settings, rank, device, &connect)?;
+        let mut worker = RankWorker::new(&wholes, layout, settings, rank, device, &connect)?;
         built(rank, &mut worker.optimizer);
-        worker.run()
+        worker.run(before_save)
     };
     let abort = |rank: usize, error: &Error| {
         let reason = format!("rank {rank} failed: {error}");

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::wholes::Wholes;
 use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
 use crate::transport::Transport;
 use crate::{
@@ -13,7 +14,12 @@ use crate::{
 /// Connects this rank to a range of ranks that includes it.
 pub(super) type Connect<'a> = &'a dyn Fn(Range<usize>) -> Result<Arc<dyn Transport>>;
 
+/// Called on rank 0 when the steps are done, and before any rank writes to the checkpoint's folder.
+pub(super) type BeforeSave<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+
 pub(super) struct RankWorker<'a> {
+    rank: usize,
+    wholes: &'a Wholes<'a>,
     problem: &'a Problem,
     device: Device,
     pub optimizer: Optimizer,
@@ -27,13 +33,14 @@ pub(super) struct RankWorker<'a> {
 
 impl<'a> RankWorker<'a> {
     pub fn new(
-        problem: &'a Problem,
+        wholes: &'a Wholes<'a>,
         layout: &Layout,
         settings: &Settings,
         rank: usize,
         device: Device,
         connect: Connect,
     ) -> Result<Self> {
+        let problem = wholes.problem;
         let (size, placed) = (layout.stage_size(), problem.model.place(layout)?);
         let (stage, mut held) = (rank / size, Vec::new());
         let mut builder = Optimizer::builder(&device).settings(settings.clone());
@@ -42,7 +49,7 @@ impl<'a> RankWorker<'a> {
             for (entry, placed) in problem.model.tensors.iter().zip(&placed) {
                 if (entry.group, placed.stage) == (group, stage) {
                     let block = placed.sharding.block(&entry.shape, rank % size)?;
-                    let weight = problem.weight(entry)?.block(&block).upload(&device)?;
+                    let weight = wholes.weight(entry, &block)?.upload(&device)?;
                     let parameter = Parameter::new(&entry.name, &weight).route(entry.route.clone());
                     parameters.push(parameter.sharded(&entry.shape, placed.sharding.clone()));
                     held.push((entry, block, weight));
@@ -67,10 +74,10 @@ impl<'a> RankWorker<'a> {
             builder = builder.guard_group(connect(0..layout.world_size())?);
         }
         let (optimizer, guard) = (builder.build()?, settings.guard);
-        Ok(Self { problem, device, optimizer, held, layers, guard, transport })
+        Ok(Self { rank, wholes, problem, device, optimizer, held, layers, guard, transport })
     }
 
-    pub fn run(mut self) -> Result<RunResult> {
+    pub fn run(mut self, before_save: BeforeSave) -> Result<RunResult> {
         let ledger = self.optimizer.ledger();
         if let Some(folder) = &self.problem.resume {
             self.optimizer.load(folder)?;
@@ -96,6 +103,9 @@ impl<'a> RankWorker<'a> {
             if self.guard {
                 result.check_finite(self.problem)?;
             }
+            if self.rank == 0 {
+                before_save()?;
+            }
             self.optimizer.save_with(folder, extra.as_deref())?;
         }
         Ok(result)
@@ -112,8 +122,8 @@ impl<'a> RankWorker<'a> {
         self.set_options(&step.options)?;
         step.offload.map_or(Ok(()), |offload| self.optimizer.set_offload(offload))?;
         let upload = |(entry, block, _): &(&Entry, Block, Tensor)| {
-            let whole = self.problem.gradient(number, entry)?;
-            whole.map(|whole| whole.block(block).upload(&self.device)).transpose()
+            let own = self.wholes.gradient(number, entry, block)?;
+            own.map(|own| own.upload(&self.device)).transpose()
         };
         let gradients = self.held.iter().map(upload).collect::<Result<Vec<_>>>()?;
         let gradients: Vec<Option<&Tensor>> = gradients.iter().map(Option::as_ref).collect();

@@ -1,5 +1,7 @@
 //! A model as names and shapes, with no values.
 
+use itertools::Itertools;
+
 use crate::inspect::{MAX_TENSORS, matches, require};
 use crate::{DType, Error, Layout, Result, Route, Routing, Sharding};
 
@@ -62,8 +64,7 @@ impl Model {
 
     /// Routes and checks every tensor. An override that matches nothing is an error.
     pub fn routed(mut self, routing: &Routing) -> Result<Self> {
-        let count = self.tensors.len();
-        require("model", count, count <= MAX_TENSORS, "of at most 2^20 tensors")?;
+        check_count(self.tensors.len())?;
         for (pattern, _) in &routing.overrides {
             if !self.tensors.iter().any(|entry| matches(pattern, &entry.name)) {
                 return Err(Error::option("route", format!("'{pattern}' matches no tensor")));
@@ -71,7 +72,7 @@ impl Model {
         }
         for entry in &mut self.tensors {
             (entry.route, entry.reason) = routing.route(&entry.name, &entry.shape);
-            entry.route.matrices(&entry.name, &entry.shape)?;
+            entry.route.check(&entry.name, &entry.shape)?;
         }
         Ok(self)
     }
@@ -101,4 +102,21 @@ impl Model {
         };
         self.tensors.iter().zip(layout.assign_stages(&names)).map(place).collect()
     }
+
+    /// Refuses a layout under which a stage would be too large to plan.
+    pub fn check_layout(&self, layout: &Layout) -> Result<()> {
+        let placed = self.place(layout)?;
+        let stages = self.tensors.iter().zip(&placed).into_group_map_by(|(_, place)| place.stage);
+        stages.into_values().try_for_each(|own| {
+            Sharding::check_shards(
+                own.into_iter().map(|(entry, place)| {
+                    (&*entry.name, &*entry.shape, &entry.route, &place.sharding)
+                }),
+            )
+        })
+    }
+}
+
+pub(super) fn check_count(tensors: usize) -> Result<()> {
+    require("model", tensors, tensors <= MAX_TENSORS, "of at most 2^20 tensors")
 }

@@ -1,11 +1,11 @@
 //! Whole arrays in safetensors files. Files are replaced atomically.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::{TensorInfo, TensorView};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempPath};
 
 use super::array::Array;
 use crate::inspect::{cannot_write, stored_as};
@@ -34,7 +34,7 @@ impl TensorFile {
     pub fn without(&self, names: &HashSet<&str>) -> Result<Option<Vec<u8>>> {
         let has_more = self.header.metadata().is_some()
             || self.tensors().iter().any(|(name, _)| !names.contains(name.as_str()));
-        has_more.then(|| serialize(&self.path, &[], Some(self), names)).transpose()
+        has_more.then(|| serialize_without(&self.path, &[], Some(self), names)).transpose()
     }
 
     fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>> {
@@ -48,7 +48,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
 }
 
 /// A file's bytes: the arrays, and the metadata and tensors of `base` that `left_out` does not name.
-fn serialize(
+fn serialize_without(
     path: &Path,
     arrays: &[(&str, &Array)],
     base: Option<&TensorFile>,
@@ -75,32 +75,85 @@ fn serialize(
     safetensors::serialize(views, metadata).map_err(|error| Error::file(path, error))
 }
 
-/// Writes the arrays, and with them the metadata and all other tensors of `base`, byte for byte.
+/// The bytes for `path`: the arrays, and the metadata and all other tensors of `base`, byte for byte.
+pub fn serialize(
+    path: &Path,
+    arrays: &[(&str, &Array)],
+    base: Option<&TensorFile>,
+) -> Result<Vec<u8>> {
+    serialize_without(path, arrays, base, &arrays.iter().map(|&(name, _)| name).collect())
+}
+
 pub fn write(path: &Path, arrays: &[(&str, &Array)], base: Option<&TensorFile>) -> Result<()> {
-    let names: HashSet<&str> = arrays.iter().map(|&(name, _)| name).collect();
-    write_bytes(path, &serialize(path, arrays, base, &names)?)
+    write_bytes(path, &serialize(path, arrays, base)?)
 }
 
 pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
-    let (temporary, target) = temporary_beside(path)?;
-    let finish = || {
-        std::io::Write::write_all(&mut temporary.as_file(), bytes)?;
-        temporary.as_file().sync_all()?;
-        if let Ok(old) = target.metadata() {
-            temporary.as_file().set_permissions(old.permissions())?;
+    commit(vec![StagedFile::new(path, bytes)?], || Ok(()))
+}
+
+/// New contents that are on the disk, beside the file that they will replace.
+pub struct StagedFile {
+    pub path: PathBuf,
+    target: PathBuf,
+    temporary: TempPath,
+}
+
+impl StagedFile {
+    pub fn new(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let (temporary, target) = temporary_beside(path)?;
+        let fill = |mut file: &File| {
+            if let Ok(old) = target.metadata() {
+                file.set_permissions(old.permissions())?;
+            }
+            std::io::Write::write_all(&mut file, bytes).and_then(|()| file.sync_all())
+        };
+        fill(temporary.as_file()).map_err(|error| cannot_write(path, error))?;
+        Ok(Self { path: path.into(), target, temporary: temporary.into_temp_path() })
+    }
+
+    /// Gives the old file, if there is one, a second name.
+    fn keep_old(&self) -> std::io::Result<Option<TempPath>> {
+        let (old, kept) = (&self.target, self.temporary.with_added_extension("old"));
+        if old.symlink_metadata().is_err() {
+            return Ok(None);
         }
-        temporary.persist(&target).map(drop).map_err(std::io::Error::from)
+        // Some file systems have no links. There the old file moves aside for a moment.
+        fs::hard_link(old, &kept).or_else(|_| fs::rename(old, &kept))?;
+        TempPath::try_from_path(kept).map(Some)
+    }
+}
+
+/// Puts every file in its place, and then calls `last`. If any of that fails, the old files are put back.
+pub fn commit(files: Vec<StagedFile>, last: impl FnOnce() -> Result<()>) -> Result<()> {
+    let mut replaced = Vec::new();
+    let replace = |file: StagedFile| {
+        let failed = |error| cannot_write(&file.path, error);
+        replaced.push((file.target.clone(), file.keep_old().map_err(failed)?));
+        file.temporary.persist(&file.target).map_err(|error| failed(error.error))
     };
-    finish().map_err(|error| cannot_write(path, error))
+    let result = files.into_iter().try_for_each(replace).and_then(|()| last());
+    for (target, old) in replaced.into_iter().rev().filter(|_| result.is_err()) {
+        match old {
+            None => _ = fs::remove_file(target),
+            // If it cannot go back, it stays under its second name.
+            Some(mut old) => {
+                let is_stuck = fs::rename(&old, target).is_err();
+                old.disable_cleanup(is_stuck);
+            }
+        }
+    }
+    result
 }
 
 pub fn make_folder(folder: &Path) -> Result<()> {
-    std::fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))
+    fs::create_dir_all(folder).map_err(|error| cannot_write(folder, error))
 }
 
-/// A folder's files with this extension.
+/// A folder's files with this extension, without the `._` files in which macOS keeps attributes.
 pub fn files_in(folder: &Path, extension: &str) -> std::io::Result<BTreeSet<PathBuf>> {
-    let paths = folder.read_dir()?.flatten().map(|entry| entry.path());
+    let is_data = |entry: &fs::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b"._");
+    let paths = folder.read_dir()?.flatten().filter(is_data).map(|entry| entry.path());
     Ok(paths.filter(|path| path.extension().is_some_and(|end| end == extension)).collect())
 }
 

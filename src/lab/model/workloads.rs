@@ -48,7 +48,7 @@ impl Workloads {
                 return Err(Error::option("workload", reason));
             }
         };
-        Route::Stack.matrices(name, &shape).map(|_| shape)
+        Route::Stack.check(name, &shape).map(|()| shape)
     }
 
     /// The number of layers, and each one's shapes.
