@@ -21,6 +21,7 @@ impl<'a> Key<'a> {
         let range = |text: &str| {
             let (start, end) = text.split_once(':')?;
             Some(start.parse().ok()?..end.parse().ok()?)
+                .filter(|it: &Range<usize>| it.start <= it.end)
         };
         let block = match ranges.strip_prefix("flat ") {
             Some(run) => range(run)
@@ -58,6 +59,11 @@ fn any_name_survives() {
     assert_eq!(["weight/a", "bias/a[0:1]", "weight/a[0:-1]"].map(Key::parse), [None, None, None]);
 }
 
+#[test]
+fn a_range_that_ends_before_it_starts_is_refused() {
+    assert_eq!(["weight/[flat 10000:0]", "weight/a[0:2,5:3]"].map(Key::parse), [None, None]);
+}
+
 #[cfg(test)]
 mod fuzz {
     use proptest::prelude::*;
@@ -68,7 +74,7 @@ mod fuzz {
     const NUMBER: &str = "([0-9]{1,2}|[-+ ]?[0-9]{0,21}|18446744073709551615)";
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn a_written_key_is_read_back(name in ".*|[]\\[/:,flat 0]*", sizes: Vec<(u16, u16)>) {

@@ -65,7 +65,7 @@ fn a_very_long_name_and_a_very_long_empty_tensor_are_taken() {
         let finished = folder.run_after(SMALL_MEMORY, &format!("{arguments} --model odd.json"));
         assert_eq!(finished.status, Some(0), "{arguments}: {}", finished.stderr);
     }
-    assert!(folder.run("plan --model odd.json").stdout.contains(&name));
+    assert!(folder.run("plan --json --model odd.json").records()[0]["tensor"] == name);
 }
 
 #[test]
