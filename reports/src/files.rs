@@ -35,18 +35,19 @@ fn fnv1a(text: &str) -> u32 {
 }
 
 /// Each picture's file name and bytes.
-pub fn encode(pictures: Vec<Picture>, wanted: &[&'static str]) -> Result<Vec<(String, Vec<u8>)>> {
+pub fn encode(pictures: &[Picture], wanted: &[&'static str]) -> Result<Vec<(String, Vec<u8>)>> {
     if pictures.is_empty() {
         return Err(Error::NothingToDraw { wanted: wanted.to_vec() });
     }
-    let encode = |Picture { name, canvas }| match raster::png(&canvas) {
-        Ok(bytes) => Ok((name, bytes)),
-        Err(cause) => Err(Error::Picture { name, cause: cause.to_string() }),
+    let encode = |Picture { name, canvas }: &Picture| match raster::png(canvas) {
+        Ok(bytes) => Ok((name.clone(), bytes)),
+        Err(cause) => Err(Error::Picture { name: name.clone(), cause: cause.to_string() }),
     };
-    pictures.into_iter().map(encode).collect()
+    pictures.iter().map(encode).collect()
 }
 
-pub fn save(files: &[(String, Vec<u8>)], folder: &Path) -> Result<Vec<PathBuf>> {
+pub fn save(pictures: &[Picture], wanted: &[&'static str], folder: &Path) -> Result<Vec<PathBuf>> {
+    let files = encode(pictures, wanted)?;
     fs::create_dir_all(folder).map_err(|cause| Error::file("make the folder", folder, cause))?;
     files.iter().map(|(name, bytes)| write_atomically(folder.join(name), bytes)).collect()
 }
