@@ -74,7 +74,11 @@ impl Records {
     /// One entry for each thing measured: its last record, except that a pass hides no failure.
     pub(crate) fn select<T>(&self, pick: impl Fn(&Job) -> Option<&T>) -> Vec<Entry<'_, T>> {
         let picked = self.records.iter().filter_map(|record| Some((record, pick(&record.job)?)));
-        let failed = |job: &Job| matches!(job, Job::Parity(parity) if !parity.equal);
+        let failed = |job: &Job| match job {
+            Job::Parity(parity) => !parity.equal,
+            Job::Doctor(doctor) => !doctor.is_equal(),
+            _ => false,
+        };
         grouped(picked, |(record, _)| record.job.identity())
             .into_iter()
             .filter_map(|same| {

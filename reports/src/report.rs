@@ -5,7 +5,8 @@
 pub enum Report {
     /// Where the bytes go: the jobs `memory`, `host` and `pinning`.
     Memory,
-    /// Where the time goes: `orthogonalize`, `step`, `offload`, `timeline`, `layout`, `segments`.
+    /// Where the time goes: `orthogonalize`, `step`, `offload`, `timeline`, `layout`, `segments`,
+    /// `doctor`.
     Timing,
     /// Which cases give the same bits: the job `parity`.
     Parity,
@@ -19,7 +20,9 @@ impl Report {
     pub(crate) fn jobs(self) -> &'static [&'static str] {
         match self {
             Self::Memory => &["memory", "host", "pinning"],
-            Self::Timing => &["orthogonalize", "step", "offload", "timeline", "layout", "segments"],
+            Self::Timing => {
+                &["orthogonalize", "step", "offload", "timeline", "layout", "segments", "doctor"]
+            }
             Self::Parity => &["parity"],
             Self::Quality => &["quality"],
             Self::Training => &["training"],

@@ -7,6 +7,7 @@ mod input_files;
 mod inputs;
 mod kernels;
 mod limits;
+mod machine_check;
 mod orthogonalize;
 mod output;
 mod parity;
@@ -70,8 +71,8 @@ enum Command {
     /// Draw records as PNG pictures
     #[command(subcommand)]
     Report(report::ReportCommand),
-    /// Show what was found, what is missing and how to get it
-    Doctor,
+    /// Show what was found, what is missing and how to get it. With --ranks, check parity and speed
+    Doctor(doctor::Doctor),
 }
 
 /// Runs the command that this process was given.
@@ -89,7 +90,7 @@ pub fn main() -> ExitCode {
         Command::Quality(quality) => quality.run(output),
         Command::Timeline(timeline) => timeline.run(output),
         Command::Report(report) => report.run(output),
-        Command::Doctor => Ok(doctor::run(output)),
+        Command::Doctor(doctor) => doctor.run(output),
     };
     let status = status.and_then(|status| output::check_printed().map(|()| status));
     ExitCode::from(status.unwrap_or_else(|error| {

@@ -26,7 +26,7 @@ pub(super) struct RankFlags {
     /// local (threads), nccl (a process a rank) or tcp (the same, with no GPU) [default: local; under torchrun or srun, nccl or tcp]
     #[arg(long, hide_possible_values = true)]
     transport: Option<TransportKind>,
-    /// Seconds that a rank waits for another before all fail [default: 120 on GPUs, 3600 on CPUs]
+    /// Seconds that a rank waits for another before all fail [default: 600 on GPUs, 3600 on CPUs]
     #[arg(long, value_name = "SECONDS",  value_parser = clap::value_parser!(u32).range(1..))]
     time_limit: Option<u32>,
 }
@@ -34,6 +34,12 @@ pub(super) struct RankFlags {
 impl RankFlags {
     pub fn resolve(&self) -> Result<RankConfig> {
         RankConfig::resolve(self.backend, self.tensor_core.given, self.transport, self.time_limit)
+    }
+
+    /// As [`Self::resolve`], but over NCCL unless a transport was named.
+    pub fn resolve_for_nccl(&self) -> Result<RankConfig> {
+        let transport = self.transport.or(Some(TransportKind::Nccl));
+        RankConfig::resolve(self.backend, self.tensor_core.given, transport, self.time_limit)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Which pictures each report has, and the records that each is drawn from.
 
 use super::{
-    Picture, host, layout, memory, offload, parity, peers, pinning, quality, ranks, segments,
-    timeline, training,
+    Picture, doctor, host, layout, memory, offload, parity, peers, pinning, quality, ranks,
+    segments, timeline, training,
 };
 use crate::{
     Records, Report,
@@ -32,6 +32,7 @@ pub fn of(report: Report, records: &Records) -> Vec<Picture> {
             ),
             per_subject("layout", select!(records, Layout), |it| vec![&it.workload], layout::draw),
             single("segments", select!(records, Segments), segments::draw),
+            single("doctor", select!(records, Doctor), doctor::draw),
         ],
         Report::Parity => vec![single("parity", select!(records, Parity), parity::draw)],
         Report::Quality => {

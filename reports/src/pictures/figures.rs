@@ -80,6 +80,12 @@ pub fn figures(job: &Job) -> Vec<Figure> {
             figure("Spills", Bytes, it.spill_bytes.0),
             figure("Shared memory", Bytes, it.shared_bytes.0),
         ],
+        // The model is sized to the machine, so a time means little without it.
+        Job::Doctor(it) => vec![
+            time(it.ms.0, it.spread_ms),
+            figure("Matrix width", Plain, it.shape[1].0 as f64),
+            figure("GB/s", Plain, it.exchange.as_ref().map(|exchange| exchange.gb_s.0)),
+        ],
         Job::Training(it) => vec![
             figure("Final loss", Plain, it.final_loss()),
             figure("Optimizer time", Ms, it.optimizer_ms.0),
@@ -98,6 +104,7 @@ pub fn provenance(job: &Job) -> Option<&'static str> {
         Job::Host(it) => it.simulated == Some(true),
         Job::Timeline(it) => it.simulated,
         Job::Parity(it) => it.simulated,
+        Job::Doctor(it) => it.shares_gpus(),
         _ => false,
     };
     simulated.then_some(basis(true))
@@ -110,6 +117,7 @@ pub fn verdict(job: &Job) -> Option<(String, bool)> {
             let outcome = if it.equal { "equal" } else { "DIFFERS" };
             Some((format!("{outcome}, digest {}", it.short_digest()), it.equal))
         }
+        Job::Doctor(it) => (!it.is_equal()).then(|| ("bits DIFFER".into(), false)),
         Job::Quality(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
         Job::Training(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
         Job::Kernel(it) => {

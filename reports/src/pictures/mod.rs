@@ -2,6 +2,7 @@
 
 mod catalogue;
 pub mod compare;
+mod doctor;
 mod figures;
 mod host;
 mod layout;

@@ -4,6 +4,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::{
+    doctor::Doctor,
     memory::{Host, Memory, Pinning},
     parse::fields,
     timeline::Timeline,
@@ -58,6 +59,7 @@ jobs! {
     Quality(Quality) = "quality",
     Kernel(Kernel) = "kernel",
     Training(Training) = "training",
+    Doctor(Doctor) = "doctor",
 }
 
 impl Job {
@@ -69,6 +71,7 @@ impl Job {
             Self::Timeline(timeline) => timeline.check(),
             Self::Quality(quality) => quality.check(),
             Self::Training(training) => training.check(),
+            Self::Doctor(doctor) => doctor.check(),
             _ => Ok(()),
         }
     }
@@ -102,6 +105,12 @@ impl Job {
             Self::Quality(it) => parts![it.input, it.size(), it.setting()],
             Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
             Self::Training(it) => parts![it.model, it.optimizer, format!("seed {}", it.seed)],
+            Self::Doctor(it) => parts![
+                counted(it.ranks.0, "rank"),
+                counted(it.gpus as usize, "GPU"),
+                it.backend,
+                it.transport
+            ],
         }
     }
 }

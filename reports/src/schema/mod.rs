@@ -1,5 +1,6 @@
 //! What a record holds, and the checks that let the pictures trust it.
 
+mod doctor;
 mod job;
 mod memory;
 mod number;
@@ -10,6 +11,7 @@ mod timing;
 mod training;
 mod verdicts;
 
+pub use doctor::Doctor;
 pub use job::Job;
 pub use memory::{Host, Ledger, Memory, Offload, PURPOSES, Phase, Pinning, Rank, Source};
 pub use number::{Amount, Bytes, Count, Spread};

@@ -160,6 +160,17 @@ pub fn training(model: &str, optimizer: &str, seed: u32, steps: u32) -> Value {
     record("training", fields)
 }
 
+pub fn doctor(ranks: u32, gpus: u32, equal: bool) -> Value {
+    let exchange = json!({"ms": 1.6, "spread_ms": [1.5, 1.7], "sent_bytes": 448 * MIB, "gb_s": 293.6,
+        "compute": {"ms": 6.0, "spread_ms": [5.9, 6.2]}, "hidden": 0.75});
+    let layout = format!("fsdp{ranks}");
+    let fields = json!({"ranks": ranks, "gpus": gpus, "backend": "cuda", "transport": "nccl",
+        "against": "oracle", "parity": [{"layout": layout, "equal": equal}], "layout": layout,
+        "matrices": 8 * ranks, "shape": [8192, 2048], "kernels": ["hopper 128x256"], "ms": 6.4,
+        "spread_ms": [6.3, 6.6], "exchange": (ranks > 1).then_some(exchange)});
+    record("doctor", fields)
+}
+
 /// One small record of each job.
 pub fn one_of_each() -> Vec<Value> {
     vec![
@@ -177,6 +188,7 @@ pub fn one_of_each() -> Vec<Value> {
         quality("classic", "gram", "f16"),
         kernel("product", "shipped", 0.5),
         training("dense", "orthostep", 0, 1),
+        doctor(8, 8, true),
     ]
 }
 
@@ -214,6 +226,7 @@ pub fn full_run() -> Vec<Value> {
             [("dense", 150), ("experts", 2000)].map(|it| training(it.0, optimizer, seed, it.1)),
         );
     }
+    all.extend([doctor(8, 8, true), doctor(4, 1, false), doctor(1, 1, true)]);
     let blown = [("/loss/38", json!(1e9)), ("/loss/39", Value::Null)];
     all.push(with(training("unstable", "torch.optim.Muon", 0, 60), &blown));
     all.push(training("unstable", "orthostep", 0, 60));

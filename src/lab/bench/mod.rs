@@ -2,6 +2,7 @@
 
 mod cublas;
 pub(crate) mod environment;
+pub(crate) mod exchange;
 mod fixture;
 pub(crate) mod host;
 pub(crate) mod latency;

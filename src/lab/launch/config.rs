@@ -51,8 +51,8 @@ impl RankConfig {
             require("backend", backend, on_gpu, "cuda for the nccl transport")?;
             Nccl::library()?;
         }
-        // A CPU can be busy with one matrix for many minutes.
-        let seconds = seconds.unwrap_or(if on_gpu { 120 } else { 3600 });
+        // On a GPU this is PyTorch's limit. A CPU can be busy with one matrix for many minutes.
+        let seconds = seconds.unwrap_or(if on_gpu { 600 } else { 3600 });
         let time_limit = Duration::from_secs(seconds.into());
         Ok(Self { backend, reason, tensor_core, transport, env, time_limit })
     }

@@ -3,6 +3,7 @@
 mod backend;
 mod client;
 mod config;
+mod every_rank;
 mod frame;
 mod lobby;
 mod process;

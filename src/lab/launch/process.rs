@@ -143,7 +143,7 @@ impl RankProcess {
     }
 
     /// NCCL knows only that some rank was lost. This waits a moment for the rendezvous to name it.
-    fn explain(&self, error: Error) -> Error {
+    pub(super) fn explain(&self, error: Error) -> Error {
         if !matches!(error, Error::Transport(_)) {
             return error;
         }
@@ -153,7 +153,11 @@ impl RankProcess {
         self.client.check().err().unwrap_or(error)
     }
 
-    fn connect(&self, device: &Device, members: Range<usize>) -> Result<Arc<dyn Transport>> {
+    pub(super) fn connect(
+        &self,
+        device: &Device,
+        members: Range<usize>,
+    ) -> Result<Arc<dyn Transport>> {
         let mut groups = lock(&self.groups);
         if let Some(transport) = groups.get(&members) {
             return Ok(transport.clone());
