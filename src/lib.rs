@@ -57,6 +57,11 @@ pub mod lab;
 #[doc(hidden)]
 pub mod cli;
 
+/// For the tests' simulation of faults. They are not part of the API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use inspect::{DiskCall, intercept_disk};
+
 pub use device::{Allocator, Device, Memory, Tensor};
 pub use error::{Error, Result};
 pub use layout::{Block, Layout, Placement, Sharding};

@@ -12,6 +12,9 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
+use super::disk::{self, DiskCall};
 use super::manifest::{self, Manifest};
 use super::names::{Save, save_number};
 use crate::{Error, Result};
@@ -24,7 +27,7 @@ pub(crate) struct PendingSave {
     target: PathBuf,
     folder: PathBuf,
     /// Locked, where the file system can, so that two saves do not remove each other's files.
-    handle: File,
+    _handle: File,
     committed: bool,
     _parents: NewFolders,
 }
@@ -71,8 +74,8 @@ impl PendingSave {
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
         let save = Save { number, ..save };
         let pending =
-            Self { save, target: target.into(), folder, handle, committed: false, _parents };
-        File::create(pending.partial_manifest()).map_err(failed)?;
+            Self { save, target: target.into(), folder, _handle: handle, committed: false, _parents };
+        disk::call(DiskCall::Create, &pending.partial_manifest(), File::create).map_err(failed)?;
         Ok(pending)
     }
 
@@ -91,7 +94,7 @@ impl PendingSave {
             let (staged, (_, rest)) =
                 (staging.join(&file.name), file.name.split_once('.').unwrap_or_default());
             file.name = format!("save-{}.{rest}", self.save.number);
-            fs::rename(staged, self.folder.join(&file.name))
+            disk::rename(&staged, &self.folder.join(&file.name))
                 .map_err(|error| cannot_write(&self.target, error))?;
         }
         self.commit(&manifest)
@@ -116,18 +119,18 @@ impl PendingSave {
         }
         let (partial, target) = (self.partial_manifest(), self.target.clone());
         let mut replace = || {
-            let mut file = File::create(&partial)?;
-            file.write_all(manifest.to_text()?.as_bytes())?;
-            file.sync_all()?;
-            sync_folder(&self.handle)?;
-            fs::rename(&partial, self.folder.join(manifest::FILE))?;
+            let mut file = disk::call(DiskCall::Create, &partial, File::create)?;
+            let text = manifest.to_text()?;
+            disk::call(DiskCall::Write, &partial, |_| file.write_all(text.as_bytes()))?;
+            disk::call(DiskCall::Sync, &partial, |_| file.sync_all())?;
+            sync_folder(&self.folder)?;
+            disk::rename(&partial, &self.folder.join(manifest::FILE))?;
             if self.save.is_first {
-                sync_folder(&self.handle)?;
-                fs::rename(&self.folder, &self.target)?;
+                sync_folder(&self.folder)?;
+                disk::rename(&self.folder, &self.target)?;
             }
             self.committed = true;
-            let parent = self.save.is_first.then(|| File::open(target.join(".."))).transpose()?;
-            sync_folder(parent.as_ref().unwrap_or(&self.handle))
+            sync_folder(&if self.save.is_first { target.join("..") } else { target.clone() })
         };
         replace().map_err(|error| cannot_write(&target, error))?;
         remove(&target, |_, number| number != self.save.number);
@@ -141,8 +144,8 @@ impl Drop for PendingSave {
         if !self.committed {
             remove(&self.folder, |_, number| number == self.save.number);
             if self.save.is_first {
-                fs::remove_file(self.folder.join(manifest::FILE)).ok();
-                fs::remove_dir(&self.folder).ok();
+                disk::call(DiskCall::Remove, &self.folder.join(manifest::FILE), fs::remove_file).ok();
+                disk::call(DiskCall::Remove, &self.folder, fs::remove_dir).ok();
             }
         }
     }
@@ -153,17 +156,17 @@ pub(crate) fn cannot_write(path: &Path, reason: impl ToString) -> Error {
 }
 
 /// Some network file systems have no such call, and need none.
-fn sync_folder(handle: &File) -> std::io::Result<()> {
+fn sync_folder(folder: &Path) -> std::io::Result<()> {
     use std::io::ErrorKind::{InvalidInput, Unsupported};
-    handle.sync_all().or_else(|error| {
+    disk::call(DiskCall::Sync, folder, |folder| File::open(folder)?.sync_all()).or_else(|error| {
         if matches!(error.kind(), InvalidInput | Unsupported) { Ok(()) } else { Err(error) }
     })
 }
 
-/// Each with the number of its save.
+/// In the order of their names, each with the number of its save.
 fn saved_files(folder: &Path) -> Vec<(String, u64)> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
-    let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+    let names = entries.filter_map(|entry| entry.file_name().into_string().ok()).sorted();
     names.filter_map(|name| save_number(&name).map(|number| (name, number))).collect()
 }
 
@@ -176,6 +179,6 @@ fn remove_staged(target: &Path) {
 /// A file that stays only takes room, and the next save tries again.
 fn remove(folder: &Path, unwanted: impl Fn(&str, u64) -> bool) {
     for (name, _) in saved_files(folder).iter().filter(|(name, number)| unwanted(name, *number)) {
-        fs::remove_file(folder.join(name)).ok();
+        disk::call(DiskCall::Remove, &folder.join(name), fs::remove_file).ok();
     }
 }

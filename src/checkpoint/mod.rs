@@ -1,6 +1,7 @@
 //! Checkpoints: a folder of safetensors files, whose entries are keyed by name and by coordinates in
 //! the whole tensor, and a manifest. `docs/checkpoints.md` has the format.
 
+pub(crate) mod disk;
 pub(crate) mod folder;
 mod key;
 mod load;

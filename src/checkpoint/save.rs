@@ -8,6 +8,7 @@ use itertools::Itertools;
 use serde_json::{Map, json};
 use sha2::{Digest, Sha256};
 
+use super::disk::{self, DiskCall};
 use super::folder::{PendingSave, cannot_write};
 use super::key::Key;
 use super::manifest::{Manifest, SavedFile};
@@ -103,18 +104,19 @@ struct Writer {
 impl Writer {
     fn new(folder: &Path, name: String) -> Result<Self> {
         let path = folder.join(&name);
-        let file = File::create_new(&path).map_err(|error| cannot_write(&path, error))?;
+        let file = disk::call(DiskCall::Create, &path, File::create_new);
+        let file = file.map_err(|error| cannot_write(&path, error))?;
         Ok(Self { name, path, file, hash: Sha256::new(), bytes: 0 })
     }
 
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.hash.update(bytes);
         self.bytes += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(|error| cannot_write(&self.path, error))
+        disk::call(DiskCall::Write, &self.path, |_| self.file.write_all(bytes)).map_err(|error| cannot_write(&self.path, error))
     }
 
     fn finish(self) -> Result<SavedFile> {
-        self.file.sync_all().map_err(|error| cannot_write(&self.path, error))?;
+        disk::call(DiskCall::Sync, &self.path, |_| self.file.sync_all()).map_err(|error| cannot_write(&self.path, error))?;
         let sha256 = format!("{:x}", self.hash.finalize());
         Ok(SavedFile { name: self.name, bytes: self.bytes, sha256 })
     }

@@ -10,6 +10,7 @@ use itertools::Itertools;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::disk::{self, DiskCall};
 use crate::{DType, Error, Result};
 
 /// The format's own limit.
@@ -65,12 +66,12 @@ impl TensorFile {
 
     /// Bytes of the data that follows the header.
     pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        let read = || {
-            let (mut file, mut bytes) = (File::open(&self.path)?, vec![0; range.len()]);
+        let read = |path| {
+            let (mut file, mut bytes) = (File::open(path)?, vec![0; range.len()]);
             file.seek(SeekFrom::Start(self.data_start + range.start as u64))?;
             file.read_exact(&mut bytes).map(|()| bytes)
         };
-        read().map_err(|error| Error::file(&self.path, error))
+        disk::call(DiskCall::Read, &self.path, read).map_err(|error| Error::file(&self.path, error))
     }
 }
 
@@ -80,5 +81,6 @@ pub(super) fn open_regular(path: &Path) -> Result<(File, u64)> {
     if !about.is_file() {
         return Err(Error::file(path, "not a regular file"));
     }
-    File::open(path).map(|file| (file, about.len())).map_err(|error| Error::file(path, error))
+    let file = disk::call(DiskCall::Read, path, File::open);
+    file.map(|file| (file, about.len())).map_err(|error| Error::file(path, error))
 }

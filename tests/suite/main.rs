@@ -31,6 +31,7 @@ mod reports;
 mod rerouting;
 mod routing;
 mod safety;
+mod simulation;
 mod splits;
 mod sweep;
 mod tensor_cores;
