@@ -27,7 +27,7 @@ pub(crate) struct PendingSave {
     target: PathBuf,
     folder: PathBuf,
     /// Locked, where the file system can, so that two saves do not remove each other's files.
-    _handle: File,
+    handle: File,
     committed: bool,
     _parents: NewFolders,
 }
@@ -74,7 +74,7 @@ impl PendingSave {
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
         let save = Save { number, ..save };
         let pending =
-            Self { save, target: target.into(), folder, _handle: handle, committed: false, _parents };
+            Self { save, target: target.into(), folder, handle, committed: false, _parents };
         disk::call(DiskCall::Create, &pending.partial_manifest(), File::create).map_err(failed)?;
         Ok(pending)
     }
@@ -144,10 +144,13 @@ impl Drop for PendingSave {
         if !self.committed {
             remove(&self.folder, |_, number| number == self.save.number);
             if self.save.is_first {
-                disk::call(DiskCall::Remove, &self.folder.join(manifest::FILE), fs::remove_file).ok();
+                disk::call(DiskCall::Remove, &self.folder.join(manifest::FILE), fs::remove_file)
+                    .ok();
                 disk::call(DiskCall::Remove, &self.folder, fs::remove_dir).ok();
             }
         }
+        // Closing is not enough: a child that was forked meanwhile would keep the lock.
+        self.handle.unlock().ok();
     }
 }
 

@@ -112,11 +112,13 @@ impl Writer {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.hash.update(bytes);
         self.bytes += bytes.len() as u64;
-        disk::call(DiskCall::Write, &self.path, |_| self.file.write_all(bytes)).map_err(|error| cannot_write(&self.path, error))
+        disk::call(DiskCall::Write, &self.path, |_| self.file.write_all(bytes))
+            .map_err(|error| cannot_write(&self.path, error))
     }
 
     fn finish(self) -> Result<SavedFile> {
-        disk::call(DiskCall::Sync, &self.path, |_| self.file.sync_all()).map_err(|error| cannot_write(&self.path, error))?;
+        disk::call(DiskCall::Sync, &self.path, |_| self.file.sync_all())
+            .map_err(|error| cannot_write(&self.path, error))?;
         let sha256 = format!("{:x}", self.hash.finalize());
         Ok(SavedFile { name: self.name, bytes: self.bytes, sha256 })
     }

@@ -99,7 +99,7 @@ impl Gatherer {
     /// [`Self::gather`] for several weights, each with its number of users, in one group of exchanges.
     /// If it refuses its arguments or finds no memory, nothing has been sent.
     pub fn prefetch(&mut self, wanted: &[(&str, usize)]) -> Result<Vec<Vec<Pending>>> {
-        self.world.check()?;
+        self.world.check().and(self.world.check_open())?;
         let (mut transfers, mut storages, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for &(name, users) in wanted {
             require("users", users, (1..=MAX_USERS).contains(&users), "from 1 to 2^16")?;

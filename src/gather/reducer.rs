@@ -97,7 +97,7 @@ impl Reducer {
         if block.overlaps(gradient) || block.overlaps_itself() {
             return refuse("its block must have elements of its own".into());
         }
-        self.world.check()?;
+        self.world.check().and(self.world.check_open())?;
         let bindings = Bindings::input_and_output(gradient, block);
         let run = self.engine.bind(&self.programs[target.program], bindings);
         run.and_then(|run| run.execute(self.world.transport()))

@@ -66,9 +66,12 @@ impl Builder {
     /// tensors, layout, options or tensor cores, every rank gets an error that says how.
     pub fn build(self) -> Result<Optimizer> {
         let Self { device, groups, settings, clip, transport, guard_group, defers } = self;
-        let world = ProcessGroup::new(&device, transport)?;
-        let guard_group =
-            guard_group.map(|transport| ProcessGroup::new(&device, Some(transport))).transpose()?;
+        let world = ProcessGroup::new(&device, transport);
+        let guard_group = guard_group.map(|it| ProcessGroup::new(&device, Some(it))).transpose();
+        if let Some(error) = world.as_ref().err().or(guard_group.as_ref().err()) {
+            world.iter().chain(guard_group.iter().flatten()).for_each(|group| group.abort(error));
+        }
+        let (world, guard_group) = (world?, guard_group?);
 
         let built = Rank::new(&device, groups, settings, clip, &world).and_then(|mut rank| {
             if !defers {
@@ -86,7 +89,9 @@ impl Builder {
         let rank = match &guard_group {
             Some(group) => group.together(built),
             None => built,
-        }?;
+        };
+        ProcessGroup::fail_together(guard_group.iter().chain([&world]));
+        let rank = rank?;
         let (inexact, broken, grad_norm) = (rank.settings.inexact, None, None);
         Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm })
     }

@@ -12,18 +12,21 @@ impl Optimizer {
 
     /// Moves state to the host or back, and frees the memory that it leaves. This waits for the steps
     /// so far, and concerns this rank alone. If memory is short, the mode and the state stay as they
-    /// were.
+    /// were, or if only the workspace is missing and the state cannot go back, the next step asks for it.
     pub fn set_offload(&mut self, offload: Offload) -> Result<()> {
         let (before, Self { rank, world, .. }) = (self.offload(), self);
         if offload == before {
             return Ok(());
         }
         rank.move_state(offload)?;
-        rank.plan_again(world).inspect_err(|_| {
-            // Should this fail too, the state is whole where it is, and the next step plans again.
-            rank.programs.release();
-            rank.move_state(before).and_then(|()| rank.plan_again(world)).ok();
-        })
+        let Err(error) = rank.plan_again(world) else { return Ok(()) };
+        rank.programs.release();
+        // State that cannot go back has been switched. Either way, the next step plans again if need be.
+        if rank.move_state(before).is_err() {
+            return Ok(());
+        }
+        rank.plan_again(world).ok();
+        Err(error)
     }
 }
 

@@ -78,6 +78,13 @@ impl Optimizer {
 }
 
 fn step(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
+    run_phases(parts, refusal).inspect_err(|_| {
+        let groups = parts.iter().flat_map(|(it, ..)| it.guard_group.iter().chain([&it.world]));
+        ProcessGroup::fail_together(groups)
+    })
+}
+
+fn run_phases(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     parts.iter().try_for_each(|(optimizer, ..)| optimizer.broken.clone().map_or(Ok(()), Err))?;
 
     // A rank whose checks fail goes on as far as the agreement, which is how the others learn of it.

@@ -1,7 +1,7 @@
 //! How ranks agree. Each sends all others a small record: the guard's verdict, and a digest of
 //! whatever must be the same everywhere. Only when digests differ do they exchange words, to say how.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::{Exchange, Message, Transport};
 use crate::error::require;
@@ -21,6 +21,9 @@ pub(crate) struct ProcessGroup {
     size: usize,
     /// This rank's record, and then room for everyone's.
     records: Memory,
+    /// Once an exchange has failed or been given up, late messages could be taken for those of the
+    /// next. Not every transport refuses to go on, so the group does.
+    failure: OnceLock<Error>,
 }
 
 /// What a rank says must be the same on all.
@@ -56,9 +59,11 @@ impl ProcessGroup {
         let limit = crate::layout::MAX_RANKS;
         let wanted = format!("from {} to {limit}", rank + 1);
         require("world size", size, rank < size && size <= limit, &wanted)?;
-        let records = device.allocate(Self::bytes_for(size))?;
-        let transport = transport.filter(|_| size > 1);
-        Ok(Self { transport, device: device.clone(), rank, size, records })
+        let (transport, failure) = (transport.filter(|_| size > 1), OnceLock::new());
+        let records = Memory::empty(device);
+        let group = Self { transport, device: device.clone(), rank, size, records, failure };
+        let records = device.allocate(Self::bytes_for(size)).inspect_err(|it| group.abort(it))?;
+        Ok(Self { records, ..group })
     }
 
     pub fn rank(&self) -> usize {
@@ -76,6 +81,19 @@ impl ProcessGroup {
     /// Reports a failure of exchanges that were queued earlier.
     pub fn check(&self) -> Result<()> {
         self.transport().map_or(Ok(()), Transport::check)
+    }
+
+    /// Refuses to start an exchange after one has failed.
+    pub fn check_open(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// If one of a rank's groups has failed, gives up the others. The rank may have left a call that
+    /// their ranks are still in, and its next messages would be taken for that call's.
+    pub fn fail_together<'a>(groups: impl Iterator<Item = &'a Self> + Clone) {
+        if let Some(error) = groups.clone().find_map(|group| group.failure.get()) {
+            groups.filter(|group| group.check_open().is_ok()).for_each(|group| group.abort(error));
+        }
     }
 
     pub fn bytes_for(size: usize) -> usize {
@@ -184,7 +202,10 @@ impl ProcessGroup {
 
     /// Tells the other ranks that this one cannot go on.
     pub fn abort(&self, error: &Error) {
-        self.transport().inspect(|t| t.abort(&format!("rank {} failed: {error}", self.rank())));
+        let Some(transport) = self.transport() else { return };
+        let reason = format!("rank {} failed: {error}", self.rank());
+        transport.abort(&reason);
+        self.failure.get_or_init(|| Error::Transport(reason));
     }
 
     /// Sends the start of the memory to all, and returns everyone's. `lens` has each rank's length.
@@ -209,9 +230,11 @@ impl ProcessGroup {
         };
         let (sends, receives) = (messages(&|_| self.rank()), messages(&|peer| peer));
         let (device, sends, receives) = (&self.device, &sends, &receives);
-        transport.all_to_all(&Exchange { device, memory, sends, receives })?;
-        let all = self.device.read(memory, 0..end)?;
-        transport.check()?;
+        self.check_open()?;
+        let all = transport.all_to_all(&Exchange { device, memory, sends, receives });
+        let all = all.and_then(|()| self.device.read(memory, 0..end));
+        let all = all.and_then(|all| transport.check().map(|()| all));
+        let all = all.map_err(|error| self.failure.get_or_init(|| error).clone())?;
         Ok(places.into_iter().map(|place| all[place].to_vec()).collect())
     }
 }

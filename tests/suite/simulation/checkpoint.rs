@@ -55,6 +55,8 @@ impl Checkpoint {
         let names = entries.into_iter().flatten().map(|entry| entry.unwrap().file_name());
         let names = names.map(|name| name.into_string().unwrap());
         let is_listed = |name: &String| manifest.contains(&format!("\"{name}\""));
-        names.filter(|name| !["run", "manifest.json"].contains(&&**name) && !is_listed(name)).collect()
+        names
+            .filter(|name| !["run", "manifest.json"].contains(&&**name) && !is_listed(name))
+            .collect()
     }
 }

@@ -44,7 +44,12 @@ impl<'a> Expected<'a> {
             let (sharding, rank) = (place.sharding, rank % size);
             let block = sharding.block(&entry.shape, rank).unwrap();
             let weight = self.problem.weight(entry).unwrap().block(&block);
-            Shard { entry, sharding, rank, weight: weight.upload(&orthostep::Device::cpu()).unwrap() }
+            Shard {
+                entry,
+                sharding,
+                rank,
+                weight: weight.upload(&orthostep::Device::cpu()).unwrap(),
+            }
         })
         .collect()
     }
@@ -66,7 +71,9 @@ impl<'a> Expected<'a> {
             require(state.buffers().count() == whole.buffers.len(), "buffers")?;
             for (part, buffer) in state.buffers() {
                 let equal = match part.starts_with("variance_") {
-                    true => Array::download(buffer).unwrap() == shard.lines_of(&whole.buffers[part]),
+                    true => {
+                        Array::download(buffer).unwrap() == shard.lines_of(&whole.buffers[part])
+                    }
                     false => is_equal(buffer, &whole.buffers[part]),
                 };
                 require(equal, part)?;

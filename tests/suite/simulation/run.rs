@@ -58,7 +58,8 @@ impl Run<'_> {
         let mut state = world.state();
         state.violation.take().map_or(Ok(()), Err)?;
 
-        let left: Vec<&Log> = logs.iter().zip(&state.lost).filter(|it| !it.1).map(|it| it.0).collect();
+        let left: Vec<&Log> =
+            logs.iter().zip(&state.lost).filter(|it| !it.1).map(|it| it.0).collect();
         let ends_well = |log: &&Log| log.last().is_some_and(|&(_, succeeded)| succeeded);
         if state.severed && left.iter().any(ends_well) {
             return Err(format!("a rank has not noticed that it is cut off: {logs:?}"));

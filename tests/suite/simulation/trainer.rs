@@ -154,7 +154,9 @@ impl Trainer<'_> {
         let Some(optimizer) = &self.optimizer else { return Ok(()) };
         let disowns = |error: &Error| error.to_string().contains("cannot be trusted");
         match optimizer.snapshot() {
-            Err(refusal) if disowns(&refusal) && (error.is_some() || self.world.state().severed) => {
+            Err(refusal)
+                if disowns(&refusal) && (error.is_some() || self.world.state().severed) =>
+            {
                 Ok(())
             }
             Ok(_) if error.is_some_and(disowns) => Err("it copies state that it disowns".into()),
