@@ -1,15 +1,19 @@
 //! Runs one seed's jobs, and judges how each ends.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
+
+use orthostep::{DType, Device, Group, Optimizer, Options, Parameter, Tensor};
 
 use super::checkpoint::Checkpoint;
 use super::disk::{self, Disk};
 use super::expected::Expected;
 use super::network::connect;
+use super::random::Random;
 use super::scenario::{Job, Kind, Phase, Scenario, Site};
 use super::trainer::{Log, Trainer};
 use super::world::{Plant, World};
+use crate::support::{TIME_LIMIT, on_ranks};
 
 /// What happened in a run that passed.
 #[derive(Debug, Default, PartialEq)]
@@ -31,6 +35,7 @@ struct Run<'a> {
 }
 
 pub fn simulate(seed: u64, plant: Option<Plant>) -> Result<Report, String> {
+    probe_tensor_cores();
     let Scenario { problem, jobs } = Scenario::new(seed);
     let (expected, checkpoint) = (Expected::new(&problem), Checkpoint::new());
     let run = Run { expected, checkpoint, disk: Arc::default(), plant };
@@ -51,6 +56,18 @@ pub fn simulate(seed: u64, plant: Option<Plant>) -> Result<Report, String> {
     }
 }
 
+/// The first build on several ranks probes the device, once for the process. If a run did that, its
+/// calls would depend on what ran before it.
+fn probe_tensor_cores() {
+    static PROBED: Once = Once::new();
+    let build = |_, device: &Device, transport| {
+        let weight = Tensor::zeros(device, DType::F32, &[1]).unwrap();
+        let group = Group::new(Options::default(), vec![Parameter::new("bias", &weight)]);
+        Optimizer::builder(device).group(group).transport(transport).build().unwrap();
+    };
+    PROBED.call_once(|| _ = on_ranks(2, &Device::cpu(), TIME_LIMIT, build));
+}
+
 impl Run<'_> {
     fn job(&self, job: &Job, saved: Option<usize>, report: &mut Report) -> Result<(), String> {
         let world = &Arc::new(World::new(job, &self.disk, self.plant));
@@ -66,6 +83,9 @@ impl Run<'_> {
         }
         if !state.severed && logs.iter().any(|log| *log != logs[0]) {
             return Err(format!("a call failed on some ranks only: {logs:?}"));
+        }
+        if job.ends_with_power_cut {
+            self.disk.lock().unwrap().cut_power(&mut Random(job.seed));
         }
         report.strikes.append(&mut state.strikes);
         report.trace.append(&mut state.trace);

@@ -22,7 +22,7 @@ const LAYOUTS: [&str; 13] = [
 ];
 
 /// More than all of a run's jobs can take.
-pub const MAX_STEPS: usize = 24;
+pub const MAX_STEPS: usize = 20;
 
 /// One run. Its jobs follow each other, as restarts do, and share one checkpoint folder.
 pub struct Scenario {
@@ -40,6 +40,8 @@ pub struct Job {
     pub retries: usize,
     pub script: Vec<Action>,
     pub faults: Vec<Fault>,
+    /// Once all ranks have ended, however they did.
+    pub ends_with_power_cut: bool,
     /// For the order in which ranks and operations run, and for what a power cut loses.
     pub seed: u64,
 }
@@ -131,18 +133,19 @@ impl Action {
 impl Phase {
     pub const ALL: [Self; 5] = [Self::Build, Self::Step, Self::Switch, Self::Save, Self::Load];
 
-    /// The sites that it calls, each with a little more than the most calls that one rank makes there.
+    /// The sites that it calls, each with about the most calls that one rank makes there. A step has
+    /// far more exchanges if it clips.
     pub fn sites(self) -> &'static [(Site, usize)] {
         use Site::*;
         match self {
             Self::Build => &[(Exchange, 12), (Allocate, 10)],
-            Self::Step => &[(Exchange, 64), (Exchange, 8), (Allocate, 6)],
-            Self::Switch => &[(Allocate, 6)],
+            Self::Step => &[(Exchange, 64), (Exchange, 8), (Allocate, 3)],
+            Self::Switch => &[(Allocate, 4)],
             Self::Save => &[
                 (Exchange, 40),
                 (Allocate, 6),
                 (Write, 32),
-                (Sync, 7),
+                (Sync, 6),
                 (Rename, 2),
                 (Remove, 5),
                 (Read, 6),
@@ -222,6 +225,7 @@ impl Job {
             retries: random.pick(&[0, 1, 4, 4]),
             script,
             faults: Vec::new(),
+            ends_with_power_cut: false,
             seed: random.next(),
         }
     }
@@ -233,11 +237,19 @@ impl Job {
             let switch = Switch(random.pick(Offload::ALL));
             script.push(random.pick(&[Step, Step, Skip, switch, switch, Save, Save, Save, Load]));
         }
+        // Most faults end a job, so they are few outside one phase, to let the job get there.
+        let focus = random.pick(&[Build, Step, Switch(Offload::None), Save, Save, Load]);
+        if matches!(focus, Save | Load) {
+            script.splice(3..3, [Save, Step, focus]);
+        }
         let mut job = Self::new(random, script);
+        job.ends_with_power_cut = random.one_in(2);
         for action in 0..job.script.len() {
-            // Most faults end a job, so the first actions have fewer, to let it get to the others.
-            let counts: &[usize] = if action < 3 { &[0, 0, 0, 0, 1, 2] } else { &[0, 1, 2, 3] };
-            for _ in 0..random.pick(counts) {
+            let count = match job.script[action].phase() == focus.phase() {
+                true => random.below(4),
+                false => usize::from(random.one_in(8)),
+            };
+            for _ in 0..count {
                 job.faults.push(job.fault(random, action));
             }
         }
@@ -254,7 +266,7 @@ impl Job {
         };
         // Rank 0 leads a save, and most actions make far fewer calls than the most.
         let rank = if random.one_in(2) { 0 } else { random.below(self.layout.world_size()) };
-        let calls = random.pick(&[calls, calls.div_ceil(3)]);
+        let calls = if calls > 8 && random.one_in(2) { calls / 3 } else { calls };
         let times = if kind == Kind::Failed(site) { random.pick(&[1, 1, 3]) } else { 1 };
         Fault { action, rank, site, after: random.below(calls), times, kind }
     }
