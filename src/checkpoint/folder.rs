@@ -57,6 +57,9 @@ impl PendingSave {
             return Err(cannot_write(target, "another save to it is under way"));
         }
 
+        if !save.is_first {
+            sync_last_save(target).map_err(failed)?;
+        }
         let names_the_format =
             || fs::read_to_string(&manifest).is_ok_and(|it| it.contains(manifest::FORMAT));
         match Manifest::read(target) {
@@ -164,6 +167,18 @@ fn sync_folder(folder: &Path) -> std::io::Result<()> {
     disk::call(DiskCall::Sync, folder, |folder| File::open(folder)?.sync_all()).or_else(|error| {
         if matches!(error.kind(), InvalidInput | Unsupported) { Ok(()) } else { Err(error) }
     })
+}
+
+/// The last save may have ended between a rename and its sync. A power cut could then bring back a
+/// manifest whose files this save removes, or take away the whole folder.
+fn sync_last_save(target: &Path) -> std::io::Result<()> {
+    use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+    sync_folder(target)?;
+    match sync_folder(&target.join("..")) {
+        // The folder was given to us, in a place that is not ours.
+        Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => Ok(()),
+        result => result,
+    }
 }
 
 /// In the order of their names, each with the number of its save.

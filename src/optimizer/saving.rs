@@ -11,7 +11,8 @@ use crate::{Error, Options, Reason, Result, Route};
 
 impl Optimizer {
     /// Writes the weights, master weights, state, step counts and options to a folder that all ranks
-    /// share, in place of any checkpoint there. That one stays whole unless this succeeds.
+    /// share, in place of any checkpoint there. If this fails, the folder holds that one whole, or if
+    /// it fails at the very end, the new one.
     ///
     /// Every rank must call it, and with a guard group every rank of that, which gives one checkpoint
     /// for all its optimizers. A failure on any is an error on all.

@@ -62,6 +62,21 @@ fn every_run_equals_the_oracle_or_fails_on_every_rank_with_its_checkpoint_whole(
     }
 }
 
+/// A change to `scenario.rs` gives these seeds other runs. Find new ones by taking each mend out.
+#[test]
+fn seeds_that_once_failed() {
+    for (seeds, fault) in [
+        ([11, 38], "a rank with no memory for its records left the others waiting"),
+        ([12, 326], "a call after a failed exchange took that exchange's late messages"),
+        ([63, 283], "a refused offload switch changed the mode"),
+        ([1549, 2127], "a power cut took a folder whose first save had not been synced"),
+    ] {
+        for seed in seeds {
+            simulate(seed, None).unwrap_or_else(|failure| panic!("{fault}? {failure}"));
+        }
+    }
+}
+
 #[test]
 fn a_seed_gives_the_same_calls_in_the_same_order() {
     for seed in 0..10 {

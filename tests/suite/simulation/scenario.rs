@@ -134,7 +134,7 @@ impl Phase {
     pub const ALL: [Self; 5] = [Self::Build, Self::Step, Self::Switch, Self::Save, Self::Load];
 
     /// The sites that it calls, each with about the most calls that one rank makes there. A step has
-    /// far more exchanges if it clips.
+    /// far more exchanges with small chunks than without.
     pub fn sites(self) -> &'static [(Site, usize)] {
         use Site::*;
         match self {
