@@ -10,11 +10,14 @@ use orthostep::{Error, Result};
 use super::scenario::{Action, Link, Site};
 use super::world::{Attempt, INJECTED, Plant, TIME_LIMIT, World};
 
+/// A message, with the attempt in which it was sent.
+type Letter = (Attempt, Vec<u8>);
+
 /// What the ranks of one group share.
 #[derive(Default)]
 struct Wires {
-    /// By sender and receiver. Each message has the attempt in which it was sent.
-    queues: HashMap<(usize, usize), VecDeque<(Attempt, Vec<u8>)>>,
+    /// By sender and receiver.
+    queues: HashMap<(usize, usize), VecDeque<Letter>>,
     /// The ranks whose end has failed for good.
     closed: HashSet<usize>,
 }
