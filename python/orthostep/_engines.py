@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import Settings
+from ._links import connect_group
 from ._offloaded import ENTRY_TYPES
 from ._options import Group
 from ._partition import Partition
@@ -36,6 +37,7 @@ class EngineConfig:
     process_group: ProcessGroup | None
     guard_group: ProcessGroup | None
     time_limit: float | None
+    own_communicator: bool = False
 
 
 # Its name in optimizers that version 0.1 pickled.
@@ -78,9 +80,15 @@ class Engines:
 
         layouts = [(device, own[0][1], own) for (device, _), own in by_ranks.items()]
         if config.guard_group is not None and self.members:
-            layouts.append(
-                (self.members[0].parameter.device, Sharding.over(config.guard_group), [])
-            )
+            device = self.members[0].parameter.device
+            layouts.append((device, Sharding.over(config.guard_group), []))
+            if not config.own_communicator:
+                # All stages are here, so this is the chance to ready a group that one uses alone.
+                connect_group(config.guard_group, device, config.time_limit)
+        layouts = [
+            (device, peers.with_carrier(device, config.own_communicator), own)
+            for device, peers, own in layouts
+        ]
         common = self.members, groups, config.settings, config.clip_config, config.time_limit
         self.partitions = [
             Partition(device, peers, own, *common, defers_state) for device, peers, own in layouts

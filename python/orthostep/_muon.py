@@ -95,6 +95,7 @@ class Muon(torch.optim.Optimizer):
         stochastic_rounding: bool | None = None,
         rounding_seed: int | None = None,
         max_grad_norm: float | None = None,
+        own_communicator: bool = False,
     ) -> None:
         defaults = defaults_of(
             preset,
@@ -146,7 +147,9 @@ class Muon(torch.optim.Optimizer):
         self._warnings, self._taken = WarnOnce(), Taken()
         router = Router(list((routes or {}).items()), strict=preset == "torch")
         groups, router = as_groups(params, router, defaults, self._grouping)
-        config = EngineConfig(router, settings, clip_config, process_group, guard_group, time_limit)
+        config = EngineConfig(
+            router, settings, clip_config, process_group, guard_group, time_limit, own_communicator
+        )
         model = params if isinstance(params, torch.nn.Module) else None
         self._lifecycle = Lifecycle(config)
         self._follower = Follower()

@@ -15,6 +15,12 @@ pub fn draw(report: Report, records: &Records, folder: &Path) -> Result<Vec<Path
     files::save(&pictures::of(report, records), report.jobs(), folder)
 }
 
+/// The file names and bytes that [`draw`] writes.
+#[doc(hidden)]
+pub fn render(report: Report, records: &Records) -> Result<Vec<(String, Vec<u8>)>> {
+    files::encode(&pictures::of(report, records), report.jobs())
+}
+
 /// Draws two sets of records side by side, one picture for each job, and returns their paths.
 ///
 /// # Errors
@@ -23,4 +29,10 @@ pub fn draw(report: Report, records: &Records, folder: &Path) -> Result<Vec<Path
 pub fn compare(before: &Records, after: &Records, folder: &Path) -> Result<Vec<PathBuf>> {
     let jobs = pictures::compare::jobs();
     files::save(&pictures::compare::draw(before, after), &jobs, folder)
+}
+
+/// The file names and bytes that [`compare`] writes.
+#[doc(hidden)]
+pub fn render_comparison(before: &Records, after: &Records) -> Result<Vec<(String, Vec<u8>)>> {
+    files::encode(&pictures::compare::draw(before, after), &pictures::compare::jobs())
 }

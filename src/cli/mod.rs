@@ -3,16 +3,22 @@
 mod bench;
 mod doctor;
 mod flags;
+mod input_files;
 mod inputs;
 mod kernels;
+mod limits;
+mod machine_check;
 mod orthogonalize;
 mod output;
 mod parity;
 mod pictures;
 mod plan;
+mod progress;
 mod quality;
 mod ranks;
 mod report;
+mod staged_save;
+mod staging;
 mod step;
 mod table;
 mod timeline;
@@ -22,6 +28,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use output::{BAD_INPUT, Output, note};
+
+use crate::Error;
 
 /// A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout.
 #[derive(Parser)]
@@ -63,8 +71,8 @@ enum Command {
     /// Draw records as PNG pictures
     #[command(subcommand)]
     Report(report::ReportCommand),
-    /// Show what was found, what is missing and how to get it
-    Doctor,
+    /// Show what was found, what is missing and how to get it. With --ranks, check parity and speed
+    Doctor(doctor::Doctor),
 }
 
 /// Runs the command that this process was given.
@@ -82,11 +90,23 @@ pub fn main() -> ExitCode {
         Command::Quality(quality) => quality.run(output),
         Command::Timeline(timeline) => timeline.run(output),
         Command::Report(report) => report.run(output),
-        Command::Doctor => Ok(doctor::run(output)),
+        Command::Doctor(doctor) => doctor.run(output),
     };
     let status = status.and_then(|status| output::check_printed().map(|()| status));
     ExitCode::from(status.unwrap_or_else(|error| {
-        note(format!("error: {error}"));
+        note(format!("error: {}", with_flag(error)));
         BAD_INPUT
     }))
+}
+
+/// Names the flag of an option that the library calls something else.
+fn with_flag(error: Error) -> Error {
+    let Error::Option { name, reason } = &error else { return error };
+    let flag = match name.as_str() {
+        "steps" => "--ns-steps",
+        "warm-up" => "--warmup-step",
+        "beta1" | "beta2" => "--adamw-betas",
+        _ => return error,
+    };
+    Error::option(flag, reason)
 }

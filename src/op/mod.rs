@@ -43,28 +43,3 @@ pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, 
 pub(crate) use {scalars::*, scale_lines::*, transpose::*, work::*};
 
 use crate::Result;
-
-operations! {
-    Guard(Vec<Guard>),
-    GradNorm(Vec<GradNorm>),
-    Momentum(Vec<Momentum>),
-    SumSquares(Vec<SumSquares>),
-    Norms(Norms),
-    Normalise(Normalise),
-    Product(Box<Product>),
-    Copy(Vec<Move>),
-    Transpose(Vec<Transpose>),
-    LineSums(Vec<LineSums>),
-    NorMuon(Vec<NorMuon>),
-    ScaleLines(Vec<ScaleLines>),
-    Hyperball(Vec<Hyperball>),
-    Update(Vec<Update>),
-    HyperballUpdate(Vec<HyperballUpdate>),
-    AdamW(Vec<AdamWStep>),
-    QkClip(Vec<ClipRows>),
-    Masters(Vec<FollowWeights>),
-    Reduce(Vec<Reduce>),
-    Exchange(Messages),
-    Fetch(Fetch),
-    WriteBack(WriteBack),
-}

@@ -51,7 +51,30 @@ macro_rules! operations {
     };
 }
 
-pub(super) use operations;
+operations! {
+    Guard(Vec<Guard>),
+    GradNorm(Vec<GradNorm>),
+    Momentum(Vec<Momentum>),
+    SumSquares(Vec<SumSquares>),
+    Norms(Norms),
+    Normalise(Normalise),
+    Product(Box<Product>),
+    Copy(Vec<Move>),
+    Transpose(Vec<Transpose>),
+    LineSums(Vec<LineSums>),
+    NorMuon(Vec<NorMuon>),
+    ScaleLines(Vec<ScaleLines>),
+    Hyperball(Vec<Hyperball>),
+    Update(Vec<Update>),
+    HyperballUpdate(Vec<HyperballUpdate>),
+    AdamW(Vec<AdamWStep>),
+    QkClip(Vec<ClipRows>),
+    Masters(Vec<FollowWeights>),
+    Reduce(Vec<Reduce>),
+    Exchange(Messages),
+    Fetch(Fetch),
+    WriteBack(WriteBack),
+}
 
 /// Of the structs that kernels reach through their bindings, or share.
 pub(crate) fn shared_layouts() -> Vec<StructLayout> {

@@ -30,7 +30,10 @@ fn assert_resumes(device: &Device, problem: &Problem, step: usize, runs: &[(&str
         let mut ranks =
             RankRunner::local(device, TIME_LIMIT).run(part, &layout, &settings).unwrap();
         if index > 0 {
-            ranks.iter_mut().for_each(|rank| rank.skipped.resize(problem.steps.len(), None));
+            for rank in &mut ranks {
+                rank.skipped.resize(problem.steps.len(), None);
+                rank.grad_norms.splice(0..0, expected.grad_norms[..step].iter().copied());
+            }
             assert_eq!(expected.first_mismatch(&ranks, &problem.model, &layout), Ok(None));
         }
     }
