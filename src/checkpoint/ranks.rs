@@ -1,6 +1,6 @@
 //! The ranks that share a checkpoint: one optimizer's, or with a guard group, several optimizers'.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -29,34 +29,37 @@ impl Ranks<'_> {
 
     /// The options and tensors of all the optimizers, as a manifest with no files.
     pub(super) fn roll_call(&self, held: &[LocalTensor]) -> Result<Manifest> {
-        let mut own = Manifest::default();
-        if self.own.rank() == 0 {
-            held.iter().for_each(|held| own.add(SavedTensor::of(held, 0), held.options));
-        }
-        let optimizers = self.share((self.own.rank() == 0).then_some((self.own.size(), own)))?;
+        let own = || Manifest::of(held.iter().map(|held| (SavedTensor::of(held, 0), held.options)));
+        let optimizers = self.share((self.own.rank() == 0).then(|| (self.own.size(), own())))?;
         if optimizers.iter().map(|(size, _)| size).sum::<usize>() != self.all.size() {
             let reason = "for a checkpoint, it must hold every rank of its optimizers";
             return Err(Error::option("guard group", reason));
         }
-        let (mut all, mut names) = (Manifest::default(), HashSet::new());
+        let (mut all, mut names) = (Vec::new(), HashSet::new());
         for (_, Manifest { options, tensors, .. }) in &optimizers {
             for tensor in tensors {
                 if !names.insert(&tensor.name) {
                     let reason = "two optimizers of the guard group have this name";
                     return Err(Error::tensor(&tensor.name, reason));
                 }
-                all.add(tensor.clone(), &options[tensor.options]);
+                all.push((tensor.clone(), &options[tensor.options]));
             }
         }
-        Ok(all)
+        Ok(Manifest::of(all))
     }
 }
 
 impl Manifest {
-    fn add(&mut self, tensor: SavedTensor, options: &Options) {
-        let index =
-            self.options.iter().position(|known| known == options).unwrap_or(self.options.len());
-        self.options.extend((index == self.options.len()).then(|| options.clone()));
-        self.tensors.push(SavedTensor { options: index, ..tensor });
+    /// Lists each distinct set of options once.
+    fn of<'a>(tensors: impl IntoIterator<Item = (SavedTensor, &'a Options)>) -> Self {
+        let (mut manifest, mut indices) = (Self::default(), HashMap::new());
+        for (tensor, options) in tensors {
+            let index = *indices.entry(format!("{options:?}")).or_insert_with(|| {
+                manifest.options.push(options.clone());
+                manifest.options.len() - 1
+            });
+            manifest.tensors.push(SavedTensor { options: index, ..tensor });
+        }
+        manifest
     }
 }

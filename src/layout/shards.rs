@@ -24,12 +24,14 @@ impl Sharding {
             let name = same[0].0;
             let own = sharding.shards(shape, route.cut(name, shape)?);
             total += same.len() * own.map_err(|error| Error::tensor(name, error))?;
-            if total > MAX_SHARDS {
-                let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
-                return Err(Error::Layout(reason.into()));
-            }
+            Self::check_shard_count(total)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn check_shard_count(count: usize) -> Result<()> {
+        let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
+        if count <= MAX_SHARDS { Ok(()) } else { Err(Error::Layout(reason.into())) }
     }
 
     fn shards(&self, shape: &[usize], matrices: Matrices) -> Result<usize> {

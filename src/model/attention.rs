@@ -1,6 +1,6 @@
 //! QK-clip: which rows belong to which head, and the factor that a head's logit gives them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use crate::error::require;
@@ -138,8 +138,10 @@ impl QkClip {
     /// What building an optimizer checks of the layers, for a binding that builds later.
     #[doc(hidden)]
     pub fn check(&self, shapes: &[(String, Vec<usize>)]) -> Result<()> {
-        let tensor = |name: &str| shapes.iter().position(|(own, _)| own == name);
-        self.head_rows(|name| tensor(name).map(|index| (index, &shapes[index].1[..]))).map(drop)
+        let all = shapes.iter().enumerate().rev();
+        let by_name: HashMap<_, _> =
+            all.map(|(at, (name, shape))| (&**name, (at, &**shape))).collect();
+        self.head_rows(|name| by_name.get(name).copied()).map(drop)
     }
 
     /// Every run of rows with a factor of its own. `find` gives a tensor's index and whole shape.
@@ -150,7 +152,7 @@ impl QkClip {
         let threshold = self.threshold;
         require("clip threshold", threshold, threshold > 0.0 && threshold.is_finite(), "above 0")?;
         let mut all = Vec::new();
-        let mut claimed = Vec::new();
+        let mut claimed: HashMap<usize, Vec<Range<usize>>> = HashMap::new();
         for (layer, Attention { query, key, heads }) in self.layers.iter().enumerate() {
             let mut locate = |rows: &Rows, count: usize, is_unused: bool| {
                 let refuse =
@@ -164,13 +166,11 @@ impl QkClip {
                 if is_unused {
                     return Ok((tensor, start));
                 }
-                if claimed
-                    .iter()
-                    .any(|&(other, from, to)| other == tensor && from < end && start < to)
-                {
+                let claimed = claimed.entry(tensor).or_default();
+                if claimed.iter().any(|other| other.start < end && start < other.end) {
                     return Err(refuse(format!("is given some of rows {start} to {end} twice")));
                 }
-                claimed.push((tensor, start, end));
+                claimed.push(start..end);
                 Ok((tensor, start))
             };
             let [query_rows, key_rows] = heads.extent();

@@ -59,8 +59,8 @@ impl Optimizer {
         }
         if !TensorSpec::plan_alike(old, &options) {
             programs.forget();
-            let specs = table.specs.iter_mut().zip(&table.groups);
-            for (spec, _) in specs.filter(|&(_, &other)| other == group) {
+            let start = |group| table.groups.partition_point(|&other| other < group);
+            for spec in &mut table.specs[start(group)..start(group + 1)] {
                 *spec = spec.with_options(&options);
             }
         }

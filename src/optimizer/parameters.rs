@@ -20,6 +20,7 @@ pub(super) struct ParameterTable {
     pub weights: Vec<Tensor>,
     /// Which elements of the whole tensor the weight has.
     pub blocks: Vec<Block>,
+    /// In rising order.
     pub groups: Vec<usize>,
     /// Why it has its route.
     pub reasons: Vec<Reason>,
@@ -50,7 +51,8 @@ impl ParameterTable {
                     weight.len() > 0 || (weight.address() != 0 && weight.memory().is_empty());
                 let same_place = by_address.entry(weight.address()).or_default();
                 let is_alias = |&other: &usize| table.weights[other].is_same_view(&weight);
-                let alias = same_place.iter().copied().find(is_alias).filter(|_| identifiable);
+                let alias =
+                    identifiable.then(|| same_place.iter().copied().find(is_alias)).flatten();
                 let tensor = alias.unwrap_or(table.specs.len());
                 if alias.is_some() {
                     table.add_alias(tensor, spec, reason, group)?;

@@ -1,5 +1,7 @@
 //! A copy of one rank's weights and state in host memory.
 
+use std::collections::HashMap;
+
 use super::Optimizer;
 use crate::checkpoint::LocalTensor;
 use crate::device::host;
@@ -11,13 +13,13 @@ use crate::{Device, Error, Options, Result, State, Tensor};
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     tensors: Vec<Copied>,
+    by_name: HashMap<String, usize>,
     options: Vec<Options>,
     inexact: bool,
 }
 
 #[derive(Clone, Debug)]
 struct Copied {
-    name: String,
     /// All that must be the same wherever it is restored.
     description: String,
     weight: Tensor,
@@ -27,7 +29,7 @@ struct Copied {
 impl Snapshot {
     /// The rank's block of a weight, and its state, on the CPU. A tied weight has its first name.
     pub fn get(&self, name: &str) -> Option<(&Tensor, &State)> {
-        let copied = self.tensors.iter().find(|copied| copied.name == name)?;
+        let copied = &self.tensors[*self.by_name.get(name)?];
         Some((&copied.weight, &copied.state))
     }
 }
@@ -45,11 +47,11 @@ impl Optimizer {
         let of_tensor = |(held, description): (&LocalTensor, String)| {
             let all = held.state.all.iter().map(|(buffer, tensor)| Ok((*buffer, copy(tensor)?)));
             let state = State::new(all.collect::<Result<_>>()?, held.state.steps)?;
-            let (name, weight) = (held.spec.name.clone(), copy(held.weight)?);
-            Ok(Copied { name, description, weight, state })
+            Ok(Copied { description, weight: copy(held.weight)?, state })
         };
         let tensors = held.iter().zip(self.descriptions()).map(of_tensor).collect::<Result<_>>()?;
-        Ok(Snapshot { tensors, options: self.options().into(), inexact: self.inexact })
+        let by_name = held.iter().map(|held| held.spec.name.clone()).zip(0..).collect();
+        Ok(Snapshot { tensors, by_name, options: self.options().into(), inexact: self.inexact })
     }
 
     /// Goes back to a snapshot of this rank under this layout, whatever its backend and offload mode.

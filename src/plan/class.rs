@@ -1,13 +1,14 @@
 //! What a job costs, and which jobs can share a batch.
 
 use std::cmp::Reverse;
+use std::hash::{Hash, Hasher};
 
 use super::graph::{ALIGNMENT_BYTES, HALF_BYTES};
 use super::matrix::MatrixClass;
-use crate::DType;
 use crate::model::Piece;
 use crate::op::PAIR_BYTES;
 use crate::rule::Stage;
+use crate::{Coefficients, DType};
 
 /// What jobs must share to be worked on together.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,6 +20,24 @@ pub(super) struct JobClass<'a> {
     pub stages: &'a [&'static Stage],
     /// As `Job::gathered_weights`.
     pub gathered_weights: Option<DType>,
+}
+
+/// Options that have been validated hold no NaN.
+impl Eq for JobClass<'_> {}
+
+/// Of the fields that can take many values.
+impl Hash for JobClass<'_> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let MatrixClass { rows, columns, iteration } = self.whole;
+        (rows, columns, iteration.steps, &iteration.restarts).hash(state);
+        self.pieces.iter().for_each(|group| group[0].size().hash(state));
+        let table = match &iteration.coefficients {
+            Coefficients::Custom(rows) => rows.as_flattened(),
+            _ => &[],
+        };
+        // Adding 0 makes -0 and 0 alike, as they are to `==`.
+        table.iter().chain([&iteration.eps]).for_each(|it| (it + 0.0).to_bits().hash(state));
+    }
 }
 
 impl<'a> JobClass<'a> {

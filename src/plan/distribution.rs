@@ -4,10 +4,7 @@ use std::ops::Range;
 
 use super::TensorSpec;
 use crate::model::{Matrix, Piece};
-use crate::{Block, Error, Result};
-
-/// Bounds the time and memory that planning takes.
-const MAX_SHARDS: usize = 1 << 24;
+use crate::{Block, Error, Result, Sharding};
 
 /// The same for all tensors of one shape, route, sharding and kind of state, so that they can share it.
 pub(super) struct Distribution {
@@ -84,7 +81,7 @@ fn shards_of(runs: &[Range<usize>], shape: &[usize], blocks: &[&Block]) -> Resul
         let [first, last] = [0, last].map(|local| block.whole_index(shape, local));
         runs.partition_point(|run| run.end <= first)..runs.partition_point(|run| run.start <= last)
     };
-    check_shard_count(blocks.iter().map(|block| met(block).len()).sum())?;
+    Sharding::check_shard_count(blocks.iter().map(|block| met(block).len()).sum())?;
     let mut shards = vec![Vec::new(); runs.len()];
     for (rank, block) in blocks.iter().enumerate() {
         for index in met(block) {
@@ -93,9 +90,4 @@ fn shards_of(runs: &[Range<usize>], shape: &[usize], blocks: &[&Block]) -> Resul
         }
     }
     Ok(shards)
-}
-
-pub(super) fn check_shard_count(count: usize) -> Result<()> {
-    let reason = "counting a matrix once for each rank that holds some of it, there are over 2^24; replicate less";
-    if count <= MAX_SHARDS { Ok(()) } else { Err(Error::Layout(reason.into())) }
 }

@@ -10,6 +10,7 @@ mod class;
 mod distribution;
 mod graph;
 mod job;
+mod limits;
 mod matrix;
 mod orthogonalize;
 mod overlap;

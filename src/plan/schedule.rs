@@ -7,13 +7,13 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::chunks::{self, Chunk, Pipeline};
-use super::distribution::{Distribution, Shard, check_shard_count};
+use super::distribution::{Distribution, Shard};
 use super::job::Job;
 use super::pieces;
 use super::request::Request;
 use super::state::StateMap;
 use super::traffic::{Side, Traffic};
-use crate::{Mode, Result};
+use crate::{Mode, Result, Sharding};
 
 pub(crate) struct Schedule<'a> {
     pub request: Request<'a>,
@@ -34,6 +34,7 @@ pub(crate) struct Schedule<'a> {
 
 impl<'a> Schedule<'a> {
     pub fn new(request: Request<'a>) -> Result<Self> {
+        request.check_limits()?;
         let mut distinct = HashMap::new();
         let (mut distributions, mut shards) = (Vec::new(), 0);
         for tensor in request.tensors {
@@ -44,7 +45,7 @@ impl<'a> Schedule<'a> {
                     Entry::Vacant(entry) => entry.insert(Arc::new(Distribution::new(tensor)?)),
                 };
             shards += distribution.shard_count();
-            check_shard_count(shards)?;
+            Sharding::check_shard_count(shards)?;
             distributions.push(Arc::clone(distribution));
         }
 

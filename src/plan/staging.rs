@@ -45,6 +45,11 @@ impl StagingRing {
         self.buffers * self.buffer_bytes
     }
 
+    /// The fewest that all the state takes.
+    pub fn loads(&self) -> usize {
+        self.map.bytes[Bank::Pinned as usize].div_ceil(self.buffer_bytes)
+    }
+
     /// The most matrices like this one in a batch. No buffer comes free while a batch is iterated, so
     /// the link stays busy only if the ring can hold the next batch's state.
     pub fn batch_limit(&self, tensor: usize, elements: usize) -> usize {

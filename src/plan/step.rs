@@ -4,6 +4,7 @@
 //! of U, and the update on shards. An owner works on its own shard in place, so a rank that is
 //! alone has no chunks and only the middle stage.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use super::batch::Batch;
@@ -115,13 +116,14 @@ impl<'a> Planner<'a> {
     /// The jobs of this list that this rank owns, by class.
     fn classes(&self, list: &[usize]) -> Vec<(JobClass<'a>, Vec<usize>)> {
         let Schedule { request, jobs, .. } = self.schedule;
-        let mut classes: Vec<(JobClass, Vec<usize>)> = Vec::new();
+        let (mut classes, mut positions) = (Vec::new(), HashMap::new());
         for &job in list.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {
             let class = request.class(&jobs[job]);
-            match classes.iter_mut().find(|(other, _)| *other == class) {
-                Some((_, alike)) => alike.push(job),
-                None => classes.push((class, vec![job])),
-            }
+            let position = *positions.entry(class).or_insert_with(|| {
+                classes.push((class, Vec::new()));
+                classes.len() - 1
+            });
+            classes[position].1.push(job);
         }
         classes
     }

@@ -12,6 +12,7 @@ mod checkpoints;
 mod command;
 mod digests;
 mod distributed;
+mod doctor;
 mod dtensor;
 mod gather;
 mod large;

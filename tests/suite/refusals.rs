@@ -18,6 +18,10 @@ const SMALL_MEMORY: &str = "ulimit -c 0; ulimit -v 2097152; export RAYON_NUM_THR
 #[rstest]
 #[case("plan --model stack.json --layout dp16384", "over 2^24")]
 #[case("plan --model stacks.json", "over 2^24")]
+#[case("plan --model stack.json --layout dp4 --normuon", "over 2^24")]
+#[case("plan --model stack.json --layout dp4 --chunk-size 1", "over 2^19")]
+#[case("plan --model wide.json --workspace-mib 1", "over 2^19")]
+#[case("plan --model deepseek-v3 --staging-mib 1", "over 2^20 times")]
 #[case("step --model stack.json --layout dp1024", "over 2^24")]
 #[case("timeline --model stack.json --layout dp256", "over 2^24")]
 #[case("report memory --model stack.json --layouts single,dp8 --out r", "over 2^24")]
@@ -32,6 +36,7 @@ const SMALL_MEMORY: &str = "ulimit -c 0; ulimit -v 2097152; export RAYON_NUM_THR
 fn past_a_limit_little_memory_is_needed_to_refuse(#[case] arguments: &str, #[case] words: &str) {
     let folder = Folder::new();
     folder.write("stack.json", r#"{"experts.w": [4194304, 8, 8]}"#);
+    folder.write("wide.json", r#"{"experts.w": [4194304, 512, 512]}"#);
     let stacks =
         (0..100).map(|n| format!(r#""{n}.experts.w": [{}, 8, 8]"#, 4_194_304 - n)).join(",");
     folder.write("stacks.json", format!("{{{stacks}}}"));

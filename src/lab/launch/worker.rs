@@ -1,7 +1,10 @@
 //! Runs one rank's share of a problem, through the public API.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
+
+use itertools::Itertools;
 
 use super::wholes::Wholes;
 use crate::lab::model::{Array, Entry, Problem, RunResult, TensorState};
@@ -44,23 +47,24 @@ impl<'a> RankWorker<'a> {
         let (size, placed) = (layout.stage_size(), problem.model.place(layout)?);
         let (stage, mut held) = (rank / size, Vec::new());
         let mut builder = Optimizer::builder(&device).settings(settings.clone());
+        let own = problem.model.tensors.iter().zip(&placed).filter(|it| it.1.stage == stage);
+        let mut groups = own.into_group_map_by(|(entry, _)| entry.group);
         for (group, options) in problem.options().iter().enumerate() {
             let mut parameters = Vec::new();
-            for (entry, placed) in problem.model.tensors.iter().zip(&placed) {
-                if (entry.group, placed.stage) == (group, stage) {
-                    let block = placed.sharding.block(&entry.shape, rank % size)?;
-                    let weight = wholes.weight(entry, &block)?.upload(&device)?;
-                    let parameter = Parameter::new(&entry.name, &weight).route(entry.route.clone());
-                    parameters.push(parameter.sharded(&entry.shape, placed.sharding.clone()));
-                    held.push((entry, block, weight));
-                }
+            for (entry, placed) in groups.remove(&group).unwrap_or_default() {
+                let block = placed.sharding.block(&entry.shape, rank % size)?;
+                let weight = wholes.weight(entry, &block)?.upload(&device)?;
+                let parameter = Parameter::new(&entry.name, &weight).route(entry.route.clone());
+                parameters.push(parameter.sharded(&entry.shape, placed.sharding.clone()));
+                held.push((entry, block, weight));
             }
             builder = builder.group(Group::new(options.clone(), parameters));
         }
 
         let mut layers = Vec::new();
         if let Some(clip) = &problem.clip {
-            let holds = |name: &String| held.iter().any(|(entry, ..)| entry.name == *name);
+            let names: HashSet<_> = held.iter().map(|(entry, ..)| &entry.name).collect();
+            let holds = |name| names.contains(name);
             layers.extend((0..clip.layers.len()).filter(|&i| holds(&clip.layers[i].query.tensor)));
             let layers = layers.iter().map(|&layer| clip.layers[layer].clone()).collect();
             builder = builder.qk_clip(QkClip { layers, ..*clip });

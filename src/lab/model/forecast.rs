@@ -1,5 +1,7 @@
 //! What a layout will cost each rank, read off its real plans before anything is allocated.
 
+use std::collections::HashMap;
+
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -133,8 +135,9 @@ impl Setup<'_> {
                 TensorSpec::new(name, shape, *dtype, route.clone(), sharding, options)
             });
             let tensors: Vec<TensorSpec> = specs.collect();
-            let shapes = || tensors.iter().map(|spec| spec.shape.as_slice()).enumerate();
-            let find = |name: &str| shapes().find(|&(at, _)| tensors[at].name == name);
+            let named = tensors.iter().enumerate().map(|(at, it)| (&*it.name, (at, &*it.shape)));
+            let named: HashMap<_, _> = named.collect();
+            let find = |name: &str| named.get(name).copied();
             let layers = clip.iter().flat_map(|clip| &clip.layers);
             let layers = layers.filter(|layer| find(&layer.query.tensor).is_some());
             let clip = &QkClip::new(layers.cloned().collect()).head_rows(find)?;
