@@ -17,7 +17,8 @@ use crate::inspect::{driver, require};
 use crate::lab::bench::environment;
 use crate::lab::launch::{Backend, RankConfig, RankRunner};
 
-const NEED_RANKS: [&str; 5] = ["out", "backend", "given", "transport", "time_limit"];
+/// The flags that mean nothing without `--ranks`.
+const NEED_RANKS: [&str; 5] = ["out", "backend", "tensor_core", "transport", "time_limit"];
 const TRANSPORT_HELP: &str = "local (threads), nccl (a process a rank) or tcp (the same, with no GPU) [default: nccl on GPUs; on CPUs local, or tcp under torchrun or srun]";
 
 #[derive(Args)]

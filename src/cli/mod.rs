@@ -110,3 +110,8 @@ fn with_flag(error: Error) -> Error {
     };
     Error::option(flag, reason)
 }
+
+#[test]
+fn every_flag_that_another_names_exists() {
+    <Arguments as clap::CommandFactory>::command().debug_assert();
+}

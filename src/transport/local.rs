@@ -17,7 +17,7 @@ const RECEIPTS: u32 = 1;
 struct Letter {
     memory: Memory,
     bytes: Range<usize>,
-    ready: Arc<Option<Event>>,
+    ready: Option<Arc<Event>>,
 }
 
 /// The transport between threads, all on the CPU or all on one GPU. On a GPU, give each rank a
@@ -49,7 +49,7 @@ impl Transport for Local {
 
     fn all_to_all(&self, exchange: &Exchange) -> Result<()> {
         let Exchange { device, memory, sends, receives } = *exchange;
-        let ready = Arc::new(device.record_event()?);
+        let ready = device.record_event()?.map(Arc::new);
         for send in sends {
             let offer =
                 Letter { memory: memory.clone(), bytes: send.bytes.clone(), ready: ready.clone() };
@@ -58,14 +58,14 @@ impl Transport for Local {
         for receive in receives {
             let offer = self.mailbox.take((receive.peer, self.rank, OFFERS), self.time_limit)?;
             expect_len(receive, offer.bytes.len())?;
-            device.wait_for(Option::as_ref(&offer.ready))?;
+            device.wait_for(offer.ready.as_deref())?;
             device.copy(memory, receive.bytes.start, &offer.memory, offer.bytes.clone())?;
-            let receipt = Letter { ready: Arc::new(device.record_event()?), ..offer };
+            let receipt = Letter { ready: device.record_event()?.map(Arc::new), ..offer };
             self.mailbox.post((self.rank, receive.peer, RECEIPTS), receipt);
         }
         for send in sends {
             let receipt = self.mailbox.take((send.peer, self.rank, RECEIPTS), self.time_limit)?;
-            device.wait_for(Option::as_ref(&receipt.ready))?;
+            device.wait_for(receipt.ready.as_deref())?;
         }
         Ok(())
     }
