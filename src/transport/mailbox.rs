@@ -1,6 +1,7 @@
 //! Ordered queues between ranks, where every wait ends: with a letter, or with who is to blame.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,31 +15,17 @@ pub(crate) struct Mailbox<T> {
     state: Mutex<State<T>>,
 }
 
-/// A letter's receiver, sender, channel and number. A thousand ranks post a million letters at once,
-/// and this order keeps each receiver's together in memory.
-type Key = (u32, u32, u32, u64);
-
-fn key((from, to, channel): Address, number: u64) -> Key {
-    (to as u32, from as u32, channel, number)
-}
-
 struct State<T> {
-    letters: BTreeMap<Key, T>,
-    /// How many letters there have been.
-    posted: u64,
+    /// None is empty.
+    queues: HashMap<Address, VecDeque<T>>,
     /// One for each address that is being waited on, so that a letter wakes only its receiver.
-    wakers: BTreeMap<Address, Arc<Condvar>>,
+    wakers: HashMap<Address, Arc<Condvar>>,
     waiting_for: HashMap<usize, usize>,
     gone: HashSet<usize>,
     failure: Option<String>,
 }
 
 impl<T> State<T> {
-    fn oldest(&self, address: Address) -> Option<Key> {
-        let (&next, _) = self.letters.range(key(address, 0)..).next()?;
-        (next <= key(address, u64::MAX)).then_some(next)
-    }
-
     /// Returns the first reason that was given.
     fn fail(&mut self, reason: &str) -> String {
         if self.failure.is_none() {
@@ -50,15 +37,13 @@ impl<T> State<T> {
 
 impl<T> Mailbox<T> {
     pub fn new() -> Self {
-        let (letters, posted, wakers, waiting_for, gone, failure) = Default::default();
-        Self { state: Mutex::new(State { letters, posted, wakers, waiting_for, gone, failure }) }
+        let (queues, wakers, waiting_for, gone) = Default::default();
+        Self { state: Mutex::new(State { queues, wakers, waiting_for, gone, failure: None }) }
     }
 
     pub fn post(&self, address: Address, letter: T) {
         let mut state = lock(&self.state);
-        state.posted += 1;
-        let key = key(address, state.posted);
-        state.letters.insert(key, letter);
+        state.queues.entry(address).or_default().push_back(letter);
         let waker = state.wakers.get(&address).cloned();
         drop(state);
         waker.inspect(|waker| waker.notify_all());
@@ -87,20 +72,23 @@ impl<T> Mailbox<T> {
         let (from, to, _) = address;
         let mut state = lock(&self.state);
         let in_vain = |state: &mut State<T>| {
-            let is_empty = state.oldest(address).is_none();
+            let is_empty = !state.queues.contains_key(&address);
             is_empty && state.failure.is_none() && !state.gone.contains(&from)
         };
-        let mut oldest = state.oldest(address);
-        if oldest.is_none() {
+        if in_vain(&mut state) {
             state.waiting_for.insert(to, from);
             let waker = state.wakers.entry(address).or_default().clone();
             let waited = waker.wait_timeout_while(state, time_limit, in_vain);
             (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
             state.waiting_for.remove(&to);
             state.wakers.remove(&address);
-            oldest = state.oldest(address);
         }
-        if let Some(letter) = oldest.and_then(|key| state.letters.remove(&key)) {
+        if let Entry::Occupied(mut queue) = state.queues.entry(address)
+            && let Some(letter) = queue.get_mut().pop_front()
+        {
+            if queue.get().is_empty() {
+                queue.remove();
+            }
             return Ok(letter);
         }
 

@@ -168,3 +168,14 @@ fn cuda_works_on_the_callers_stream_and_memory() {
     assert_eq!(optimizer.step(&[Some(&gradient.upload(&own).unwrap())]), Ok(Outcome::Stepped));
     assert_eq!(buffer.to_bytes().unwrap(), step_alone(&Device::cpu(), "w", &gradient));
 }
+
+#[test]
+fn a_new_iteration_reaches_the_tensors_of_its_own_group_alone() {
+    let mut problem = problem(&[("a", &[4, 6]), ("b", &[4, 6]), ("c", &[4, 6]), ("d", &[4, 6])]);
+    // Group 1 is empty.
+    problem.model.tensors.iter_mut().zip([3, 2, 0, 2]).for_each(|(it, group)| it.group = group);
+    problem.steps.iter_mut().for_each(|step| step.options = vec![Options::default(); 4]);
+    problem.steps[1].options[1].iteration.steps = 2;
+    problem.steps[1].options[2].iteration.eps = 10.0;
+    run(&Device::cpu(), &problem, "fsdp2");
+}
