@@ -175,9 +175,11 @@ fn largest(world: &ProcessGroup, own: &[f64]) -> Result<Vec<f64>> {
 /// Passes exchanges on, and keeps them so that they can be made again.
 struct Recorder {
     inner: Arc<dyn Transport>,
-    /// Each with its sends and its receives.
-    recorded: Mutex<Vec<(Memory, Vec<Message>, Vec<Message>)>>,
+    recorded: Mutex<Vec<Recorded>>,
 }
+
+/// An exchange's memory, sends and receives.
+type Recorded = (Memory, Vec<Message>, Vec<Message>);
 
 impl Recorder {
     fn replay(&self, device: &Device) -> Result<()> {
