@@ -35,6 +35,11 @@ pub struct TensorFile {
 
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_checked(path, |_| Ok(()))
+    }
+
+    /// `check` sees the header's text before it is parsed, which for a long one takes seconds.
+    pub(crate) fn open_checked(path: &Path, check: impl Fn(&[u8]) -> Result<()>) -> Result<Self> {
         let refuse = |reason: String| Error::file(path, reason);
         let ((mut file, size), mut word) = (open_regular(path)?, [0; 8]);
         let header_bytes = file.read_exact(&mut word).map(|()| u64::from_le_bytes(word));
@@ -47,6 +52,7 @@ impl TensorFile {
 
         let (data_start, mut text) = (8 + header_bytes, vec![0; header_bytes.min(size) as usize]);
         file.read_exact(&mut text).map_err(|_| cut(data_start))?;
+        check(&text)?;
         let header: Metadata = serde_json::from_slice(&text)
             .map_err(|error| refuse(format!("not a safetensors file: {error}")))?;
         match data_start.saturating_add(header.data_len() as u64) {

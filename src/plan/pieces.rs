@@ -11,10 +11,7 @@ use super::job::Job;
 use super::request::TensorSpec;
 use crate::model::Piece;
 use crate::op::{Arena, Move, Place, Slot, SumSquares, Transpose, Work};
-use crate::{DType, Error, Result, Scale};
-
-/// Bounds the launch tables, which have an item for each run of elements that has a scale of its own.
-const MAX_RUNS: usize = 1 << 20;
+use crate::{DType, Scale};
 
 /// Where the matrix at this position of a batch is put together, as d and later as U.
 pub(super) fn stored(class: &JobClass, position: usize, dtype: DType) -> Place {
@@ -101,19 +98,4 @@ fn piece_at(job: &Job, element: usize) -> Option<(&Piece, usize)> {
         let into_run = ((element - job.matrix().start) % piece.period).checked_sub(piece.start)?;
         (into_run < piece.run).then(|| (piece, piece.run - into_run))
     })
-}
-
-/// Refuses at once what [`by_scale`] would cut too finely.
-pub(super) fn check_runs(jobs: &[Job], tensors: &[TensorSpec]) -> Result<()> {
-    let mut runs = 0;
-    for job in jobs.iter().filter(|job| common_scale(job, tensors[job.tensor].scale).is_none()) {
-        let pieces = job.distribution.pieces.iter().flatten();
-        runs += pieces.map(|piece| job.matrix().len() / piece.period).sum::<usize>();
-        if runs > MAX_RUNS {
-            let reason = "its pieces differ in scale, and such pieces make over 2^20 separate runs \
-                of elements; make them equal, or cut rows instead of stored columns";
-            return Err(Error::tensor(&tensors[job.tensor].name, reason));
-        }
-    }
-    Ok(())
 }

@@ -9,7 +9,6 @@ use rayon::prelude::*;
 use super::chunks::{self, Chunk, Pipeline};
 use super::distribution::{Distribution, Shard};
 use super::job::Job;
-use super::pieces;
 use super::request::Request;
 use super::state::StateMap;
 use super::traffic::{Side, Traffic};
@@ -64,7 +63,6 @@ impl<'a> Schedule<'a> {
             };
             jobs.extend((0..distribution.matrices.len()).map(job));
         }
-        pieces::check_runs(&jobs, request.tensors)?;
         if request.settings.mode != Mode::AllGather {
             assign_owners(&request, &mut jobs);
         }

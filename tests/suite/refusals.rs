@@ -49,6 +49,15 @@ fn past_a_limit_little_memory_is_needed_to_refuse(#[case] arguments: &str, #[cas
 }
 
 #[test]
+fn a_header_of_too_many_tensors_is_refused_unparsed() {
+    let (folder, header) = (Folder::new(), r#""data_offsets""#.repeat((1 << 20) + 1));
+    folder.write("many", [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
+    for arguments in ["plan --model many", "step --weights w --grads many --out out"] {
+        assert_says(folder.run(arguments).stderr, &["at most 2^20 tensors, not 1048577"]);
+    }
+}
+
+#[test]
 fn weights_that_no_step_can_take_are_not_saved_or_resumed() {
     let folder = Folder::new();
     files::write(&folder.path("f16"), &[("up", &Array::zeros(DType::F16, &[4, 4]))], None).unwrap();

@@ -8,12 +8,20 @@ use safetensors::tensor::{TensorInfo, TensorView};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::array::Array;
+use super::description::check_count;
 use crate::inspect::{cannot_write, stored_as};
 use crate::{DType, Error, Result};
 
 pub use crate::inspect::{TensorFile, dtype_of};
 
 impl TensorFile {
+    /// A file of weights or gradients, which is refused at once if it has too many for an optimizer.
+    pub(super) fn open_model(path: &Path) -> Result<Self> {
+        // Each tensor has this key once.
+        let count = |text: &[u8]| String::from_utf8_lossy(text).matches("\"data_offsets\"").count();
+        Self::open_checked(path, |text| check_count(count(text)))
+    }
+
     /// A tensor's type, if it is one that a kernel can read.
     pub fn float_type(&self, name: &str, info: &TensorInfo) -> Result<DType> {
         let reason = format!("tensor {name} is {}, not F32, BF16 or F16", info.dtype);

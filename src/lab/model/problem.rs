@@ -70,7 +70,7 @@ impl Problem {
         routing: &Routing,
         kept: bool,
     ) -> Result<Self> {
-        let weights = TensorFile::open(weights)?;
+        let weights = TensorFile::open_model(weights)?;
         let shape_of = |name: &str| weights.header.info(name).map(|info| info.shape.as_slice());
         let gradients = open_gradients(gradients, &weights.path, shape_of)?;
 
@@ -197,7 +197,7 @@ fn open_gradients<'a>(
     shape_of: impl Fn(&str) -> Option<&'a [usize]>,
 ) -> Result<Vec<TensorFile>> {
     let open = |path: &PathBuf| {
-        let (file, source) = (TensorFile::open(path)?, source.display());
+        let (file, source) = (TensorFile::open_model(path)?, source.display());
         for (name, gradient) in file.tensors() {
             let found = &gradient.shape;
             let refuse = |fault: String| Err(Error::file(path, format!("tensor {name} {fault}")));

@@ -32,7 +32,7 @@ impl Model {
             manifest(path)?
         } else {
             shards::refuse_pickle(path)?;
-            headers(&[TensorFile::open(path)?])?
+            headers(&[TensorFile::open_model(path)?])?
         };
 
         let mut names = BTreeSet::new();

@@ -34,7 +34,7 @@ impl Shards {
     pub fn open(&self) -> Result<Vec<TensorFile>> {
         let open = |(path, listed): (&PathBuf, &Vec<String>)| {
             refuse_pickle(path)?;
-            let file = TensorFile::open(path)?;
+            let file = TensorFile::open_model(path)?;
             match listed.iter().find(|name| file.header.info(name).is_none()) {
                 Some(name) => Err(Error::file(
                     path,
