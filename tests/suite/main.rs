@@ -13,6 +13,7 @@ mod clipping;
 mod command;
 mod digests;
 mod distributed;
+mod doctor;
 mod dtensor;
 mod gather;
 mod large;
