@@ -56,9 +56,8 @@ def time_rules(workload: str) -> None:
     rivals |= {name: (ours(wide, **options), "muon") for name, options in RULES.items()}
     rivals["stochastic_rounding, bf16"] = in_bf16(stochastic_rounding=True), "muon, bf16"
     if importlib.util.find_spec("dion"):
-        theirs = partial(importlib.import_module("dion").NorMuon, wide, nesterov=True)
-        rivals["dion normuon"] = theirs(), "normuon"
-        rivals["dion normuon, triton"] = theirs(use_triton=True), "normuon"
+        theirs = importlib.import_module("dion").NorMuon(wide, nesterov=True)
+        rivals["dion normuon"] = theirs, "normuon"
 
     shuffled = random.Random(0).sample
     turns = [name for _ in range(WARM_UP + ROUNDS) for name in shuffled(list(rivals), len(rivals))]

@@ -22,10 +22,11 @@ static_assert(THREADS == 128 * BOXES + 64);
 // Loader and storer: one thread each.
 
 template <class Work>
-DEVICE void for_each_pass(const Chain& chain, Work work) {
+DEVICE void for_each_traversal(const Chain& chain, Work work) {
   for (int matrix = blockIdx.x; matrix < chain.batch; matrix += gridDim.x) {
     walk(
-        chain, [&](const Pass& pass) { work(matrix, pass, chain.products[pass.product]); },
+        chain,
+        [&](const Traversal& traversal) { work(matrix, traversal, chain.products[traversal.product]); },
         [](const ProductArguments&) {});
   }
 }
@@ -33,14 +34,14 @@ DEVICE void for_each_pass(const Chain& chain, Work work) {
 DEVICE void load(Shared& shared, const Maps& maps, const Chain& chain) {
   Cursor<STAGES> ring;
   Cursor<1> stored;
-  for_each_pass(chain, [&](int matrix, const Pass& pass, const ProductArguments& product) {
-    if (!pass.reads_input()) shared.landed.wait(stored.parity), stored.advance(), publish_global();
+  for_each_traversal(chain, [&](int matrix, const Traversal& traversal, const ProductArguments& product) {
+    if (!traversal.reads_input()) shared.landed.wait(stored.parity), stored.advance(), publish_global();
     const TensorMap& x = maps.of[TALL ? product.a : product.b];
-    for (int slice = 0; slice < pass.slices(); slice++, ring.advance()) {
+    for (int slice = 0; slice < traversal.slices(); slice++, ring.advance()) {
       Barrier& full = shared.full[ring.index];
       shared.empty[ring.index].wait(ring.parity ^ 1);
       full.expect(sizeof(Slice));
-      for (int i = 0, along = pass.offset(slice); i < BOXES; i++) {
+      for (int i = 0, along = traversal.offset(slice); i < BOXES; i++) {
         shared.slices[ring.index][i].load(x, matrix, TALL ? along : SIDE * i, TALL ? SIDE * i : along, full);
       }
     }
@@ -49,11 +50,11 @@ DEVICE void load(Shared& shared, const Maps& maps, const Chain& chain) {
 
 DEVICE void store(Shared& shared, const Maps& maps, const Chain& chain) {
   Cursor<STAGES> ring;
-  for_each_pass(chain, [&](int matrix, const Pass& pass, const ProductArguments& product) {
-    if (!pass.reads_input()) wait_until_stores_land(), publish_global(), shared.landed.arrive();
-    for (int slice = 0; slice < pass.slices(); slice++, ring.advance()) {
+  for_each_traversal(chain, [&](int matrix, const Traversal& traversal, const ProductArguments& product) {
+    if (!traversal.reads_input()) wait_until_stores_land(), publish_global(), shared.landed.arrive();
+    for (int slice = 0; slice < traversal.slices(); slice++, ring.advance()) {
       shared.done[ring.index].wait(ring.parity);
-      for (int i = 0, along = pass.offset(slice); pass.applies && i < BOXES; i++) {
+      for (int i = 0, along = traversal.offset(slice); traversal.applies && i < BOXES; i++) {
         shared.slices[ring.index][i].store(maps.of[product.d], matrix, TALL ? along : SIDE * i,
                                            TALL ? SIDE * i : along);
       }
@@ -87,7 +88,7 @@ class Consumer {
   DEVICE void run(const Maps& maps) {
     for (int matrix = blockIdx.x; matrix < chain.batch; matrix += gridDim.x) {
       walk(
-          chain, [&](const Pass& pass) { stream(pass, matrix); },
+          chain, [&](const Traversal& traversal) { stream(traversal, matrix); },
           [&](const ProductArguments& product) { square(product); });
       if (chain.kept != NONE) keep(maps.of[chain.kept], matrix);
     }
@@ -102,24 +103,25 @@ class Consumer {
 
   DEVICE int side() const { return chain.products[0].rows; }
 
-  DEVICE void stream(const Pass& pass, int matrix) {
-    const bool normalises = chain.factors && pass.reads_input();
+  DEVICE void stream(const Traversal& traversal, int matrix) {
+    const bool normalises = chain.factors && traversal.reads_input();
     const float2 factor = normalises ? chain.factors[matrix] : float2{};
     float sums[ROW + 1][32] = {};
 #pragma unroll 1
-    for (int slice = 0; slice < pass.slices(); slice++, ring.advance()) {
+    for (int slice = 0; slice < traversal.slices(); slice++, ring.advance()) {
       Slice& x = shared.slices[ring.index];
       shared.full[ring.index].wait(ring.parity);
       if (normalises) normalise(x[ROW], factor);
-      if (pass.applies) apply(chain.products[pass.product], x, pass.length - pass.offset(slice));
-      if (pass.adds_up) {
+      if (traversal.applies)
+        apply(chain.products[traversal.product], x, traversal.length - traversal.offset(slice));
+      if (traversal.adds_up) {
         multiply<TALL, TALL>(sums, x[ROW], x[0]);
         wait_for_sums(sums);
       }
       __syncwarp();
       if (lane() == 0) shared.done[ring.index].arrive();
     }
-    if (pass.adds_up) write(chain.products[pass.product + pass.applies], sums);
+    if (traversal.adds_up) write(chain.products[traversal.product + traversal.applies], sums);
   }
 
   DEVICE static void normalise(Box& box, float2 factor) {

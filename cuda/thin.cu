@@ -71,12 +71,12 @@ DEVICE void clip(Block& block, int rows, int columns) {
 }
 
 // The part of a matrix in global memory from a thread's first chunk on.
-struct Window {
+struct GlobalSlice {
   u16* corner;
   u32 stride;
   int rows, columns;
 
-  DEVICE Window(const MatricesRef& of, int matrix, int rows, int columns, Position first)
+  DEVICE GlobalSlice(const MatricesRef& of, int matrix, int rows, int columns, Position first)
       : corner(of.at(matrix, first.row, first.column)),
         stride(of.stride),
         rows(rows - first.row),
@@ -102,7 +102,7 @@ struct Iteration {
   DEVICE Slice in_ring(u32 slice) const { return {square(4).address + slice % STAGES * Slice::BYTES}; }
 };
 
-// Both roles come here when a slice is ready to be added up, and before and after each pass.
+// Both roles come here when a slice is ready to be added up, and before and after each traversal.
 DEVICE void meet() { sync_group(0, THREADS); }
 
 class Streamer : Iteration {
@@ -110,29 +110,32 @@ class Streamer : Iteration {
   DEVICE Streamer(Iteration iteration, const Buffers& buffers) : Iteration(iteration), buffers(buffers) {}
 
   DEVICE void run(int matrix) {
-    walk(chain, [&](const Pass& pass) { stream(pass, matrix); }, [](const ProductArguments&) {});
+    walk(
+        chain, [&](const Traversal& traversal) { stream(traversal, matrix); },
+        [](const ProductArguments&) {});
     if (chain.kept != NONE) meet(), keep(buffers.of[chain.kept], matrix);
   }
 
  private:
   const Buffers& buffers;
 
-  DEVICE Window window(int buffer, int matrix, int length, int slice) const {
+  DEVICE GlobalSlice global_slice(int buffer, int matrix, int length, int slice) const {
     Position first = Slice::first_chunk();
     (TALL ? first.row : first.column) += slice * WIDTH;
     return {buffers.of[buffer], matrix, TALL ? length : side(), TALL ? side() : length, first};
   }
 
-  DEVICE void stream(const Pass& pass, int matrix) {
-    const ProductArguments& product = chain.products[pass.product];
-    const int slices = pass.slices(WIDTH);
-    const bool stays = slices <= STAGES, loads = !stays || pass.number == 0;
-    const bool stores = pass.applies && (!stays || !pass.adds_up);
-    const bool normalises = chain.factors && loads && pass.reads_input();
+  DEVICE void stream(const Traversal& traversal, int matrix) {
+    const ProductArguments& product = chain.products[traversal.product];
+    const int slices = traversal.slices(WIDTH);
+    const bool stays = slices <= STAGES, loads = !stays || traversal.number == 0;
+    const bool stores = traversal.applies && (!stays || !traversal.adds_up);
+    const bool normalises = chain.factors && loads && traversal.reads_input();
     const float2 factor = normalises ? chain.factors[matrix] : float2{};
     const auto load = [&](int slice) {
       if (loads && slice < slices)
-        start_loading(in_ring(slice), window(TALL ? product.a : product.b, matrix, pass.length, slice));
+        start_loading(in_ring(slice),
+                      global_slice(TALL ? product.a : product.b, matrix, traversal.length, slice));
       commit_copies();
     };
 
@@ -144,19 +147,19 @@ class Streamer : Iteration {
       const Slice x = in_ring(slice);
       wait_for_copies<STAGES - 2>();
       if (normalises) normalise(x, factor);
-      if (pass.applies) {
+      if (traversal.applies) {
         if (loads) sync_group(1, STREAMERS);
-        const int length = pass.length - slice * WIDTH;
+        const int length = traversal.length - slice * WIDTH;
         product.c == NONE ? apply<false>(product, x, length) : apply<true>(product, x, length);
       }
       meet();
       load(slice + STAGES - 1);
-      if (stores) store(x, window(product.d, matrix, pass.length, slice));
+      if (stores) store(x, global_slice(product.d, matrix, traversal.length, slice));
     }
     meet();
   }
 
-  DEVICE static void start_loading(Slice x, const Window& from) {
+  DEVICE static void start_loading(Slice x, const GlobalSlice& from) {
     const int present = max(0, min(8, from.columns));
     x.for_each_chunk([&](int down, u32 address) {
       copy_async(address, from.chunk(down), down < from.rows ? present : 0);
@@ -171,7 +174,7 @@ class Streamer : Iteration {
     x.for_each_chunk([&](int, u32 address) { store_shared(address, normalised(chunks[written++], factor)); });
   }
 
-  DEVICE static void store(Slice x, const Window& to) {
+  DEVICE static void store(Slice x, const GlobalSlice& to) {
     x.for_each_chunk([&](int down, u32 address) { to.store(down, load_shared(address)); });
   }
 
@@ -208,7 +211,7 @@ class Streamer : Iteration {
 
   // A chain is cut short at a symmetric product only to look at its result.
   DEVICE void keep(const MatricesRef& buffer, int matrix) {
-    const Window to(buffer, matrix, side(), side(), Square::first_chunk());
+    const GlobalSlice to(buffer, matrix, side(), side(), Square::first_chunk());
     const Square d = square(chain.products[chain.count - 1].d);
     d.for_each_chunk([&](int down, u32 address) { to.store(down, load_shared(address)); });
   }
@@ -224,7 +227,7 @@ class Multiplier : Iteration {
 
   DEVICE void run() {
     walk(
-        chain, [&](const Pass& pass) { follow(pass); },
+        chain, [&](const Traversal& traversal) { follow(traversal); },
         [&](const ProductArguments& product) { multiply_squares(product); });
     if (chain.kept != NONE) meet();
   }
@@ -234,15 +237,15 @@ class Multiplier : Iteration {
 
   DEVICE static void sync() { BLOCKS == 1 ? __syncwarp() : sync_group(2, THREADS - STREAMERS); }
 
-  DEVICE void follow(const Pass& pass) {
+  DEVICE void follow(const Traversal& traversal) {
     Sums sums = {};
     meet();
 #pragma unroll 1
-    for (int slice = 0; slice < pass.slices(WIDTH); slice++) {
+    for (int slice = 0; slice < traversal.slices(WIDTH); slice++) {
       meet();
-      if (!pass.adds_up) continue;
+      if (!traversal.adds_up) continue;
       const Slice x = in_ring(slice);
-      const int length = pass.length - slice * WIDTH;
+      const int length = traversal.length - slice * WIDTH;
       if (length >= WIDTH) {
         add_up<WIDTH>(sums, x);
       } else {
@@ -251,7 +254,7 @@ class Multiplier : Iteration {
       }
     }
     meet();
-    if (pass.adds_up) write(chain.products[pass.product + pass.applies], sums);
+    if (traversal.adds_up) write(chain.products[traversal.product + traversal.applies], sums);
   }
 
   // The tensor core takes one step of K after another, and the loads keep a few steps ahead of it.

@@ -1,6 +1,6 @@
 """Refuses bad arguments when they are given, although the engines are built only later."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -76,10 +76,10 @@ class Taken:
         self.ids = {id(it) for group in groups for it in group["params"]}
         self.names = {it for group in groups for it in group["param_names"]}
 
-    def add(self, added: Sequence[Member], earlier: Sequence[Group]) -> None:
+    def add(self, added: Sequence[Member], earlier: Iterable[Group]) -> None:
         if any(id(it.parameter) in self.ids or it.name in self.names for it in added):
             # The caller may have edited the groups since, so look again before refusing.
-            self._read(earlier)
+            self._read(list(earlier))
         for member in added:
             if id(member.parameter) in self.ids:
                 raise ValueError(

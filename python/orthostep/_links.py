@@ -2,8 +2,10 @@
 
 import atexit
 import ctypes
+import functools
 import hashlib
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -25,6 +27,9 @@ Message = tuple[int, int, int]
 TAG = 0x4D75
 # How long a process that is ending waits for an abort, which a frozen peer can hold up.
 _ABORT_SECONDS = 10
+# PyTorch's watchdog needs Python to report a failure, and aborts the process if that is shutting
+# down. Nothing says when it is done, so a process that is ending waits this long for it.
+_REPORT_SECONDS = 3
 
 # PyTorch keeps no record of an abort, and several links may share a group.
 _aborted: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
@@ -120,9 +125,11 @@ class NcclLink(Link):
         if self.group in _aborted:
             raise RuntimeError("the process group was aborted after an earlier failure")
         if (error := self.backend.get_error().name) != "SUCCESS":
+            _wait_for_the_report_at_exit()
             raise RuntimeError(f"the process group reports {error}")
 
     def abort(self) -> None:
+        _wait_for_the_report_at_exit()
         # An abort ends the kernels at once, and then may block, so each has a thread.
         for group in (self.group, *self.related):
             if group not in _aborted:
@@ -130,6 +137,11 @@ class NcclLink(Link):
                 thread = threading.Thread(target=group.abort, name="orthostep-abort", daemon=True)
                 atexit.register(thread.join, _ABORT_SECONDS)
                 thread.start()
+
+
+@functools.cache
+def _wait_for_the_report_at_exit() -> None:
+    atexit.register(time.sleep, _REPORT_SECONDS)
 
 
 def meet(store: Store, ranks: Sequence[int], limit: timedelta) -> None:

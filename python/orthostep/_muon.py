@@ -185,14 +185,22 @@ class Muon(torch.optim.Optimizer):
     @property
     def param_groups(self) -> list[Group]:
         """Until the first step, they take what `to_empty` or `fully_shard` puts in the model."""
-        groups: list[Group] = vars(self)["param_groups"]
-        if self._follower.follow(groups):
-            self._taken = Taken(groups)
-        return as_the_caller_needs(groups)
+        self._follow_model()
+        return as_the_caller_needs(self._groups)
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
         vars(self)["param_groups"] = groups
+
+    @property
+    def _groups(self) -> list[Group]:
+        """`param_groups` without its look at each group, which would make adding quadratic."""
+        groups: list[Group] = vars(self)["param_groups"]
+        return groups
+
+    def _follow_model(self) -> None:
+        if self._follower.follow(self._groups):
+            self._taken = Taken(self._groups)
 
     @outside_graphs
     def _allocate(self) -> None:
@@ -211,18 +219,19 @@ class Muon(torch.optim.Optimizer):
             raise TypeError(f"a group must be a dict, not a {type(param_group).__name__}")
         lifecycle = self._lifecycle
         with lifecycle.exclusive():
-            config, index = lifecycle.config, len(self.param_groups)
+            self._follow_model()
+            config, index = lifecycle.config, len(self._groups)
             try:
                 self._append(dict(param_group))
                 if self._is_constructed:
                     self._admit(index)
             except BaseException:
-                del self.param_groups[index:]
+                del self._groups[index:]
                 lifecycle.config = config
                 raise
 
     def _append(self, given: Group) -> None:
-        config, index = self._lifecycle.config, len(self.param_groups)
+        config, index = self._lifecycle.config, len(self._groups)
         check_keys(given, index)
         router = config.router
         named, by_shape = name_all(given, index, router, self.defaults)
@@ -247,10 +256,10 @@ class Muon(torch.optim.Optimizer):
                 group["lr"] = rate.clone()
             _native.check_options(options_of(self.defaults | group))
             # The inherited method would search every earlier group, which `Taken` spares it.
-            earlier, self.param_groups = self.param_groups, []
+            earlier, self.param_groups = self._groups, []
             try:
                 super().add_param_group(group)
-                earlier += self.param_groups
+                earlier += self._groups
             finally:
                 self.param_groups = earlier
         if by_shape:
@@ -258,9 +267,9 @@ class Muon(torch.optim.Optimizer):
 
     def _admit(self, first: int) -> None:
         """Checks the groups from this one on, and sees to their state."""
-        config, groups = self._lifecycle.config, self.param_groups
+        config, groups = self._lifecycle.config, self._groups
         added = list(config.router.members(groups[first:], first))
-        self._taken.add(added, groups[:first])
+        self._taken.add(added, itertools.islice(groups, first))
         check_added(config, added, groups)
         self._lifecycle.note_added(added, groups)
         self._warnings.check_types(added, groups)

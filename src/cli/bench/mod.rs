@@ -25,7 +25,7 @@ pub(super) enum Bench {
     /// The host memory that offload takes, by phase, and pinned against ordinary allocations
     Host(memory::Host),
     /// A forecast for several GPUs: the busiest rank's share timed alone, plus its traffic
-    Layouts(layouts::Layouts),
+    Layouts(Box<layouts::Layouts>),
     /// The host's time for the first step of 1,000 tensors, and to issue each later one
     Latency(GpuFlag),
     /// The oracle's product with each instruction set that the processor has, on one core and on all

@@ -72,7 +72,7 @@ impl Nccl {
     }
 
     /// Takes exchange buffers from NCCL and registers them, which can save it a copy. Otherwise they
-    /// come from the device's allocator. If NCCL refuses, or is older than 2.28, the buffers stay
+    /// come from the device's allocator. If NCCL refuses, or is older than 2.28.9, the buffers stay
     /// unregistered, and a line on standard error and [`Transport::registration`] say so.
     #[must_use]
     pub fn registering(mut self) -> Self {

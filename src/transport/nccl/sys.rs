@@ -134,7 +134,7 @@ impl Api {
     }
 
     pub fn too_old_to_register(&self) -> Error {
-        Error::missing("NCCL 2.28 or later", format!("found {}", self.version))
+        Error::missing("NCCL 2.28.9 or later", format!("found {}", self.version))
     }
 
     pub fn unique_id(&self, gpu: &Gpu) -> Result<UniqueId> {
