@@ -18,16 +18,28 @@ ASSERT_LAYOUT(StepOptions);
 
 enum Stream : u32 { WEIGHT_BITS, MOMENTUM_BITS };
 
-// Sixteen bits for each element of a quad of the whole tensor, by SplitMix64.
-DEVICE u64 random_bits(u64 key, Stream stream, u64 quad) {
-  u64 z = (key + 2 * quad + stream + 1) * 0x9e3779b97f4a7c15;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-  z = (z ^ z >> 27) * 0x94d049bb133111eb;
-  return z ^ z >> 31;
-}
+// Sixteen bits for each element of a quad of the whole tensor: a Weyl sequence through Lea's mixer.
+class RandomBits {
+ public:
+  DEVICE RandomBits(u64 key, Stream stream, u64 quad) : state((key + 2 * quad + stream + 1) * GOLDEN) {}
 
-// One of the two bf16 values around this one, and the nearer the likelier. It is element i of its quad.
-DEVICE float round_stochastically(float value, u64 bits, u32 i) {
-  const u32 rounded = (__float_as_uint(value) + u16(bits >> 16 * i)) & 0xffff0000;
-  return value == value ? __uint_as_float(rounded) : value;
+  // Of the quad that is this many further on.
+  DEVICE u64 at(u32 quads) const {
+    u64 z = state + 2 * GOLDEN * quads;
+    z = (z ^ z >> 32) * MIXER;
+    z = (z ^ z >> 32) * MIXER;
+    return z ^ z >> 32;
+  }
+
+  DEVICE void advance(u32 quads) { state += 2 * GOLDEN * quads; }
+
+ private:
+  static constexpr u64 GOLDEN = 0x9e3779b97f4a7c15, MIXER = 0xdaba0b6eb09322e3;
+  u64 state;
+};
+
+// The high half is one of the two bf16 values around element i of a quad, and the nearer the likelier.
+// The value must come from arithmetic, whose only NaN is the largest int. Then `max` keeps that one.
+DEVICE u32 add_random_bits(float value, u64 bits, u32 i) {
+  return max(int(__float_as_uint(value) + u16(bits >> 16 * i)), __float_as_int(value));
 }

@@ -78,6 +78,14 @@ struct Quads {
     __stcs(&own[offset].bits, Quad<TYPE>::of(values[0], values[1], values[2], values[3]).bits);
   }
 
+  // For bf16 alone.
+  DEVICE void store_stochastically(u32 offset, const float (&values)[4], u64 bits) const {
+    u32 sums[4];
+    EACH(i, 4) sums[i] = add_random_bits(values[i], bits, i);
+    const uint2 high_halves = {__byte_perm(sums[0], sums[1], 0x7632), __byte_perm(sums[2], sums[3], 0x7632)};
+    __stcs(reinterpret_cast<uint2*>(own + offset), high_halves);
+  }
+
   DEVICE void advance(u32 quads) { own += quads; }
 };
 
@@ -100,13 +108,11 @@ class WarpTreeSum {
 
 DEVICE double add_square(double sum, float d) { return fma(double(d), double(d), sum); }
 
-DEVICE void round_quad(float (&values)[4], u64 bits) {
-  EACH(i, 4) values[i] = round_stochastically(values[i], bits, i);
-}
-
 class PassRunner {
  public:
-  DEVICE PassRunner(const Passes& passes, const StepOptions* options) : passes(passes), options(options) {}
+  // `update_factors` is null, or has Hyperball's keep and rate for each matrix of the previous batch.
+  DEVICE PassRunner(const Passes& passes, const StepOptions* options, const float2* update_factors)
+      : passes(passes), options(options), update_factors(update_factors) {}
 
   // Every warp of the grid calls this once, and returns when no ticket is left.
   DEVICE void run() {
@@ -126,6 +132,7 @@ class PassRunner {
 
   const Passes& passes;
   const StepOptions* const options;
+  const float2* const update_factors;
   u32 ticket, end = 0;
 
   // For lane 0. Were the address plainly the same in all lanes, the compiler would merge their atomics,
@@ -183,10 +190,10 @@ class PassRunner {
     return {batch.x, u64(matrix * batch.blocks + block) * BLOCK};
   }
 
-  // What `random_bits` takes as its key, to count quads from this lane's first of the block.
-  DEVICE u64 rounding_key(const PassMatrix& matrix, u32 block) const {
+  // From this lane's first quad of the block on.
+  DEVICE RandomBits random_bits(const PassMatrix& matrix, Stream stream, u32 block) const {
     const StepOptions& own = options[matrix.tensor];
-    return own.rounding_key + 2 * ((own.origin + matrix.start + u64(block) * BLOCK) / 4 + lane());
+    return {own.rounding_key, stream, (own.origin + matrix.start + u64(block) * BLOCK) / 4 + lane()};
   }
 
   DEVICE void update(u32 matrix, u32 block) const {
@@ -199,11 +206,12 @@ class PassRunner {
   template <Type PRECISE, bool HAS_MASTER>
   DEVICE void update(const PassMatrix& own, u32 matrix, u32 block) const {
     const StepScalars& scalars = passes.bindings.scalars[own.tensor];
-    const float rate = float(scalars.lr * own.scale), decay = scalars.decay;
+    const auto [decay, rate] =
+        update_factors ? update_factors[matrix] : float2{scalars.decay, float(scalars.lr * own.scale)};
     const bool follows = HAS_MASTER && scalars.follow_weights;
     const float spared = options[own.tensor].cautious ? 1.0f : decay;
     const bool is_stochastic = PRECISE == BF16 && options[own.tensor].stochastic;
-    const u64 key = rounding_key(own, block);
+    auto random = random_bits(own, WEIGHT_BITS, block);
     auto precise = in_tensor<PRECISE>(own, HAS_MASTER ? MASTER : WEIGHT, block);
     auto rounded = in_tensor<BF16>(own, WEIGHT, block);
     auto source = in_scratch<OPERAND>(passes.previous, matrix, block);
@@ -220,11 +228,12 @@ class PassRunner {
           const float old = is_stale ? written[q][i] : w[q][i];
           result[i] = fmaf(-rate, u[q][i], old * (u[q][i] * old < 0.0f ? spared : decay));
         }
-        if (is_stochastic) round_quad(result, random_bits(key, WEIGHT_BITS, 32 * (group * QUADS + q)));
-        precise.store(32 * q, result);
+        is_stochastic ? precise.store_stochastically(32 * q, result, random.at(32 * q))
+                      : precise.store(32 * q, result);
         if (HAS_MASTER) rounded.store(32 * q, result);
       }
       precise.advance(32 * QUADS), rounded.advance(32 * QUADS), source.advance(32 * QUADS);
+      random.advance(32 * QUADS);
     }
   }
 
@@ -243,7 +252,7 @@ class PassRunner {
     const auto [mu, gain, nesterov] = passes.bindings.scalars[own.tensor].rule_as<MomentumScalars>();
     const float factor = options[own.tensor].gradient_factor;
     const bool is_stochastic = STATE_TYPE == BF16 && options[own.tensor].stochastic;
-    const u64 key = rounding_key(own, block);
+    auto random = random_bits(own, MOMENTUM_BITS, block);
     auto gradient = in_tensor<GRADIENT_TYPE>(own, GRADIENT, block);
     auto state = in_tensor<STATE_TYPE>(own, FIRST_STATE, block);
     auto direction = in_scratch<BF16>(passes.next, matrix, block);
@@ -262,11 +271,11 @@ class PassRunner {
         }
         direction.store(q * LANES, d);
         EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);
-        if (is_stochastic) round_quad(m, random_bits(key, MOMENTUM_BITS, 32 * group + q * LANES));
-        state.store(q * LANES, m);
+        is_stochastic ? state.store_stochastically(q * LANES, m, random.at(q * LANES))
+                      : state.store(q * LANES, m);
       }
       squares.add_group(group, sum);
-      gradient.advance(32), state.advance(32), direction.advance(32);
+      gradient.advance(32), state.advance(32), direction.advance(32), random.advance(32);
     }
     const double sum = squares.total();
     if (lane() == 0) passes.sums[matrix * passes.next.blocks + block] = sum;

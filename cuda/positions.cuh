@@ -23,7 +23,7 @@ class Positions {
     u64 bits[QUADS] = {};
 #pragma unroll 1
     for (u32 q = 0; q < QUADS; q++) shift_in(bits, bits_of_quad(q, stream));
-    EACH_VALUE(i) values[i] = round_stochastically(values[i], bits[i / 4], i % 4);
+    EACH_VALUE(i) values[i] = __uint_as_float(add_random_bits(values[i], bits[i / 4], i % 4) & 0xffff0000);
   }
 
  private:
@@ -35,12 +35,12 @@ class Positions {
     // A thread's quad is usually one of the whole tensor too.
     const u64 start = (*this)[4 * q];
     if (start % 4 == 0 && (!strides || (*this)[4 * q + 3] == start + 3))
-      return random_bits(options.rounding_key, stream, start / 4);
+      return RandomBits(options.rounding_key, stream, start / 4).at(0);
     u64 bits = 0;
 #pragma unroll 1
     for (u32 i = 0; i < 4; i++) {
       const u64 at = (*this)[4 * q + i];
-      bits |= (random_bits(options.rounding_key, stream, at / 4) >> at % 4 * 16 & 0xffff) << 16 * i;
+      bits |= (RandomBits(options.rounding_key, stream, at / 4).at(0) >> at % 4 * 16 & 0xffff) << 16 * i;
     }
     return bits;
   }

@@ -271,7 +271,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     __cluster_dims__(CLUSTER)
 #endif
         product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain,
-                const __grid_constant__ Passes passes, const StepOptions* options) {
+                const __grid_constant__ Passes passes, const StepOptions* options,
+                const float2* update_factors) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   if (threadIdx.x == 0) {
@@ -290,11 +291,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
     if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, shared.mailbox);
-    if (PASSES) PassRunner(passes, options).run();
+    if (PASSES) PassRunner(passes, options, update_factors).run();
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MANY_REGISTERS));
     Consumer(shared, maps, chain, warpgroup).run();
-    if (PASSES) PassRunner(passes, options).run();
+    if (PASSES) PassRunner(passes, options, update_factors).run();
   }
   // A block's barriers must outlive the other's arrivals on them.
   if (CLUSTER > 1) sync_cluster();

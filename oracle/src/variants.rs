@@ -115,7 +115,7 @@ impl Variants {
             });
         move |index, value| match key {
             Some(key) if !value.is_nan() => {
-                let word = split_mix(key.wrapping_add(2 * (index as u64 / 4) + stream as u64));
+                let word = lea_mix(key.wrapping_add(2 * (index as u64 / 4) + stream as u64));
                 let bits = (word >> (16 * (index % 4))) as u16;
                 f32::from_bits((value.to_bits() + u32::from(bits)) & 0xffff_0000)
             }
@@ -130,4 +130,12 @@ fn split_mix(counter: u64) -> u64 {
     z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     z ^ z >> 31
+}
+
+/// The same sequence, through Doug Lea's mixer in place of SplitMix64's.
+fn lea_mix(counter: u64) -> u64 {
+    let mut z = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    z = (z ^ z >> 32).wrapping_mul(0xdaba_0b6e_b093_22e3);
+    z = (z ^ z >> 32).wrapping_mul(0xdaba_0b6e_b093_22e3);
+    z ^ z >> 32
 }

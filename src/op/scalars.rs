@@ -3,7 +3,7 @@
 use super::abi::{CudaType, cuda_struct};
 use crate::Options;
 use crate::model::parts;
-use crate::random::mix;
+use crate::random::{mix, mix_lea};
 
 const RULE_WORDS: usize = 7;
 
@@ -93,7 +93,7 @@ impl StepOptions {
     /// To bf16, for the element at this position of the whole tensor.
     pub fn round_stochastically(&self, value: f32, stream: Stream, position: usize) -> f32 {
         let counter = self.rounding_key.wrapping_add(2 * (position as u64 / 4) + stream as u64);
-        let bits = (mix(counter) >> (position % 4 * 16)) as u16;
+        let bits = (mix_lea(counter) >> (position % 4 * 16)) as u16;
         let rounded = value.to_bits().wrapping_add(bits.into()) & 0xffff_0000;
         if value.is_nan() { value } else { f32::from_bits(rounded) }
     }

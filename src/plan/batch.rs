@@ -1,6 +1,7 @@
 //! The iteration on a batch of equal matrices: its buffers, and its kernels from norm to U.
 
 use super::builder::PlanBuilder;
+use super::graph::HALF_BYTES;
 use super::matrix::MatrixClass;
 use crate::DType;
 use crate::op::{
@@ -96,6 +97,16 @@ impl<'a> Batch<'a> {
 
     pub fn u(&self, index: usize) -> Place {
         self.x[usize::from(!self.class.ends_in_first_x())].matrix(index)
+    }
+
+    /// For a batch [in regions](Self::in_regions): the byte from which each matrix has room for a pair
+    /// of factors that lasts as long as its U.
+    pub fn beside_u(&self) -> usize {
+        if self.class.ends_in_first_x() {
+            self.factors
+        } else {
+            self.own_squares[0].start * HALF_BYTES
+        }
     }
 
     /// The square buffers for the products that lead to `next_x`. The first is never inside it.

@@ -35,11 +35,11 @@ impl Planner<'_> {
     }
 
     /// Adds the stages of a batch whose U is at `u`, with the scratch from byte `spare` on. Returns each
-    /// member's factor table, if it has one.
+    /// member's factor table, if it has one. Members that are not split may have those from `pairs` on.
     pub fn stages(
         &mut self,
         u: impl Fn(usize) -> Place,
-        mut spare: usize,
+        (mut spare, pairs): (usize, Option<usize>),
         members: &[usize],
         traffic: &Traffic,
     ) -> Vec<Option<FactorTable>> {
@@ -51,7 +51,10 @@ impl Planner<'_> {
             let job = &jobs[index];
             let seen =
                 self.whole_weights(index, traffic, &mut spare, &mut arriving).map(|weights| {
-                    let start = reserve(&mut spare, job.factor_pairs() * PAIR_BYTES);
+                    let start = match pairs {
+                        Some(first) => first + position * PAIR_BYTES,
+                        None => reserve(&mut spare, job.factor_pairs() * PAIR_BYTES),
+                    };
                     (weights, start, job.factor_table(Place::in_scratch(DType::F32, start)))
                 });
             if let Some((.., table)) = seen {

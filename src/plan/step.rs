@@ -155,11 +155,12 @@ impl<'a> Planner<'a> {
                 BatchStep::Prepare(i) => self.prepare(&laid_out[i], &batches[i].1, traffic),
                 BatchStep::Iterate(i) => laid_out[i].iterate(&mut self.builder, None),
                 BatchStep::Finish(i) => {
-                    // `passes.cuh` has no stages, nor an update that takes their factors.
+                    // `passes.cuh` has no stages.
                     let (batch, members) = (&laid_out[i], &batches[i].1);
                     self.builder.overlaps = false;
-                    let tables = self.stages(|at| batch.u(at), batch.spare, members, traffic);
-                    self.builder.overlaps = overlaps && tables[0].is_none();
+                    let room = (batch.spare, Some(batch.beside_u()));
+                    let tables = self.stages(|at| batch.u(at), room, members, traffic);
+                    self.builder.overlaps = overlaps;
                     self.distribute(|at| batch.u(at), &tables, members, traffic)
                 }
             }
@@ -195,13 +196,13 @@ impl<'a> Planner<'a> {
             );
             let u = |at| pieces::stored(&class, at, class.whole.iteration.operand);
             let spare = members.len() * class.stored_len() * HALF_BYTES;
-            let tables = self.stages(u, spare, members, traffic);
+            let tables = self.stages(u, (spare, None), members, traffic);
             return self.distribute(u, &tables, members, traffic);
         }
         let batch = Batch::new(&mut self.builder, class.whole, members.len(), 0);
         self.prepare(&batch, members, traffic);
         batch.iterate(&mut self.builder, None);
-        let tables = self.stages(|at| batch.u(at), batch.spare, members, traffic);
+        let tables = self.stages(|at| batch.u(at), (batch.spare, None), members, traffic);
         self.distribute(|at| batch.u(at), &tables, members, traffic);
     }
 

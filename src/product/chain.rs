@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, bytes_of};
 
 use super::Products;
-use super::passes::Passes;
+use super::passes::{Passes, UnboundPasses};
 use crate::Result;
 use crate::op::*;
 
@@ -176,7 +176,7 @@ impl Unbound {
     }
 
     /// For a kernel that takes [`Maps`] and a [`Chain`], and then perhaps passes with their first counter.
-    pub fn with_maps(self, passes: Option<(Passes, usize)>) -> Parameters {
+    pub fn with_maps(self, passes: Option<(UnboundPasses, usize)>) -> Parameters {
         Box::new(move |at: &Addresses| {
             let mut maps = Maps::zeroed();
             for (map, &matrices) in maps.of.iter_mut().zip(&self.buffers) {
@@ -186,10 +186,11 @@ impl Unbound {
                     [matrices.stride, matrices.batch_stride].map(|stride| 2 * stride as u64);
                 *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
             }
-            let passes = passes.map_or(Passes::zeroed(), |(it, counter)| it.bound(at, counter));
-            let [maps, passes, options] =
-                [bytes_of(&maps), bytes_of(&passes), bytes_of(&at.options)];
-            Ok(vec![maps.to_vec(), self.bound(at), passes.to_vec(), options.to_vec()])
+            let (passes, factors) =
+                passes.map_or((Passes::zeroed(), 0), |(it, counter)| it.bound(at, counter));
+            let (chain, options) = (self.bound(at), bytes_of(&at.options));
+            let all = [bytes_of(&maps), &chain, bytes_of(&passes), options, bytes_of(&factors)];
+            Ok(all.map(Vec::from).into())
         })
     }
 

@@ -36,11 +36,19 @@ cuda_struct! {
     }
 }
 
-impl Passes {
+/// [`Passes`], with addresses that count from the start of the tables or of the scratch.
+#[derive(Clone, Copy)]
+pub(super) struct UnboundPasses {
+    passes: Passes,
+    /// The byte of the scratch where each matrix of the previous batch has its keep and rate.
+    update_factors: Option<usize>,
+}
+
+impl UnboundPasses {
     /// Of the operations that `plan/overlap.rs` puts beside one iteration, or `None` if the kernel does
-    /// not know one of them. Its addresses count from the start of the tables or of the scratch.
-    pub fn unbound(works: &[&Work], tables: &mut Tables) -> Option<Self> {
-        let mut passes = Self::zeroed();
+    /// not know one of them.
+    pub fn new(works: &[&Work], tables: &mut Tables) -> Option<Self> {
+        let (mut passes, mut update_factors) = (Passes::zeroed(), None);
         let mut batch = |matrices: Vec<PassMatrix>, len: usize| PassBatch {
             matrices: 8 * tables.add(bytemuck::cast_slice(&matrices)) as u64,
             x: 0,
@@ -61,6 +69,13 @@ impl Passes {
                     let x = 2 * items[0].source.start as u64;
                     passes.previous = PassBatch { x, ..batch(all.collect(), items[0].len()) };
                 }
+                Work::HyperballUpdate(items) => {
+                    let all =
+                        items.iter().map(|it| matrix(it.span.tensor, it.span.elements.start, 0.0));
+                    let x = 2 * items[0].source.start as u64;
+                    passes.previous = PassBatch { x, ..batch(all.collect(), items[0].len()) };
+                    update_factors = Some(size_of::<f32>() * items[0].factors.place.start);
+                }
                 Work::Momentum(items) => {
                     let all =
                         items.iter().map(|it| matrix(it.span.tensor, it.span.elements.start, 0.0));
@@ -74,24 +89,26 @@ impl Passes {
                 _ => return None,
             }
         }
-        Some(passes)
+        Some(Self { passes, update_factors })
     }
 
-    /// Its counters are those from this one on.
-    pub fn bound(self, at: &Addresses, first_counter: usize) -> Self {
+    /// Its counters are those from this one on. The address is that of the update's factors, or 0.
+    pub fn bound(self, at: &Addresses, first_counter: usize) -> (Passes, u64) {
+        let Self { passes, update_factors } = self;
         let batch = |it: PassBatch| PassBatch {
             matrices: at.tables + it.matrices,
             x: at.scratch + it.x,
             ..it
         };
-        Self {
+        let bound = Passes {
             bindings: at.bindings,
-            previous: batch(self.previous),
-            next: batch(self.next),
-            sums: at.scratch + self.sums,
-            factors: at.scratch + self.factors,
+            previous: batch(passes.previous),
+            next: batch(passes.next),
+            sums: at.scratch + passes.sums,
+            factors: at.scratch + passes.factors,
             counters: at.counters + (first_counter * size_of::<u32>()) as u64,
-            ..self
-        }
+            ..passes
+        };
+        (bound, update_factors.map_or(0, |byte| at.scratch + byte as u64))
     }
 }

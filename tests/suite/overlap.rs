@@ -19,6 +19,10 @@ fn overlapped_batches_equal_the_oracle(device: &Device) {
     for layout in ["single", "fsdp2_ep2"] {
         run(device, &problem(&shapes), layout);
     }
+    let (model, options) = (Model::of(&STACKS), crate::rules::options_of("--normuon --hyperball"));
+    let (problem, layout) = (Problem::random(model, &options, 1, 0), "single".parse().unwrap());
+    problem.setup(&layout, &Settings::default()).check(None).unwrap();
+    run(device, &problem, "single");
 }
 
 /// Chains the products of every stack with this choice.
@@ -77,11 +81,16 @@ fn cuda_passes_equal_the_oracle_for_every_type(
 #[ignore = "needs a GPU"]
 fn cuda_passes_equal_the_oracle_under_every_rule() {
     let table = table(&json!({"kernel": "128x256", "window": 2}));
-    let settings = with(|it: &mut Settings| it.tuning = Some(table.path().into()));
+    let settings =
+        with(|it: &mut Settings| (it.tuning, it.guard) = (Some(table.path().into()), false));
     for flags in crate::rules::variants() {
         for (weights, layout) in [(DType::Bf16, "single"), (DType::F32, "fsdp2_ep2")] {
             let (model, options) = (Model::of(&STACKS), crate::rules::options_of(&flags));
-            let problem = Problem::random(model.with_type(weights), &options, 2, 0);
+            // The first matrix of each stack gets a NaN, unless that would spoil the norm of all.
+            let first = if options.max_grad_norm.is_some() { 0.0 } else { -f32::NAN };
+            let problem = Problem::random(model.with_type(weights), &options, 2, 0).map_gradients(
+                move |_, _, g| Some(mapped(&g, |i, g| if i == 0 { first } else { g })),
+            );
             let kernels = run_with(&gpu(), &problem, layout, &settings).product_kernels;
             assert!(layout != "single" || kernels.concat().contains("with passes"), "{flags}");
         }

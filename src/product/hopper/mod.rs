@@ -14,7 +14,7 @@ pub(crate) use shapes::{ResidentShape, TileShape};
 
 use super::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Tile, Unbound};
 use super::memo::Memo;
-use super::passes::{PASS_COUNTERS, PassMatrix, Passes};
+use super::passes::{PASS_COUNTERS, PassMatrix, Passes, UnboundPasses};
 use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
 use crate::{DType, ProductKernel, Result};
@@ -57,7 +57,7 @@ impl Architecture for Hopper {
             let may_run_passes =
                 first == products.first && list.len() > 1 && shape.can_run_passes();
             let works = if may_run_passes { products.passes } else { &[] };
-            let passes = (!works.is_empty()).then(|| Passes::unbound(works, tables)).flatten();
+            let passes = (!works.is_empty()).then(|| UnboundPasses::new(works, tables)).flatten();
             // Away from the cache lines that the tiles' counters are polled in.
             let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(32)));
             tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
