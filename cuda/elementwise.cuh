@@ -7,6 +7,10 @@ constexpr u32 THREADS = LANES;
 constexpr u32 PER_THREAD = 4 * QUADS;
 static_assert(BLOCK == THREADS * PER_THREAD);
 
+// The blocks that a multiprocessor is to hold at once. Code for Blackwell needs more registers, and
+// would spill at the usual number.
+#define ONE_FEWER_ON_BLACKWELL(blocks) (__CUDA_ARCH__ < 1000 ? blocks : blocks - 1)
+
 using Values = float[PER_THREAD];
 
 #define EACH_VALUE(i) _Pragma("unroll") for (u32 i = 0; i < PER_THREAD; i++)

@@ -38,7 +38,8 @@ struct LaneSums {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 4) line_sums(const Items<LineSumsItem> list) {
+extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(4))
+    line_sums(const Items<LineSumsItem> list) {
   const LineSumsItem& item = list.items[list.item_index()];
   const bool has_weights = item.weights.start != NOWHERE;
   const Elements u(list.bindings, item.extent, item.u);

@@ -16,7 +16,7 @@ struct MomentumItem {
 };
 ASSERT_LAYOUT(MomentumItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(3))
     momentum(const Items<MomentumItem> list, const StepOptions* all_options) {
   const BindingPointers& bindings = list.bindings;
   const MomentumItem& item = list.items[list.item_index()];

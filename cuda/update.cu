@@ -9,7 +9,7 @@ struct UpdateItem {
 };
 ASSERT_LAYOUT(UpdateItem);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 3)
+extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(3))
     update(const Items<UpdateItem> list, const StepOptions* all_options) {
   const UpdateItem& item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);
