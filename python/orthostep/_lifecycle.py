@@ -17,6 +17,7 @@ from ._engines import EngineConfig, Engines, State
 from ._options import Group
 from ._router import Member, Router
 from ._signals import signals_deferred
+from ._state import PER_LINE
 from ._tensors import is_trained
 
 # More than the state of any one element takes.
@@ -116,10 +117,15 @@ class Lifecycle:
     def reroute(self, groups: list[Group], new_groups: Sequence[Group], router: Router) -> None:
         """Puts the same parameters in `groups` anew. Those that stay on their side keep state."""
         self.synchronize()
-        sides = {it.parameter: it.uses_muon for it in self.members(groups)}
+        before = {it.parameter: it for it in self.members(groups)}
         for member in router.members(new_groups):
-            if member.uses_muon != sides[member.parameter]:
+            if member.uses_muon != before[member.parameter].uses_muon:
                 self.state.pop(member.parameter, None)
+            elif member.route != before[member.parameter].route:
+                # Another route gives the matrices other lines.
+                entry = self.state.get(member.parameter, {})
+                for key in [it for it in entry if it.startswith(PER_LINE)]:
+                    del entry[key]
         was_shared = self.engines is not None and self.engines.is_shared
         self.config, groups[:] = replace(self.config, router=router), new_groups
         self.engines, self.is_pending = None, True

@@ -12,13 +12,15 @@ from . import _native
 from ._engines import Engines, State
 from ._options import OF_THE_STATE, OPTIONAL, Group, options_of
 from ._router import name_parts
-from ._saved_routes import FORMAT_KEY, recorded
+from ._saved_routes import FORMAT_KEY, recorded, recorded_rules
 from ._state import MOMENTUM
 from ._tensors import local
 
 # These describe the model or this run's memory, so a load leaves them as they are.
 _OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
 _OWN_KEYS |= {*OF_THE_STATE, FORMAT_KEY}
+# These add keys to each parameter's state.
+_RULES_WITH_STATE = ("normuon", "stochastic_rounding")
 _MOMENTS = (MOMENTUM, "exp_avg")
 
 
@@ -48,6 +50,11 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
             state[member.parameter] = entry
     for own, change in zip(groups, changes, strict=True):
         own.update(change)
+    pairs = zip(groups, theirs, strict=True)
+    if any(entries.values()) and any(
+        it.get("normuon") and not was.get("normuon") for it, was in pairs
+    ):
+        warnings.warn("the state is from before normuon, whose sizes start at zero", stacklevel=2)
 
 
 def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Group]:
@@ -60,13 +67,28 @@ def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Gro
         )
     changes = []
     for own, other in zip(groups, theirs, strict=True):
-        change = copy.deepcopy({key: it for key, it in other.items() if key not in _OWN_KEYS})
+        options = _unread_rules(other) | other
+        change = copy.deepcopy({key: it for key, it in options.items() if key not in _OWN_KEYS})
         change |= {key: None for key in OPTIONAL if key in own and key not in other}
         change["inexact"] = own["inexact"] or other.get("inexact", False)
-        _native.check_options(options_of(own | change))
+        try:
+            _native.check_options(options_of(own | change))
+        except ValueError as error:
+            raise ValueError(f"{error} (the saved options outrank the optimizer's)") from None
         _form_of(other)  # Refuses a later format, and an unknown optimizer's.
         changes.append(change)
     return changes
+
+
+def _unread_rules(other: Group) -> Group:
+    """torch.distributed.checkpoint passes over the options and state that the optimizer lacks."""
+    unread = {name: it for name, it in recorded_rules(other).items() if name not in other}
+    for name in filter(unread.get, _RULES_WITH_STATE):
+        raise ValueError(
+            f"the state was saved with {name}=True, but that rule's part of it was not read; "
+            "build the optimizer with that option"
+        )
+    return unread
 
 
 def import_momentum(

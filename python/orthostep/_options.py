@@ -131,12 +131,14 @@ def check_keys(group: Group, index: int) -> None:
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A copy in plain values, so that it can be compared with a later one."""
     options = {name: _plain(group, name, convert) for name, convert in _PLAIN.items()}
-    rules = {
-        name: _plain(group, name, convert)
-        for name, convert in _RULES.items()
-        if group.get(name) is not None
-    }
+    rules = rules_of(group)
     return options | {"rules": json.dumps(rules) if rules else "{}"}
+
+
+def rules_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the other rules' options that the group has."""
+    given = ((name, convert) for name, convert in _RULES.items() if group.get(name) is not None)
+    return {name: _plain(group, name, convert) for name, convert in given}
 
 
 def _plain(group: Mapping[str, Any], name: str, convert: Callable[[Any], object]) -> object:

@@ -90,11 +90,15 @@ def _check_fsdp(name: str, group: FSDPParamGroup) -> None:
 
 def changes_to_fsdp(name: str, module: FSDPModule) -> list[Callable[[], None]]:
     """Checks the module, and returns what is left to do to it."""
-    group = module._get_fsdp_state()._fsdp_param_group
-    if group is None:
-        return []
+    state = module._get_fsdp_state()
+    # After PyTorch 2.11 a module has a group for each of its parameters' meshes.
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [_change_to_group(name, group) for group in groups if group is not None]
+
+
+def _change_to_group(name: str, group: FSDPParamGroup) -> Callable[[], None]:
     _check_fsdp(name, group)
     ranks = group.mesh_info.mesh.mesh.flatten().tolist()
     if ranks != sorted(ranks):
         raise refusal(name, f"is on a mesh whose ranks do not ascend: {ranks}")
-    return [partial(setattr, group, "post_backward", partial(_post_backward, name, group))]
+    return partial(setattr, group, "post_backward", partial(_post_backward, name, group))

@@ -4,6 +4,7 @@ The record shares a key with the format's version. A key of its own would be mis
 checkpoints, and torch.distributed.checkpoint refuses to load those into a state that has it.
 """
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,21 +12,29 @@ from typing import Any
 
 from ._groups import with_parameters
 from ._legacy_routes import legacy_route
-from ._options import Group
+from ._options import Group, rules_of
 from ._router import Member, Router, Source, expert_keys, name_parts
 
 # Each of our groups has this key. Its value is the version of the state's format, or a string of
-# that and then a route for each of the group's param_names.
+# that and then a route for each of the group's param_names. If the group has any of the other
+# rules, they come last, since torch.distributed.checkpoint reads only the keys it is asked for.
 FORMAT_KEY, FORMAT = "orthostep_format", 1
+_RULES_MARK = " rules="
 
 
 def record(groups: Sequence[Group], members: Sequence[Member]) -> None:
     for group, own in zip(groups, _by_group(groups, members), strict=True):
         group[FORMAT_KEY] = " ".join([str(FORMAT), *(it.route for it in own)])
+        if rules := rules_of(group):
+            group[FORMAT_KEY] += _RULES_MARK + json.dumps(rules)
+
+
+def recorded_rules(group: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(str(group.get(FORMAT_KEY)).partition(_RULES_MARK)[2] or "{}"))
 
 
 def recorded(group: Mapping[str, Any]) -> list[str]:
-    version, _, routes = str(group[FORMAT_KEY]).partition(" ")
+    version, _, routes = str(group[FORMAT_KEY]).partition(_RULES_MARK)[0].partition(" ")
     if version != str(FORMAT):
         raise ValueError(f"the state has format {version}; update orthostep")
     return routes.split()

@@ -16,7 +16,7 @@ Entry = dict[str, Any]
 MOMENTUM, MASTER, STEP = "momentum_buffer", "master_weight", "step"
 # PyTorch's key for each of the engine's buffers that has a value for each element. The others have
 # a value for each line of a matrix, and keep the engine's names, which start alike.
-_PER_LINE = "variance_"
+PER_LINE = "variance_"
 _MUON_KEYS = {"momentum": MOMENTUM, "master": MASTER}
 _ADAMW_KEYS = {"momentum": "exp_avg", "variance": "exp_avg_sq", "master": MASTER}
 _MOTIF_KEYS = {"moment1": "exp_avg", "moment2": "exp_avg_sq"}
@@ -69,6 +69,7 @@ class ParameterState:
         """Checks an entry from elsewhere, and returns what writes it. An empty one is a reset."""
         given = {_MOTIF_KEYS.get(key, key): value for key, value in entry.items()}
         optional = {MASTER, STEP} if self.member.uses_muon else {MASTER}
+        optional |= {key for key in self.entry if key.startswith(PER_LINE)}
         for key in (self.entry.keys() - optional) - given.keys() if given else ():
             raise ValueError(f"the state of {self.name} has {list(given)}, but needs {key}")
         if MASTER in given and MASTER not in self.entry:
@@ -77,7 +78,7 @@ class ParameterState:
                 "master_weights=True; delete that key to go on without it"
             )
         for key in given.keys() - self.entry.keys():
-            if str(key).startswith(_PER_LINE):
+            if str(key).startswith(PER_LINE):
                 raise ValueError(
                     f"the state of {self.name} has {key}, which the optimizer's options do not "
                     "keep; give it those that the state was saved with, or delete that key"
@@ -107,7 +108,7 @@ class ParameterState:
 
     def _block_of(self, key: str, value: object) -> Tensor:
         what, shape, sharding = f"{key} of {self.name}", self.entry[key].shape, self.sharding
-        if key.startswith(_PER_LINE):
+        if key.startswith(PER_LINE):
             sharding = sharding.of_leading(len(shape) - 1)
         if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
             raise TypeError(f"{what} must be a tensor of floating-point values")

@@ -18,6 +18,10 @@ _ROUNDED = (
     "1/256 of a weight is rounded away, and norm gains may never move; pass master_weights=True, "
     "or stochastic_rounding=True, or keep the weights in float32 and use torch.autocast"
 )
+_DRIFTING = (
+    "with hyperball, stochastic rounding of bfloat16 weights such as {name} makes their norms "
+    "grow, by about 3% in 10,000 steps; pass master_weights=True to hold them"
+)
 _IDLE = "{option} has no effect, as no group has {needed}"
 _ZEROS = (
     "{count} parameters, such as {name}, have a matrix of zeros on this rank; hyperball keeps each "
@@ -34,8 +38,8 @@ _CYCLED = (
 class WarnOnce:
     """Gives each warning once."""
 
-    # Looking for zeros waits for the GPU, so it is done once.
-    has_checked_zeros = False
+    # Looking for zeros waits for the GPU, so it is done once for each of these names.
+    seen_by_hyperball: frozenset[str] = frozenset()
 
     def __init__(self) -> None:
         self.given: set[str] = set()
@@ -46,16 +50,20 @@ class WarnOnce:
             warnings.warn(text.format(**values), UserWarning, stacklevel=4)
 
     def check_types(self, members: Sequence[Member], groups: Sequence[Group]) -> None:
-        rounded = [
-            it.name
+        narrow = [
+            it
             for it in members
             if it.parameter.dtype == torch.bfloat16
             and it.parameter.requires_grad
             and not groups[it.group]["master_weights"]
-            and not groups[it.group].get("stochastic_rounding")
         ]
-        if rounded:
+        if rounded := [it.name for it in narrow if not groups[it.group].get("stochastic_rounding")]:
             self.give(_ROUNDED, count=len(rounded), name=rounded[-1])
+        for it in narrow:
+            if it.uses_muon and all(
+                map(groups[it.group].get, ("hyperball", "stochastic_rounding"))
+            ):
+                self.give(_DRIFTING, name=it.name)
 
     def check_idle(self, groups: Sequence[Group]) -> None:
         for option, needed in NEEDS.items():
@@ -68,11 +76,17 @@ class WarnOnce:
             self.give(_IDLE.format(option="stochastic_rounding", needed=needed))
 
     def check_zeros(self, members: Sequence[Member], groups: Sequence[Group]) -> None:
-        if self.has_checked_zeros or not any(it.get("hyperball") for it in groups):
+        if not any(it.get("hyperball") for it in groups):
             return
-        self.has_checked_zeros = True
         held = (it for it in members if it.uses_muon and groups[it.group].get("hyperball"))
-        if zeros := [it.name for it in held if _has_zero_matrix(it)]:
+        new = [
+            it
+            for it in held
+            if it.name not in self.seen_by_hyperball and it.parameter.requires_grad
+        ]
+        if new:
+            self.seen_by_hyperball |= {it.name for it in new}
+        if zeros := [it.name for it in new if _has_zero_matrix(it)]:
             self.give(_ZEROS, count=len(zeros), name=zeros[0])
 
     def check_betas(self, members: Sequence[Member], groups: Sequence[Group]) -> None:
@@ -87,6 +101,11 @@ class WarnOnce:
 
 def _has_zero_matrix(member: Member) -> bool:
     block = unwrapped(member.parameter).detach()
-    if not (member.parameter.requires_grad and block.numel()):
+    if not block.numel():
         return False
-    return not block.flatten(-2 if member.route.startswith("stack") else 0).any(-1).all()
+    kind, *words = member.route.split(":")
+    matrices = block if kind == "stack" else block.flatten(1)
+    if set(words) - {"transposed"}:
+        # Wherever the pieces lie, one of zeros leaves a row or a column of them.
+        return not (matrices.any(-1).all() and matrices.any(-2).all())
+    return not matrices.flatten(-2).any(-1).all()

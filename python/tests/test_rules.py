@@ -6,8 +6,10 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support import SHAPES, bits, distance, ending, feed, named, noise, run, train
 from torch import nn
+from torch.distributed.checkpoint import state_dict as dcp_state
 
 from orthostep import Muon, orthogonalize
 
@@ -20,7 +22,9 @@ RULES = {
     "clipped": {"max_grad_norm": 0.5},
 }
 RULES["together"] = RULES["long"] | RULES["hyperball"] | RULES["stochastic"] | RULES["clipped"]
-pytestmark = pytest.mark.filterwarnings("ignore:.*no master copy")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(no master copy|norms grow|distributed is disabled)"
+)
 
 
 def plain_step(rule, w, u, lr=0.1, decay=0.5):
@@ -78,18 +82,47 @@ def test_normuon_keeps_a_value_for_each_line():
     assert shapes("variance_long", normuon_axis="long") == [(16,), (16,), (2, 24), (18,)]
 
 
-def test_normuons_state_is_never_dropped_or_made_up():
+def test_normuons_state_is_never_dropped_or_started_in_silence():
     parameters = named("cpu")
     plain, rows = Muon(parameters), Muon(parameters, normuon=True)
     train(plain, parameters, [0])
     with pytest.raises(ValueError, match="has variance_rows, which the optimizer's options"):
         plain.load_state_dict(rows.state_dict())
-    with pytest.raises(ValueError, match="needs variance_rows"):
+    with pytest.warns(UserWarning, match="from before normuon"):
         rows.load_state_dict(plain.state_dict())
-    assert len(rows.import_momentum(plain)) == 4
+    found, saved = ending(rows, parameters), ending(plain, parameters)
+    assert {key: found[key] for key in saved} == saved
+    assert not rows.state[parameters[1][1]]["variance_rows"].any()
     plain.param_groups[0]["normuon"] = True
     with pytest.raises(ValueError, match="normuon.*fixed when the optimizer is built"):
         plain.step()
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+@pytest.mark.parametrize("rule", RULES)
+def test_a_distributed_checkpoint_brings_its_rules_or_is_refused(rule, flattened, tmp_path):
+    def build(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8)).bfloat16()
+        return model, Muon(model, lr=0.02, **options), list(model.named_parameters())
+
+    how = {"options": dcp_state.StateDictOptions(flatten_optimizer_state_dict=flattened)}
+    model, saved, parameters = build(**RULES[rule])
+    train(saved, parameters, range(2))
+    dcp.save(dcp_state.get_optimizer_state_dict(model, saved, **how), checkpoint_id=tmp_path)
+
+    other, resumed, twins = build(momentum_dtype=RULES[rule].get("momentum_dtype", torch.float32))
+    state = dcp_state.get_optimizer_state_dict(other, resumed, **how)
+    dcp.load(state, checkpoint_id=tmp_path)
+    if RULES[rule].keys() & {"normuon", "stochastic_rounding"}:
+        with pytest.raises(ValueError, match="=True, but that rule's part of it was not read"):
+            dcp_state.set_optimizer_state_dict(other, resumed, state, **how)
+        return
+    dcp_state.set_optimizer_state_dict(other, resumed, state, **how)
+    other.load_state_dict(model.state_dict())
+    train(saved, parameters, [2])
+    train(resumed, twins, [2])
+    assert ending(resumed, twins) == ending(saved, parameters)
 
 
 def test_a_state_from_before_an_option_leaves_it_on():
@@ -167,3 +200,21 @@ def test_hyperball_warns_of_a_matrix_of_zeros(device):
     with pytest.warns(UserWarning, match="1 parameters, such as layers.0.experts.w1"):
         train(Muon(parameters, hyperball=True), parameters, [0])
     assert not stack[1].any()
+
+
+@pytest.mark.parametrize("route", ["matrix", "matrix:4,4", "matrix:transposed:interleaved=1,1"])
+def test_it_warns_of_one_that_comes_later_or_is_a_piece(route):
+    parameters = named("cpu", {"first": (8, 8), "later": (8, 8)})
+    optimizer = Muon(parameters, hyperball=True, routes={"later": route})
+    later = parameters[1][1].requires_grad_(False)
+    train(optimizer, parameters[:1], [0])
+    zeros = {"matrix": later.data, "matrix:4,4": later.data[4:]}.get(route, later.data[:, ::2])
+    zeros.zero_()
+    later.requires_grad_()
+    with pytest.warns(UserWarning, match="such as later, have a matrix of zeros"):
+        train(optimizer, parameters, [1])
+
+
+def test_hyperball_warns_that_random_rounding_lets_norms_grow():
+    with pytest.warns(UserWarning, match="norms grow.*master_weights"):
+        Muon(named("cpu", dtype=torch.bfloat16), hyperball=True, stochastic_rounding=True)

@@ -53,9 +53,8 @@ impl IterationFlags {
         self.applied_to(Options::default())
     }
 
-    /// A preset replaces every option except those that decide which state there is.
     fn applied_to(&self, base: Options) -> Result<Options> {
-        let mut options = self.preset.map_or(base.clone(), Options::preset).with_state_of(&base);
+        let mut options = self.preset.into_iter().fold(base, Options::with_preset);
         let iteration = &mut options.iteration;
         if let Some(Coefficients::Custom(rows)) = &self.coefficients
             && rows.len() > 1
@@ -136,14 +135,14 @@ struct RuleFlags {
     #[arg(long, value_name = "AXIS", value_parser = parse::<NorMuonAxis>)]
     normuon_axis: Option<NorMuonAxis>,
     /// Leave decay out where the update moves a weight away from zero
-    #[arg(long)]
-    cautious_weight_decay: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    cautious_weight_decay: Option<bool>,
     /// Keep each matrix at its norm, in place of scale and decay
-    #[arg(long)]
-    hyperball: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    hyperball: Option<bool>,
     /// Round bf16 momentum, and bf16 weights with no master copy, up or down at random
-    #[arg(long)]
-    stochastic_rounding: bool,
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    stochastic_rounding: Option<bool>,
     /// The seed of those roundings [default: 0]
     #[arg(long, value_name = "N")]
     rounding_seed: Option<u64>,
@@ -155,9 +154,9 @@ struct RuleFlags {
 impl RuleFlags {
     fn apply(&self, options: &mut Options) -> Result<()> {
         options.normuon |= self.normuon;
-        options.cautious_weight_decay |= self.cautious_weight_decay;
-        options.hyperball |= self.hyperball;
-        options.stochastic_rounding |= self.stochastic_rounding;
+        set(&mut options.cautious_weight_decay, self.cautious_weight_decay);
+        set(&mut options.hyperball, self.hyperball);
+        set(&mut options.stochastic_rounding, self.stochastic_rounding);
         set(&mut options.normuon_beta2, self.normuon_beta2);
         set(&mut options.normuon_axis, self.normuon_axis);
         set(&mut options.rounding_seed, self.rounding_seed);

@@ -9,7 +9,7 @@ use super::flags::OptionFlags;
 use super::input_files::InputFiles;
 use crate::lab::model::files::TensorFile;
 use crate::lab::model::{Model, Problem, SavedModel};
-use crate::{Error, Result, Settings};
+use crate::{Error, Options, Result, Settings};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("start").args(["weights", "model", "resume"]).required(true).multiple(true))]
@@ -58,7 +58,14 @@ impl Inputs {
             return Err(Error::file(folder, "the checkpoint has no F32 or BF16 tensor to step"));
         }
         for options in &mut saved.options {
-            *options = flags.applied_to(options.clone())?;
+            let lines = |it: &Options| it.normuon.then_some(it.normuon_axis);
+            let (before, changed) = (lines(options), flags.applied_to(options.clone())?);
+            if lines(&changed) != before {
+                let reason =
+                    "it and its axis must be as they were saved, since they decide the state";
+                return Err(Error::option("--normuon", reason));
+            }
+            *options = changed;
         }
         saved.override_routes(&flags.routing());
         self.weights.iter().try_for_each(|path| saved.check_weights_file(path))?;

@@ -17,10 +17,10 @@ use super::staged_save::StagedSave;
 use super::staging::Staging;
 use crate::inspect::PendingSave;
 use crate::lab::launch::{Backend, RankRunner, TransportKind};
-use crate::lab::model::{Problem, RunResult, files};
+use crate::lab::model::{Entry, Problem, RunResult, files};
 use crate::lab::parity::reference;
 use crate::lab::workbench::require_exact;
-use crate::{Device, Error, Layout, Offload, Result, Route, Settings};
+use crate::{DType, Device, Error, Layout, Offload, Result, Route, Settings};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("results").multiple(true))]
@@ -128,6 +128,10 @@ impl Step {
         }
         let Some(folder) = &self.save else { return Ok(()) };
         let inputs = inputs.clone().with(&self.inputs.weights);
+        // A model's folder would be taken for a checkpoint from then on.
+        if folder.is_dir() {
+            inputs.protect(folder)?;
+        }
         checkpoint_files(folder).try_for_each(|file| inputs.protect(&file))?;
         PendingSave::begin(folder).map(drop)
     }
@@ -169,7 +173,19 @@ impl Step {
             skipped.push(json!({"step": step, "tensor": tensor}));
         }
         if let Some(name) = result.still_zero_under_hyperball(problem) {
-            note(format!("{name} is all zeros, and hyperball never moves it; route it to adamw"));
+            note(format!(
+                "{name} has a matrix that is all zeros, and hyperball never moves it; route it to adamw"
+            ));
+        }
+        let is_rounded = |entry: &Entry| {
+            let options = &problem.options()[entry.group];
+            options.stochastic_rounding
+                && [entry.dtype, options.momentum_type].contains(&DType::Bf16)
+        };
+        if problem.options().iter().any(|it| it.stochastic_rounding)
+            && !problem.model.tensors.iter().any(is_rounded)
+        {
+            note("stochastic rounding has no effect, as no weight or momentum is bf16");
         }
         if !result.product_kernels.is_empty() {
             note(format!("products: {}", result.product_kernels.join(", ")));

@@ -202,6 +202,32 @@ impl Options {
         Self { momentum_type, master_weights, normuon, normuon_axis, ..self }
     }
 
+    /// These options, with what a preset sets. Types, the other rules and clipping are not among that.
+    pub(crate) fn with_preset(self, preset: Preset) -> Self {
+        let Self {
+            lr,
+            weight_decay,
+            momentum,
+            momentum_form,
+            nesterov,
+            scale,
+            iteration,
+            adamw,
+            ..
+        } = Self::preset(preset);
+        Self {
+            lr,
+            weight_decay,
+            momentum,
+            momentum_form,
+            nesterov,
+            scale,
+            iteration,
+            adamw,
+            ..self
+        }
+    }
+
     /// Says whether an optimizer would take them.
     pub fn validate(&self) -> Result<()> {
         let (adamw_lr, adamw_decay) = self.adamw_lr_and_decay();

@@ -242,6 +242,23 @@ fn options_that_mean_nothing_are_refused_by_name(#[case] flags: &str, #[case] wo
 }
 
 #[test]
+fn a_resume_keeps_its_rules_under_a_preset_unless_a_flag_turns_one_off() {
+    let folder = crate::command::Folder::new();
+    let step = |flags: &str| {
+        let finished =
+            folder.run(&format!("step --json --backend cpu --model g --preset keller {flags}"));
+        finished.records()[0]["digest"].clone()
+    };
+    let rules = "--hyperball --max-grad-norm 0.01 --normuon --normuon-beta2 0.5";
+    step(&format!("--steps 2 {rules} --save ck"));
+    let resumed = step("--steps 1 --resume ck");
+    assert_eq!(resumed, step(&format!("--steps 3 {rules}")));
+    assert_ne!(resumed, step("--steps 1 --resume ck --hyperball=false"));
+    let refused = folder.run("step --model g --resume ck --normuon-axis long");
+    assert_says(refused.stderr, &["--normuon", "as they were saved"]);
+}
+
+#[test]
 fn normuon_cannot_be_switched_once_there_is_state() {
     let weight = Tensor::zeros(&Device::cpu(), DType::F32, &[4, 6]).unwrap();
     let mut optimizer = optimizer(&Device::cpu(), vec![Parameter::new("w", &weight)]).unwrap();

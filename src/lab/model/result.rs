@@ -131,13 +131,17 @@ impl RunResult {
         self.tensors.get(name).ok_or_else(|| Error::tensor(name, "a rank did not report it"))
     }
 
-    /// The first tensor that Hyperball holds at a norm of zero.
+    /// The first tensor with a matrix that Hyperball holds at a norm of zero.
     pub fn still_zero_under_hyperball<'a>(&self, problem: &'a Problem) -> Option<&'a str> {
         let is_held =
             |it: &&Entry| it.route != Route::AdamW && problem.options()[it.group].hyperball;
-        let is_zero = |it: &TensorState| it.weight.values().iter().all(|&value| value == 0.0);
-        let mut held = problem.model.tensors.iter().filter(is_held).filter(|it| it.elements() > 0);
-        held.find(|it| self.tensors.get(&it.name).is_some_and(is_zero)).map(|it| it.name.as_str())
+        let has_zeros = |Entry { name, shape, route, .. }: &Entry| {
+            let values = self.tensors.get(name)?.weight.values();
+            let mut matrices = route.matrices(name, shape).ok()?.into_iter();
+            matrices.find(|it| values[it.elements()].iter().all(|&value| value == 0.0))
+        };
+        let mut held = problem.model.tensors.iter().filter(is_held);
+        held.find(|it| has_zeros(it).is_some()).map(|it| it.name.as_str())
     }
 
     /// Puts the ranks' blocks together.
