@@ -3,7 +3,7 @@
 
 pub(crate) use crate::backend::cuda::cache;
 pub(crate) use crate::backend::cuda::lowering::{Lowered, Lowering, device_info};
-pub(crate) use crate::backend::cuda::nvrtc::Nvrtc;
+pub(crate) use crate::backend::cuda::nvrtc::{self, Nvrtc};
 pub(crate) use crate::backend::*;
 pub use crate::checkpoint::disk::{DiskCall, intercept_disk};
 pub(crate) use crate::checkpoint::folder::{PendingSave, cannot_write};

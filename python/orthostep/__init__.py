@@ -1,6 +1,8 @@
 """A Muon optimizer that gives the same bits on Hopper, on a CPU and under every layout."""
 
+from ._comparison import compare_orthogonalizer
 from ._groups import get_default_muon_param_groups
+from ._manifest import write_manifest
 from ._muon import Muon
 from ._native import VERSION as __version__
 from ._orthogonalize import orthogonalize
@@ -15,9 +17,11 @@ __all__ = [
     "Muon",
     "__version__",
     "check_layouts",
+    "compare_orthogonalizer",
     "get_default_muon_param_groups",
     "orthogonalize",
     "reduce_in_order",
+    "write_manifest",
 ]
 
 _register_with_torch_load()

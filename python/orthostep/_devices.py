@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar, cast
@@ -56,6 +56,10 @@ class DeviceContext:
             _load_nvrtc()
             allocate = functools.partial(_allocate, self.stream)
             self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocate)
+
+    def on_stream(self) -> AbstractContextManager[object]:
+        """Puts PyTorch's work on the engine's stream."""
+        return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
     @contextmanager
     def in_order(self) -> Iterator[None]:

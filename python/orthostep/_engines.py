@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import Settings
+from ._function import Function
 from ._links import connect_group
 from ._offloaded import ENTRY_TYPES
 from ._options import Group
@@ -25,6 +26,8 @@ from ._state import STEP, Entry
 from ._tensors import is_trained, local, require_weight
 
 State = MutableMapping[Tensor, Entry]
+# The first arguments of a `Partition`.
+_Layout = tuple[torch.device, Sharding, list[tuple[Member, Sharding]], list[int]]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class EngineConfig:
     guard_group: ProcessGroup | None
     time_limit: float | None
     own_communicator: bool = False
+    function: Function | None = None
 
 
 # Its name in optimizers that version 0.1 pickled.
@@ -78,20 +82,25 @@ class Engines:
             ranks = frozenset(sharding.ranks if len(sharding.ranks) > 1 else ())
             by_ranks.setdefault((local(weight).device, ranks), []).append((member, sharding))
 
-        layouts = [(device, own[0][1], own) for (device, _), own in by_ranks.items()]
+        layouts: list[_Layout] = [(on, own[0][1], own, []) for (on, _), own in by_ranks.items()]
         if config.guard_group is not None and self.members:
             device = self.members[0].parameter.device
-            layouts.append((device, Sharding.over(config.guard_group), []))
+            # A stage that trains nothing of a group still has its part in the others' global norm.
+            busy = {member.group for own in by_ranks.values() for member, _ in own}
+            if idle := [index for index in range(len(groups)) if index not in busy]:
+                layouts.append((device, Sharding.over(None), [], idle))
+            layouts.append((device, Sharding.over(config.guard_group), [], []))
             if not config.own_communicator:
                 # All stages are here, so this is the chance to ready a group that one uses alone.
                 connect_group(config.guard_group, device, config.time_limit)
         layouts = [
-            (device, peers.with_carrier(device, config.own_communicator), own)
-            for device, peers, own in layouts
+            (device, peers.with_carrier(device, config.own_communicator), own, idle)
+            for device, peers, own, idle in layouts
         ]
         common = self.members, groups, config.settings, config.clip_config, config.time_limit
         self.partitions = [
-            Partition(device, peers, own, *common, defers_state) for device, peers, own in layouts
+            Partition(device, peers, own, idle, *common, config.function, defers_state)
+            for device, peers, own, idle in layouts
         ]
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]

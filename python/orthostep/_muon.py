@@ -21,6 +21,7 @@ from ._devices import Settings, outside_graphs
 from ._empty_groups import as_the_caller_needs, with_empty_groups
 from ._engines import EngineConfig, Engines, State
 from ._following import Follower
+from ._function import Function, require_function
 from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
 from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
@@ -96,7 +97,10 @@ class Muon(torch.optim.Optimizer):
         rounding_seed: int | None = None,
         max_grad_norm: float | None = None,
         own_communicator: bool = False,
+        orthogonalizer: Function | None = None,
     ) -> None:
+        if orthogonalizer is not None:
+            require_function(orthogonalizer)
         defaults = defaults_of(
             preset,
             lr=lr,
@@ -117,7 +121,7 @@ class Muon(torch.optim.Optimizer):
             master_weights=master_weights,
             none_grad=none_grad,
             expert_keys=expert_keys,
-            inexact=inexact,
+            inexact=inexact or orthogonalizer is not None,
             normuon=normuon,
             normuon_beta2=normuon_beta2,
             normuon_axis=normuon_axis,
@@ -148,7 +152,14 @@ class Muon(torch.optim.Optimizer):
         router = Router(list((routes or {}).items()), strict=preset == "torch")
         groups, router = as_groups(params, router, defaults, self._grouping)
         config = EngineConfig(
-            router, settings, clip_config, process_group, guard_group, time_limit, own_communicator
+            router,
+            settings,
+            clip_config,
+            process_group,
+            guard_group,
+            time_limit,
+            own_communicator,
+            orthogonalizer,
         )
         model = params if isinstance(params, torch.nn.Module) else None
         self._lifecycle = Lifecycle(config)

@@ -3,8 +3,8 @@
 import functools
 import json
 import threading
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -60,6 +60,12 @@ def orthogonalize(
     placements = [Replicate() if it.is_partial() else it for it in tensor.placements]
     replicated = DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim)
     return replicated.redistribute(placements=placements)
+
+
+def kernels_of(device: torch.device, options: Mapping[str, Any]) -> list[str]:
+    """The product kernels of the last call with these options."""
+    with _ONE_AT_A_TIME:
+        return _orthogonalizer(device, json.dumps(options))[1].kernels()
 
 
 # Each keeps its workspace.

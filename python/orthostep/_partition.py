@@ -1,5 +1,6 @@
 """The engine of the parameters that share a device and a set of ranks."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import DeviceContext, Settings
+from ._function import Function, call_in_step
 from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
@@ -16,22 +18,27 @@ from ._tensors import View, gradient_view, relocated, unwrapped, view
 
 
 class Partition:
-    """Ranks are numbered as in `peers`. With no members, it only shares the guard's verdict."""
+    """Ranks are numbered as in `peers`. With no members, it only takes part in agreements.
+
+    It has the options of its members' groups, and of the `idle` ones.
+    """
 
     def __init__(
         self,
         device: torch.device,
         peers: Sharding,
         members: Sequence[tuple[Member, Sharding]],
+        idle: Sequence[int],
         everyone: Sequence[Member],
         groups: Sequence[Group],
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
         time_limit: float | None,
+        function: Function | None,
         defers_state: bool,
     ) -> None:
         self.context, self.peers = DeviceContext(device), peers
-        indices = dict.fromkeys(member.group for member, _ in members)
+        indices = dict.fromkeys([*(member.group for member, _ in members), *idle])
         self.options = {index: options_of(groups[index]) for index in indices}
         # Where the engine has the weights, and where they were last seen.
         self.bound = self.located = [view(unwrapped(member.parameter)) for member, _ in members]
@@ -45,6 +52,9 @@ class Partition:
             ranks = [numbers[rank] for rank in sharding.ranks] if len(sharding.ranks) > 1 else [0]
             whole = member.parameter.shape, sharding.axes, ranks
             specs[member.group].append((member.name, weight, member.route, *whole))
+        callback = None
+        if function is not None:
+            callback = functools.partial(call_in_step, function, self.context, settings.guard)
         with self.context.in_order():
             self.engine = _native.Engine(
                 self.context.native,
@@ -53,6 +63,7 @@ class Partition:
                 (self.clip.threshold, self.clip.layers) if self.clip else None,
                 peers.connect(self.context, time_limit),
                 defers_state,
+                callback,
             )
         self.states = [ParameterState(*member, self.engine) for member in members]
         self._count_steps(groups)

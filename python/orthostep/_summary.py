@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ._function import name_of
 from ._fused import by_owner, owner_and_label, suggested_route
 from ._lifecycle import Lifecycle
 from ._router import Member, Source
@@ -52,15 +53,18 @@ def summary(members: Sequence[Member], lifecycle: Lifecycle, skipped_steps: int)
 def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
     lines, engines = [], lifecycle.engines
     partitions = [] if engines is None else engines.partitions
-    for partition in partitions:
+    for partition in (it for it in partitions if it.states or len(it.peers.ranks) > 1):
         ranks, group = len(partition.peers.ranks), partition.peers.carrier
         backend = "NCCL" if partition.context.stream else "gloo"
         path = f"process group {group.group_desc}" if group else "a communicator of its own"
         peers = f"with {ranks} ranks over {backend}, on {path}" if ranks > 1 else "alone"
         state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
+        products = ", ".join(partition.engine.kernels()) or "none"
+        if (function := lifecycle.config.function) is not None:
+            products = f"your function {name_of(function)}, so the results are marked inexact"
         lines += [
             f"\n{len(partition.states)} tensors on {partition.context.native}, {peers}",
-            f"products: {', '.join(partition.engine.kernels()) or 'none'}",
+            f"products: {products}",
             f"MiB: {state:.1f} of state, {workspace:.1f} of workspace, {pinned:.1f} offloaded",
         ]
     built = {it.parameter for it in engines.states} if engines and engines.has_state else set()

@@ -23,6 +23,10 @@ from ._tensors import local
 
 MakeOptimizer = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
 
+# In place of a layout: one rank, with each gradient scaled by this. That is about one bf16 step. It
+# leaves Muon's and Adam's exact results as they were, and changes their roundings.
+NUDGED, _NUDGE = "nudged", 1.006
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -74,6 +78,7 @@ def _placement(axis: Axis) -> Placement:
 
 
 def _run(problem: Problem, layout: str) -> dict[str, Tensor]:
+    is_nudged, layout = layout == NUDGED, "single" if layout == NUDGED else layout
     alone = dist.get_world_size() == 1 and layout == "single"
     for _, axes in [] if alone else _native.lay_out(layout, problem.tensors):
         _mesh(problem.device, tuple(axis[0] for axis in axes))
@@ -98,7 +103,7 @@ def _run(problem: Problem, layout: str) -> dict[str, Tensor]:
         optimizer = problem.make_optimizer(list(named))
         for step in range(1, problem.steps + 1):
             for (_, parameter), gradient in zip(named, tensors(step), strict=True):
-                parameter.grad = gradient
+                parameter.grad = _NUDGE * gradient if is_nudged else gradient
             optimizer.step()
     return {name: local(parameter).detach().to("cpu", copy=True) for name, parameter in named}
 

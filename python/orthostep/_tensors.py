@@ -175,6 +175,27 @@ class _DeviceBytes:
         self.__cuda_array_interface__ = {**interface, "version": 2}
 
 
+def _flat(buffer: _native.StateBuffer, count: int, device: torch.device) -> Tensor:
+    dtype = TYPES[buffer.dtype]
+    size = count * dtype.itemsize
+    if size == 0:
+        return torch.empty(0, dtype=dtype, device=device)
+    if device.type == "cuda":
+        return torch.as_tensor(_DeviceBytes(buffer, size), device=device).view(dtype)
+    array = (ctypes.c_char * size).from_address(buffer.address)
+    vars(array)["owner"] = buffer
+    return torch.frombuffer(array, dtype=dtype)
+
+
+def borrow(buffer: _native.StateBuffer, device: torch.device) -> Tensor:
+    """A tensor over a part of the engine's workspace, whose rows may have gaps between them."""
+    shape, strides = buffer.shape, buffer.strides
+    if strides is None:
+        return _flat(buffer, torch.Size(shape).numel(), device).view(shape)
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return _flat(buffer, last + 1, device).as_strided(shape, strides)
+
+
 @torch.inference_mode(False)
 def adopt(buffer: _native.StateBuffer, weight: Tensor, per_line: bool = False) -> Tensor:
     """A tensor like the weight over the engine's memory, which it keeps alive.
@@ -185,15 +206,7 @@ def adopt(buffer: _native.StateBuffer, weight: Tensor, per_line: bool = False) -
     block, dtype = local(weight), TYPES[buffer.dtype]
     device = torch.device("cpu") if buffer.pinned else block.device
     shape = torch.Size(buffer.shape) if per_line else block.shape
-    size = shape.numel() * dtype.itemsize
-    if size == 0:
-        flat = torch.empty(0, dtype=dtype, device=device)
-    elif device.type == "cuda":
-        flat = torch.as_tensor(_DeviceBytes(buffer, size), device=device).view(dtype)
-    else:
-        array = (ctypes.c_char * size).from_address(buffer.address)
-        vars(array)["owner"] = buffer
-        flat = torch.frombuffer(array, dtype=dtype)
+    flat = _flat(buffer, shape.numel(), device)
     if not isinstance(weight, DTensor):
         return flat.view(shape)
     whole, placements = weight.shape, weight.placements

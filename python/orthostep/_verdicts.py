@@ -1,6 +1,7 @@
 """What a sweep of layouts found."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Literal
 
 Verdict = Literal["equal", "rounding", "wrong", "failed"]
@@ -13,6 +14,7 @@ class Finding:
 
     `distance` is the norm of the difference, over that of the single rank's whole change to the
     tensor, for the replica that is furthest. It is NaN where the optimizer raised `error`.
+    `limit` is the most that counts as rounding.
     """
 
     layout: str
@@ -20,11 +22,15 @@ class Finding:
     verdict: Verdict
     distance: float
     error: str = ""
+    limit: float = field(default=math.nan, compare=False)
 
 
 @dataclass(frozen=True)
 class LayoutReport:
-    """A finding for each layout and tensor. Printed, it has a line for each layout."""
+    """A finding for each layout and tensor. Printed, it has a line for each layout.
+
+    It is true unless a finding is wrong or has failed, so it can be asserted.
+    """
 
     findings: tuple[Finding, ...]
 
@@ -32,6 +38,9 @@ class LayoutReport:
     def verdict(self) -> Verdict:
         """The worst of all."""
         return max((it.verdict for it in self.findings), key=VERDICTS.index)
+
+    def __bool__(self) -> bool:
+        return all(it.verdict in ("equal", "rounding") for it in self.findings)
 
     def __str__(self) -> str:
         layouts = dict.fromkeys(it.layout for it in self.findings)
@@ -43,6 +52,7 @@ class LayoutReport:
             detail = f"{count} of {len(own)} tensors"
             if worst.verdict != "equal":
                 detail += f"; {worst.tensor} is {worst.distance:.3g} of its update away"
+                detail += f", where rounding explains {worst.limit:.2g}"
             start = f"{layout:{max(map(len, layouts))}}  {worst.verdict:8}"
             lines.append(f"{start}  {worst.error or detail}")
         return "\n".join(lines)

@@ -67,7 +67,7 @@ impl View {
     }
 }
 
-/// A buffer of state, which lives at least as long as this does.
+/// A buffer of state or a part of the workspace, which lives at least as long as this does.
 #[pyclass(frozen, module = "orthostep._native")]
 pub struct StateBuffer(pub Tensor);
 
@@ -86,6 +86,11 @@ impl StateBuffer {
     #[getter]
     fn shape(&self) -> &[usize] {
         self.0.shape()
+    }
+
+    #[getter]
+    fn strides(&self) -> Option<&[usize]> {
+        self.0.strides()
     }
 
     #[getter]

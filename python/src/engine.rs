@@ -7,7 +7,7 @@ use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
 use crate::device::{Device, StateBuffer, View};
-use crate::error::OrRaise;
+use crate::error::{OrRaise, call_back};
 use crate::model::{Axis, Layer, qk_clip, sharding};
 use crate::options::{GroupOptions, RunSettings};
 use crate::transport::Transport;
@@ -43,7 +43,10 @@ impl Engine {
 
 #[pymethods]
 impl Engine {
+    /// `function` takes a batch's directions and the buffer for their updates.
     #[new]
+    #[pyo3(signature = (device, groups, settings, clip, transport, defers_state, function = None))]
+    #[expect(clippy::too_many_arguments, reason = "one for each of the builder's parts")]
     fn new(
         py: Python,
         device: &Device,
@@ -52,6 +55,7 @@ impl Engine {
         clip: Option<(f64, Vec<Layer>)>,
         transport: Option<&Transport>,
         defers_state: bool,
+        function: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let device = device.0.clone();
         let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
@@ -68,6 +72,9 @@ impl Engine {
             }
             if defers_state {
                 builder = builder.defer_state();
+            }
+            if let Some(function) = function {
+                builder = builder.orthogonalizer(Box::new(move |d, u| call(&function, d, u)));
             }
             transport
                 .into_iter()
@@ -132,6 +139,15 @@ impl Engine {
         let ledger = self.optimizer.ledger();
         (ledger.state_bytes, ledger.device_bytes() - ledger.state_bytes, ledger.pinned_bytes)
     }
+}
+
+fn call(function: &Py<PyAny>, directions: &Tensor, updates: &Tensor) -> Result<(), Error> {
+    let buffers = (StateBuffer(directions.clone()), StateBuffer(updates.clone()));
+    let batch = directions.shape();
+    call_back(
+        |py| function.call1(py, buffers).map(drop),
+        |reason| Error::Driver { call: format!("the orthogonalizer on {batch:?}"), reason },
+    )
 }
 
 type StepArguments<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<Vec<f32>>>);

@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use super::model::{Decision, block, check_clip, check_route, lay_out, route, world_size};
     #[pymodule_export]
-    use super::options::{check_options, preset};
+    use super::options::{check_options, iteration, preset};
     #[pymodule_export]
     use super::orthogonalizer::Orthogonalizer;
     #[pymodule_export]

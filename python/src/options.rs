@@ -113,6 +113,12 @@ pub fn check_options(options: GroupOptions) -> PyResult<()> {
     options.parse().map(drop).or_raise()
 }
 
+/// The (a, b, c) of each step of a group's iteration, and its eps.
+#[pyfunction]
+pub fn iteration(options: GroupOptions) -> PyResult<(Vec<[f64; 3]>, f64)> {
+    options.parse().map(|it| (it.iteration.rows(), it.iteration.eps)).or_raise()
+}
+
 /// A preset's defaults for a group.
 #[pyfunction]
 pub fn preset<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyDict>> {

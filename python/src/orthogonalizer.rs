@@ -25,4 +25,8 @@ impl Orthogonalizer {
         let (input, output) = (input.or_raise()?, output.or_raise()?);
         py.detach(|| self.0.run(&input, &output)).or_raise()
     }
+
+    fn kernels(&self) -> Vec<String> {
+        self.0.product_kernels()
+    }
 }

@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 import orthostep
 
-SHAPES = {"same": (32, 32), "rounded": (32, 32), "alone": (32, 32), "drifting": (32, 32)}
+SHAPES = dict.fromkeys(["same", "rounded", "alone", "drifting", "biased", "noisy"], (32, 32))
 
 
 class Flawed(torch.optim.Optimizer):
@@ -24,6 +24,12 @@ class Flawed(torch.optim.Optimizer):
             own = weight.to_local() if sharded else weight
             if name == "alone":
                 own -= orthostep.orthogonalize(weight.grad.to_local() if sharded else weight.grad)
+                continue
+            if name in ("biased", "noisy"):
+                # With bf16 operands, as most Muons have. A scale changes only the roundings.
+                gradient = weight.grad * (1.3 if sharded else 1)
+                update = orthostep.orthogonalize(gradient, ns_operand=torch.bfloat16)
+                weight -= update * (1.05 if sharded and name == "biased" else 1)
                 continue
             dtype = torch.bfloat16 if sharded and name == "rounded" else None
             weight -= orthostep.orthogonalize(weight.grad, dtype=dtype)
@@ -47,14 +53,20 @@ def test_equal_rounding_and_wrong_are_told_apart():
         ("fsdp2", "rounded"): "rounding",
         ("fsdp2", "alone"): "wrong",
         ("fsdp2", "drifting"): "wrong",
+        ("fsdp2", "biased"): "wrong",
+        ("fsdp2", "noisy"): "rounding",
         ("dp2", "same"): "equal",
         ("dp2", "rounded"): "rounding",
         ("dp2", "alone"): "equal",
         ("dp2", "drifting"): "wrong",
+        ("dp2", "biased"): "wrong",
+        ("dp2", "noisy"): "rounding",
     }
     assert 0.3 < report.findings[2].distance < 1
     assert report.verdict == "wrong"
-    assert str(report).startswith("fsdp2  wrong     2 of 4 tensors")
+    assert str(report).startswith("fsdp2  wrong     3 of 6 tensors")
+    assert not report
+    assert orthostep.LayoutReport(report.findings[:2])
 
 
 def test_a_layout_that_raises_or_hangs_has_failed_and_the_rest_go_on():
@@ -71,6 +83,7 @@ def test_a_layout_that_raises_or_hangs_has_failed_and_the_rest_go_on():
     report = orthostep.check_layouts(make, {"w": (4, 4)}, layouts, time_limit=25)
     raised, equal, hung = report.findings
     assert [it.verdict for it in report.findings] == ["failed", "equal", "failed"]
+    assert not report
     assert raised.error == "rank 1 raised NotImplementedError: no shards"
     assert "had not finished after 25 s" in hung.error
     assert (math.isnan(raised.distance), equal.distance) == (True, 0)
@@ -80,5 +93,8 @@ def test_a_sweep_that_could_not_fail_is_refused():
     for layouts, words in [([], "list of layouts"), (["zero2"], "DTensor"), (["fsdp"], "number")]:
         with pytest.raises(ValueError, match=words):
             orthostep.check_layouts(orthostep.Muon, layouts=layouts)
+    numbered = {f"experts.{index}.up_proj.weight": (8, 8) for index in range(4)}
+    with pytest.raises(ValueError, match="fsdp4_ep4 would spread nothing"):
+        orthostep.check_layouts(orthostep.Muon, numbered, ["fsdp4_ep4"])
     with pytest.raises(RuntimeError, match="changes no weight"):
         orthostep.check_layouts(lambda named: orthostep.Muon(named, lr=0), SHAPES)

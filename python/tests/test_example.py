@@ -23,3 +23,9 @@ def test_every_rule_learns_on_a_cpu():
     losses = [json.loads(line)["loss"] for line in output.splitlines()]
     assert len({tuple(it) for it in losses}) == 6
     assert all(it[0] > it[-1] + 1 for it in losses)
+
+
+def test_a_new_preconditioner_is_equal_under_sharded_layouts():
+    example = EXAMPLE.with_name("preconditioner.py")
+    lines = subprocess.check_output([sys.executable, example], text=True).splitlines()
+    assert [line.split()[:2] for line in lines[-2:]] == [["fsdp4", "equal"], ["hsdp2x2", "equal"]]

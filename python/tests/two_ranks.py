@@ -335,6 +335,41 @@ def signals_between_exchanges_find_everything_of_one_step():
         assert seen.pop() in (before, ending(alone, twins))
 
 
+def a_function_gives_one_ranks_bits_and_its_failure_reaches_all():
+    def function(directions):
+        if fails and dist.get_rank() == 1:
+            raise ZeroDivisionError("planted")
+        return directions.sign() * directions.abs().amax((1, 2), keepdim=True).rsqrt()
+
+    for shares in ("process_group", "guard_group"):
+        parameters, twins, fails = named(DEVICE), named(DEVICE), False
+        optimizer = Muon(parameters, orthogonalizer=function, **{shares: dist.group.WORLD})
+        alone = Muon(twins, orthogonalizer=function)
+        train(optimizer, parameters, range(2))
+        train(alone, twins, range(2))
+        assert ending(optimizer, parameters) == ending(alone, twins)
+        fails = True
+        with pytest.raises(RuntimeError, match=r"orthogonalizer .* ZeroDivisionError: planted"):
+            train(optimizer, parameters, [2])
+
+    only_here = function if dist.get_rank() else None
+    with pytest.raises(RuntimeError, match="ranks disagree"):
+        Muon(named(DEVICE), orthogonalizer=only_here, guard_group=dist.group.WORLD)
+
+
+def a_stage_that_trains_nothing_of_a_clipped_group_keeps_in_step():
+    for is_frozen in (False, True):
+        parameters = named(DEVICE, {"w": (4, 4), "norm": (4,)})
+        (_, matrix), (_, vector) = parameters
+        matrix.requires_grad_(dist.get_rank() == 1)
+        vector.requires_grad_(dist.get_rank() == 1 or not is_frozen)
+        groups = [{"params": parameters[:1], "max_grad_norm": 1.0}, {"params": parameters[1:]}]
+        optimizer = Muon(groups, guard_group=dist.group.WORLD)
+        for step in range(2):
+            train(optimizer, [it for it in parameters if it[1].requires_grad], [step])
+            torch.testing.assert_close(optimizer.grad_norm.cpu(), noise((4, 4), "w", step).norm())
+
+
 CASES = [
     accelerate_with_ddp_resumes,
     torchtitans_container_resumes,
@@ -350,6 +385,8 @@ CASES = [
     bad_input_on_one_rank_raises_on_all_and_a_retry_works,
     a_bad_rate_on_one_rank_raises_on_all_while_they_build,
     signals_between_exchanges_find_everything_of_one_step,
+    a_function_gives_one_ranks_bits_and_its_failure_reaches_all,
+    a_stage_that_trains_nothing_of_a_clipped_group_keeps_in_step,
     # Last, as `Trainer` sets accelerate up anew.
     trainer_with_ddp_resumes_with_its_state_on_the_host,
 ]

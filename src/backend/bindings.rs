@@ -8,7 +8,7 @@ use crate::{Block, Device, Error, Memory, Result, Tensor};
 /// Each [`Arena`].
 pub(super) type Workspace = [Memory; Arena::COUNT];
 
-/// Runs an operation that only moves bytes, on a stream. Both backends do that alike.
+/// Runs an operation that is not a kernel, on a stream. Both backends do that alike.
 pub(super) type Mover<'a> = &'a dyn Fn(&Device, &Work) -> Result<()>;
 
 /// All the memory of one run.

@@ -3,10 +3,10 @@
 use super::bindings::{Bindings, Bound, Workspace};
 use super::config::KernelConfig;
 use super::{cpu, cuda};
-use crate::op::{Arena, Fetch, SquareSum, Work, WriteBack};
+use crate::op::{Arena, Fetch, FunctionCall, Matrices, Slot, SquareSum, Work, WriteBack};
 use crate::plan::{Plan, Queue};
 use crate::transport::{Exchange, ProcessGroup, Transport};
-use crate::{Device, Error, Ledger, Memory, Result};
+use crate::{Device, Error, Ledger, Memory, Result, Tensor};
 
 /// What the guard leaves in its word if every gradient is good.
 pub(crate) const NO_BAD_TENSOR: u32 = ProcessGroup::NO_VERDICT;
@@ -166,6 +166,15 @@ impl Run<'_> {
 
     /// Issues the operations. When the device's stream has done them, so have all others.
     pub fn execute(&self, transport: Option<&dyn Transport>) -> Result<()> {
+        self.execute_calling(transport, &|_, _| Err(Error::Plan("it has no function".into())))
+    }
+
+    /// The same for a plan that may call `function`, with a batch's d and its U.
+    pub fn execute_calling(
+        &self,
+        transport: Option<&dyn Transport>,
+        function: &dyn Fn(&Tensor, &Tensor) -> Result<()>,
+    ) -> Result<()> {
         let Engine { device, workspace, .. } = &*self.engine;
         let plan = &self.program.plan;
         let [_, exchanges, staging] = workspace;
@@ -184,6 +193,9 @@ impl Run<'_> {
                 let staged = transfer.staging..transfer.staging + transfer.pinned.len();
                 device.copy(pinned()?, transfer.pinned.start, staging, staged)
             }),
+            Work::Function(FunctionCall { count, d, u }) => {
+                function(&self.view(d, *count)?, &self.view(u, *count)?)
+            }
             kernel => Err(Error::Plan(format!("{} has no launch", kernel.name()))),
         };
         let bound = &Bound { device, bindings: &self.bindings, workspace, verdict: None };
@@ -191,5 +203,14 @@ impl Run<'_> {
             Some((runner, launches)) => runner.execute(plan, launches, bound, &transfer),
             None => cpu::execute(plan, bound, device, &transfer),
         })
+    }
+
+    fn view(&self, batch: &Matrices, count: usize) -> Result<Tensor> {
+        let Slot::Workspace(arena, dtype) = batch.slot else {
+            return Err(Error::Plan("a function's batch is not in the workspace".into()));
+        };
+        let (shape, strides) =
+            ([count, batch.rows, batch.columns], [batch.batch_stride, batch.stride, 1]);
+        Tensor::view(self.engine.arena(arena), dtype, batch.start, &shape, Some(&strides))
     }
 }

@@ -64,6 +64,15 @@ impl Sources {
         Arc::new(Self { folder, files, digest })
     }
 
+    /// The folder's other C++ files. No kernel is made of one, and none can be included.
+    pub fn strays(&self) -> Vec<String> {
+        let listed = self.folder.iter().flat_map(|folder| folder.read_dir()).flatten().flatten();
+        let names = listed.map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let is_source = |name: &str| [".cu", ".h", ".hpp"].iter().any(|end| name.ends_with(end));
+        let is_stray = |name: &String| !name.starts_with('.') && !self.files.contains_key(name);
+        names.filter(|name| is_source(name) && is_stray(name)).sorted().collect()
+    }
+
     pub fn has(&self, kernel: &str) -> bool {
         self.files.contains_key(&format!("{kernel}.cu"))
     }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use super::dump::Dump;
 use super::flags::{IterationFlags, KernelFlags};
 use super::output::{FAILED_CHECK, Output, SUCCESS, announce, note};
 use super::table::Row;
@@ -29,6 +30,8 @@ pub(super) enum Kernels {
     },
     /// Show each kernel's time, resources and bits, edited beside shipped. With no GPU, its resources alone
     Check(Box<Check>),
+    /// Write the PTX, CUBIN and SASS of each kernel of a step on one shape, with line information. Needs no GPU
+    Dump(Box<Dump>),
 }
 
 impl Kernels {
@@ -36,6 +39,7 @@ impl Kernels {
         match self {
             Self::Export { folder } => export(folder, output),
             Self::Check(check) => check.run(output),
+            Self::Dump(dump) => dump.run(output),
         }
     }
 }
@@ -96,9 +100,9 @@ impl Check {
                 passed &= settings.inexact;
             }
         }
-        for kernel in unchecked_edits(&builds, &checked) {
+        for file in unchecked_edits(&builds, &checked) {
             let advice = "give another shape, or --product";
-            note(format!("{kernel}.cu is edited, but none of these shapes takes it; {advice}"));
+            note(format!("{file} is edited, but none of these shapes takes it; {advice}"));
         }
         if builds.iter().any(|it| it.sources.has_edited_passes()) {
             let verdict = gpu.map(|gpu| check_passes(gpu, &iteration, &settings, self.time_limit));

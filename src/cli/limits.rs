@@ -1,10 +1,19 @@
 //! Refuses a run that is too large. Planning one can itself take minutes and gigabytes, so what needs
 //! no plan is checked first.
 
+use super::output::note;
 use super::progress::Progress;
-use crate::Result;
 use crate::lab::model::Model;
 use crate::lab::model::forecast::{self, Setup};
+use crate::{Layout, Result};
+
+/// Refuses a layout that is past a limit, and says so if a part of it does nothing.
+pub(super) fn require_layout(model: &Model, layout: &Layout) -> Result<()> {
+    if let Some(plain) = layout.without_experts().filter(|_| !model.has_stacks()) {
+        note(format!("{layout} is the same as {plain} here, as the model has no stack of experts"));
+    }
+    model.check_layout(layout)
+}
 
 /// Refuses a model whose whole tensors alone would not fit in host memory.
 pub(super) fn require_whole_tensors(model: &Model, advice: &str) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod dump;
 mod flags;
 mod input_files;
 mod inputs;

@@ -59,6 +59,11 @@ impl Output {
     /// Marks later records with these settings' kernels, if they are edited or inexact.
     pub fn marked(self, settings: &Settings) -> Result<Self> {
         let sources = KernelConfig::load(settings)?.sources;
+        for name in sources.strays() {
+            note(format!(
+                "{name} is never compiled: only the exported .cu files and .cuh headers are"
+            ));
+        }
         let kernels = sources.folder.as_ref().map(|folder| {
             note(format!("kernels: from {}, with digest {}", folder.display(), sources.digest));
             &*sources.digest.clone().leak()

@@ -6,28 +6,34 @@ use std::time::Instant;
 
 use clap::Args;
 use itertools::Itertools;
+use orthostep_reports::Report;
 use serde_json::json;
 
 use super::flags::{StepFlags, parse};
+use super::input_files::InputFiles;
 use super::limits::require_whole_tensors;
 use super::output::{FAILED_CHECK, Output, SUCCESS, count, note};
+use super::pictures::RecordFolder;
 use super::progress::{Progress, roughly};
 use super::ranks::{RankFlags, run_on_ranks};
 use super::table::{Row, mib};
 use crate::lab::launch::{Backend, RankConfig, RankRunner};
 use crate::lab::model::forecast;
 use crate::lab::parity::{Case, ParityCheck, ParityTarget, Sweep, shrink};
-use crate::{Error, Layout, Result};
+use crate::{DType, Error, Layout, Result};
 
 #[derive(Args)]
 pub(super) struct Parity {
     /// A built-in model, a JSON manifest, a safetensors file or a model's folder. Values are random
     #[arg(long, default_value = "tiny-moe")]
     model: String,
-    /// Check these layouts in place of the built-in table
+    /// f32 or bf16, for every weight [default: each one's own type, or f32]
+    #[arg(long, value_name = "TYPE", value_parser = parse::<DType>)]
+    weight_type: Option<DType>,
+    /// Check these layouts in place of the built-in ones. With --cases, in every row that it names
     #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = parse::<Layout>)]
     layouts: Vec<Layout>,
-    /// Run only these cases, or rows of cases, as in uneven,experts/fsdp8
+    /// Run only these cases, or rows of cases, as in uneven,experts/fsdp8; or all
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     cases: Vec<String>,
     /// Cut a large model down, keeping each mesh and each distinct placement
@@ -42,6 +48,9 @@ pub(super) struct Parity {
     /// A folder that every rank sees, for the checkpoints of the resume cases [default: the temporary one]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
+    /// Also write the records and a picture here
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
     #[command(flatten)]
     step: StepFlags,
     #[command(flatten)]
@@ -53,15 +62,16 @@ impl Parity {
         self.ranks.backend.require_engine()?;
         let (options, settings) = (self.step.options.options()?, self.step.settings()?);
         let output = output.marked(&settings)?;
-        let model = self.step.options.model(&self.model, None)?;
+        let model = self.step.options.model(&self.model, self.weight_type)?;
         let mut sweep =
             Sweep { model, options, settings, steps: self.steps as usize, seed: self.seed.into() };
         let ranks = self.ranks.resolve()?;
 
-        let (mut cases, mut notes) = match self.layouts[..] {
-            [] => sweep.table()?,
-            _ => (self.layouts.iter().map(|layout| sweep.case(layout)).collect(), Vec::new()),
-        };
+        let inputs = InputFiles::new(Some(&self.model), &sweep.settings)?;
+        let out = self.out.as_ref().filter(|_| ranks.is_leader());
+        let folder = out.map(|out| RecordFolder::open(out, "parity", inputs)).transpose()?;
+
+        let (mut cases, mut notes) = self.cases(&mut sweep, ranks.backend)?;
         let progress = if ranks.is_leader() {
             Progress::doing("planning the cases")
         } else {
@@ -107,9 +117,43 @@ impl Parity {
 
         let work = |runner: &RankRunner| {
             notes.iter().filter(|_| runner.is_leader()).for_each(note);
-            self.sweep(&sweep, &cases, runner, &ranks, output)
+            self.sweep(&sweep, &cases, runner, &ranks, output, folder.as_ref())
         };
         run_on_ranks(&ranks, world_size, work, Some(self.seed.into()))
+    }
+
+    /// Those that `--cases` may choose from, and notes on them.
+    fn cases(&self, sweep: &mut Sweep, backend: Backend) -> Result<(Vec<Case>, Vec<String>)> {
+        let spreading = self.layouts.iter().find(|layout| layout.without_experts().is_some());
+        let mut notes = Vec::new();
+        if self.layouts.is_empty() || spreading.is_some() {
+            let stacked =
+                sweep.model.with_stacked_experts(&self.step.options.routing().expert_keys);
+            if stacked.tensors.len() < sweep.model.tensors.len() {
+                notes.push(
+                    "the numbered experts are put in stacks, so that _ep can spread them".into(),
+                );
+                sweep.model = stacked;
+            }
+        }
+        if let Some(layout) = spreading.filter(|_| !sweep.model.has_stacks()) {
+            let advice = "leave out its _ep, or name them with --expert-key";
+            return Err(Error::Layout(format!("{layout} has no experts to spread; {advice}")));
+        }
+
+        let mut cases = Vec::from_iter(self.layouts.iter().map(|layout| sweep.case(layout)));
+        let (rows, left_out) = match (&self.layouts[..], &self.cases[..]) {
+            ([], _) => sweep.table()?,
+            (_, []) => (Vec::new(), vec!["--cases all adds offload, resuming and the rest".into()]),
+            (layouts, _) => sweep.table_under(layouts)?,
+        };
+        cases.extend(rows);
+        // A CPU has no kernels to choose from, so there these run only if they are named.
+        let is_named = self.cases.iter().any(|name| name.starts_with("kernels"));
+        if self.layouts.is_empty() && (backend == Backend::Cuda || is_named) {
+            cases.extend(sweep.kernel_cases()?);
+        }
+        Ok((cases, [notes, left_out].concat()))
     }
 
     fn sweep(
@@ -119,6 +163,7 @@ impl Parity {
         runner: &RankRunner,
         ranks: &RankConfig,
         output: Output,
+        folder: Option<&RecordFolder>,
     ) -> Result<u8> {
         let target = ParityTarget::for_device(&runner.device)?;
         let against = match target {
@@ -133,7 +178,7 @@ impl Parity {
 
         let mut check = ParityCheck::new(sweep, runner, target);
         check.scratch = self.scratch.clone().unwrap_or(check.scratch);
-        let mut registration = None;
+        let (mut registration, mut lines) = (None, String::new());
         let (mut rows, mut failures, mut kernels) = (Vec::new(), Vec::new(), BTreeSet::new());
         for case in cases {
             progress.bar.set_message(case.name.clone());
@@ -159,10 +204,11 @@ impl Parity {
                 "seed": self.seed,
                 "equal": outcome.mismatch.is_none(),
                 "digest": outcome.digest,
+                "kernels": outcome.product_kernels,
                 "mismatch": outcome.mismatch,
                 "replay": replay,
             });
-            output.measured("parity", &runner.device, &record);
+            lines += &output.measured("parity", &runner.device, &record);
             let result = if outcome.mismatch.is_none() { "equal" } else { "DIFFERENT" };
             let row = Row::default()
                 .text("case", &case.name)
@@ -192,6 +238,7 @@ impl Parity {
         output.text(format!(
             "{equal}: weights and state on every rank equal, bit for bit, {against}"
         ));
+        folder.map(|folder| folder.publish(Report::Parity, &lines)).transpose()?;
         Ok(if failures.is_empty() { SUCCESS } else { FAILED_CHECK })
     }
 }

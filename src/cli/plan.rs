@@ -5,6 +5,7 @@ use indexmap::IndexMap;
 use serde_json::{Value, json};
 
 use super::flags::{StepFlags, parse};
+use super::limits::require_layout;
 use super::output::{Output, SUCCESS, count, note};
 use super::progress::Progress;
 use super::table::{Row, mib};
@@ -46,7 +47,7 @@ impl Plan {
         for &rank in &self.ranks {
             require("ranks", rank, rank < layout.world_size(), &wanted)?;
         }
-        model.check_layout(layout)?;
+        require_layout(&model, layout)?;
         let progress =
             Progress::doing(format!("planning for {}", count(layout.world_size(), "rank")));
         let setup = Setup { model: &model, layout, options: &[options], settings: &settings };
@@ -80,6 +81,7 @@ impl Plan {
                 output.record(&json!({
                     "tensor": entry.name,
                     "shape": entry.shape,
+                    "type": entry.dtype,
                     "route": entry.route.to_string(),
                     "reason": entry.reason,
                     "stage": placed.stage,

@@ -7,7 +7,7 @@ use orthostep_reports::{Report, chrome_trace};
 
 use super::flags::{StepFlags, TensorCoreFlag, parse};
 use super::input_files::InputFiles;
-use super::limits::require_runnable;
+use super::limits::{require_layout, require_runnable};
 use super::output::{Output, SUCCESS, note, open_device};
 use super::pictures::RecordFolder;
 use super::progress::{Progress, forecast_on_cpu};
@@ -16,6 +16,7 @@ use crate::inspect::{Queue, require};
 use crate::lab::bench::timeline;
 use crate::lab::launch::Backend;
 use crate::lab::model::forecast::Setup;
+use crate::lab::workbench::require_exact;
 use crate::{Layout, Result};
 
 const MAX_RANKS: usize = 256;
@@ -49,13 +50,14 @@ impl Timeline {
         require("layout", layout, layout.world_size() <= MAX_RANKS, "one of at most 256 ranks")?;
         self.backend.require_engine()?;
         let model = &self.step.options.model(&self.model, None)?;
-        model.check_layout(layout)?;
+        require_layout(model, layout)?;
         let inputs = InputFiles::new(Some(&self.model), settings)?;
         let folder =
             self.out.as_ref().map(|out| RecordFolder::open(out, "timeline", inputs)).transpose()?;
         let (setup, output) =
             (Setup { model, layout, options, settings }, output.marked(settings)?);
         let (backend, device) = open_device(self.backend, self.tensor_core.given)?;
+        require_exact(&device, &options[0].iteration, settings)?;
         if backend != Backend::Cuda {
             forecast_on_cpu(STEPS * require_runnable(setup, true)?);
         }

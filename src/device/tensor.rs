@@ -121,7 +121,9 @@ impl Tensor {
         self.shape.iter().product()
     }
 
-    pub(crate) fn strides(&self) -> Option<&[usize]> {
+    /// In elements, unless it is row-major. For the Python package, and not part of the API.
+    #[doc(hidden)]
+    pub fn strides(&self) -> Option<&[usize]> {
         self.strides.as_deref()
     }
 

@@ -43,6 +43,14 @@ impl Layout {
         self.stages * self.stage_size()
     }
 
+    /// The same without its `_ep`. `None` if it has none.
+    pub(crate) fn without_experts(&self) -> Option<Self> {
+        self.experts?;
+        let name = self.name.replace("hsdp_ep2", "hsdp2x4");
+        let name = name.split('_').filter(|word| !word.starts_with("ep")).join("_");
+        Some(Self { name, experts: None, ..*self })
+    }
+
     /// Each tensor's stage. The layers present are split as `Shard` splits; input embeddings go to
     /// the first stage, and other tensors outside a layer to the last.
     pub fn assign_stages(&self, names: &[&str]) -> Vec<usize> {

@@ -14,6 +14,7 @@ mod work;
 
 mod adamw;
 mod copy;
+mod function;
 mod grad_norm;
 mod guard;
 mod hyperball;
@@ -38,8 +39,8 @@ use std::ops::Range;
 pub use transfer::Message;
 pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
 pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
+pub(crate) use {function::*, scalars::*, scale_lines::*, transpose::*, work::*};
 pub(crate) use {grad_norm::*, hyperball::*, hyperball_update::*, line_sums::*, normuon::*};
 pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};
-pub(crate) use {scalars::*, scale_lines::*, transpose::*, work::*};
 
 use crate::Result;

@@ -59,6 +59,7 @@ operations! {
     Norms(Norms),
     Normalise(Normalise),
     Product(Box<Product>),
+    Function(FunctionCall),
     Copy(Vec<Move>),
     Transpose(Vec<Transpose>),
     LineSums(Vec<LineSums>),

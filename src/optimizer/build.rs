@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::function::Function;
 use super::{Group, Optimizer, Rank, fingerprint};
 use crate::backend::Arithmetic;
 use crate::transport::{ProcessGroup, Transport};
@@ -17,14 +18,15 @@ pub struct Builder {
     transport: Option<Arc<dyn Transport>>,
     guard_group: Option<Arc<dyn Transport>>,
     defers: bool,
+    function: Option<Box<Function>>,
 }
 
 impl Optimizer {
     /// Starts an optimizer whose weights are on this device, and whose work goes on its stream.
     pub fn builder(device: &Device) -> Builder {
         let (device, groups, settings) = (device.clone(), Vec::new(), Settings::default());
-        let (clip, transport, guard_group) = (None, None, None);
-        Builder { device, groups, settings, clip, transport, guard_group, defers: false }
+        let (clip, transport, guard_group, function) = (None, None, None, None);
+        Builder { device, groups, settings, clip, transport, guard_group, defers: false, function }
     }
 }
 
@@ -62,10 +64,20 @@ impl Builder {
         Self { defers: true, ..self }
     }
 
+    /// Calls this in place of the normalisation and the iteration, and marks the results inexact.
+    /// It is for the Python package, and not part of the API.
+    #[doc(hidden)]
+    pub fn orthogonalizer(self, function: Box<Function>) -> Self {
+        Self { function: Some(function), ..self }
+    }
+
     /// Reserves state and workspace and compiles the kernels. If one rank fails, or ranks differ in
     /// tensors, layout, options or tensor cores, every rank gets an error that says how.
     pub fn build(self) -> Result<Optimizer> {
-        let Self { device, groups, settings, clip, transport, guard_group, defers } = self;
+        let Self { device, groups, mut settings, clip, transport, guard_group, defers, function } =
+            self;
+        settings.calls_function = function.is_some();
+        settings.inexact |= function.is_some();
         let world = ProcessGroup::new(&device, transport);
         let guard_group = guard_group.map(|it| ProcessGroup::new(&device, Some(it))).transpose();
         if let Some(error) = world.as_ref().err().or(guard_group.as_ref().err()) {
@@ -93,6 +105,6 @@ impl Builder {
         ProcessGroup::fail_together(guard_group.iter().chain([&world]));
         let rank = rank?;
         let (inexact, broken, grad_norm) = (rank.settings.inexact, None, None);
-        Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm })
+        Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm, function })
     }
 }

@@ -2,6 +2,7 @@
 
 mod build;
 mod fingerprint;
+mod function;
 mod grad_norm;
 mod group;
 mod offload;
@@ -36,6 +37,7 @@ pub struct Optimizer {
     /// Whether its weights owe anything to kernels that round otherwise on purpose.
     inexact: bool,
     grad_norm: Option<f64>,
+    function: Option<Box<function::Function>>,
 }
 
 impl Optimizer {

@@ -1,6 +1,7 @@
 //! One step, in six phases: check and bind, guard, agree, clip, launch, count.
 
 use super::fingerprint::AtStep;
+use super::function::Calls;
 use super::grad_norm::{GlobalNorm, clip_factor};
 use super::{Optimizer, Rank};
 use crate::backend::{Bindings, NO_BAD_TENSOR, Run};
@@ -103,6 +104,10 @@ fn run_phases(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     if skipped.is_some() {
         return Ok(skipped);
     }
+    if let Err(error) = agree_on_functions(&steps).map_err(|error| stopped_part_way(&error)) {
+        steps.iter_mut().for_each(|step| *step.broken = Some(error.clone()));
+        return Err(error);
+    }
 
     let stepped: Vec<Vec<bool>> = steps.into_iter().map(|step| step.fingerprint.present).collect();
     for ((optimizer, ..), stepped) in parts.iter_mut().zip(stepped) {
@@ -121,9 +126,14 @@ fn agree(unagreed: Vec<Step>, guarded: Vec<Guarded>) -> Result<(Vec<Step>, Verdi
         verdict = verdict.and_then(|earlier: Option<String>| Ok(earlier.or(own?)));
         steps.push(step);
     }
-    let clips = steps.iter().any(Step::clips);
+    // Each of these adds a round of agreement, in which all must take part.
+    let rounds = [
+        ("max_grad_norm", steps.iter().any(Step::clips)),
+        ("function as orthogonalizer", steps.iter().any(|step| step.calls.is_some())),
+    ];
+    let lines = Vec::from(rounds.map(|(it, has)| format!("{} {it}", if has { "a" } else { "no" })));
     let verdict =
-        others(&steps).fold(verdict, |verdict, group| share_verdict(verdict, clips, group));
+        others(&steps).fold(verdict, |verdict, group| share_verdict(verdict, &lines, group));
     Ok((steps, verdict))
 }
 
@@ -133,6 +143,14 @@ fn others<'a>(steps: &[Step<'a>]) -> impl Iterator<Item = &'a ProcessGroup> {
     let worlds =
         steps.iter().map(|step| step.world).filter(|world| steps.len() > 1 && world.size() > 1);
     steps.iter().filter_map(|step| step.guard_group).chain(worlds)
+}
+
+/// An error on every rank, if the caller's function has failed on any.
+fn agree_on_functions(steps: &[Step]) -> Result<()> {
+    let results = steps.iter().flat_map(|step| &step.calls).map(Calls::result);
+    let Some(own) = results.reduce(Result::and) else { return Ok(()) };
+    let worlds = steps.iter().map(|step| step.world).filter(|world| world.size() > 1);
+    worlds.chain(others(steps)).fold(own, |result, group| group.together(result))
 }
 
 /// `None` if no group is clipped. Ranks have agreed on that.
@@ -159,6 +177,7 @@ struct Step<'a> {
     guard_group: Option<&'a ProcessGroup>,
     broken: &'a mut Option<Error>,
     grad_norm: &'a mut Option<f64>,
+    calls: Option<Calls<'a>>,
 }
 
 /// `None` with one rank, the guard off and no clipping, when the host need not wait.
@@ -166,7 +185,7 @@ type Guarded = Option<Result<Posted>>;
 
 impl<'a> Step<'a> {
     fn bind((optimizer, gradients, logits): &'a mut Arguments, refusal: Option<&Error>) -> Self {
-        let (Optimizer { rank, world, guard_group, broken, grad_norm, .. }, logits) =
+        let (Optimizer { rank, world, guard_group, broken, grad_norm, function, .. }, logits) =
             (&mut **optimizer, *logits);
         let checked =
             refusal.map_or_else(|| rank.check(gradients, logits, world), |it| Err(it.clone()));
@@ -209,6 +228,7 @@ impl<'a> Step<'a> {
             guard_group: guard_group.as_ref(),
             broken,
             grad_norm,
+            calls: function.as_deref().map(Calls::new),
         }
     }
 
@@ -261,7 +281,10 @@ impl<'a> Step<'a> {
         let run = self.run.as_ref().map_err(Clone::clone)?;
         let mut weights = self.fingerprint.table.weights.iter();
         weights.try_for_each(|weight| weight.memory().begin_change(&run.engine.device))?;
-        run.execute(self.world.transport())
+        match &self.calls {
+            Some(calls) => run.execute_calling(self.world.transport(), &|d, u| calls.call(d, u)),
+            None => run.execute(self.world.transport()),
+        }
     }
 
     fn abort(&mut self, error: &Error) {
@@ -277,10 +300,8 @@ fn stopped_part_way(cause: &Error) -> Error {
 
 /// Spreads one optimizer's skip or error to the others. Tensors are not numbered alike across
 /// optimizers, so a bad one travels by name.
-fn share_verdict(bad: Verdict, clips: bool, group: &ProcessGroup) -> Verdict {
-    let lines = vec![format!("{} max_grad_norm", if clips { "a" } else { "no" })];
-    let (common, own): (&dyn Fingerprint, _) =
-        (&lines, bad.as_ref().ok().and_then(Option::as_deref));
+fn share_verdict(bad: Verdict, common: &dyn Fingerprint, group: &ProcessGroup) -> Verdict {
+    let own = bad.as_ref().ok().and_then(Option::as_deref);
     let verdict = if own.is_some() { group.rank() as u32 } else { NO_BAD_TENSOR };
     match group.agree(bad.as_ref().map(|_| common), verdict)? {
         NO_BAD_TENSOR => Ok(None),

@@ -165,8 +165,9 @@ impl Iteration {
         Ok(())
     }
 
-    /// (a, b, c) for each step.
-    pub(crate) fn rows(&self) -> Vec<[f64; 3]> {
+    /// (a, b, c) for each step, once it is validated. Public only for the Python package.
+    #[doc(hidden)]
+    pub fn rows(&self) -> Vec<[f64; 3]> {
         (0..self.steps).map(|step| self.coefficients.row(step)).collect()
     }
 

@@ -102,6 +102,8 @@ pub struct Settings {
     /// Whether a product kernel may do the passes over memory around it. If this is off, each has a
     /// launch of its own, in the order of the formulas, which helps to find a first difference.
     pub fused: bool,
+    /// Whether the builder was given a function to call in place of the iteration.
+    pub(crate) calls_function: bool,
 }
 
 impl Default for Settings {
@@ -120,6 +122,7 @@ impl Default for Settings {
             inexact: false,
             follow_weights: false,
             fused: true,
+            calls_function: false,
         }
     }
 }

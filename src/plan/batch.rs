@@ -5,7 +5,8 @@ use super::graph::HALF_BYTES;
 use super::matrix::MatrixClass;
 use crate::DType;
 use crate::op::{
-    Arena, Form, Label, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES, Slot, Work,
+    Arena, Form, FunctionCall, Label, Matrices, Move, Normalise, Norms, Place, Product, SUM_BYTES,
+    Slot, Work,
 };
 
 pub(super) struct Batch<'a> {
@@ -95,8 +96,19 @@ impl<'a> Batch<'a> {
         products.into_iter().for_each(|product| builder.kernel(Work::Product(Box::new(product))));
     }
 
+    /// Has the caller's function make [`Self::u`] from each [`Self::direction`].
+    pub fn call_function(&self, builder: &mut PlanBuilder) {
+        let (Place { slot, stride, .. }, count) = (self.direction(0), self.count);
+        let d = Matrices { slot, stride, ..self.x[self.holds_d] };
+        builder.kernel(Work::Function(FunctionCall { count, d, u: self.last_x() }));
+    }
+
+    fn last_x(&self) -> Matrices {
+        self.x[usize::from(!self.class.ends_in_first_x())]
+    }
+
     pub fn u(&self, index: usize) -> Place {
-        self.x[usize::from(!self.class.ends_in_first_x())].matrix(index)
+        self.last_x().matrix(index)
     }
 
     /// For a batch [in regions](Self::in_regions): the byte from which each matrix has room for a pair

@@ -91,6 +91,11 @@ impl Op {
         if let Work::Exchange(messages) = &self.work { Some(messages) } else { None }
     }
 
+    /// If not, both backends issue it alike: it moves bytes, or calls the caller's function.
+    pub fn is_kernel(&self) -> bool {
+        self.queue() == Queue::Compute && !matches!(self.work, Work::Function(_))
+    }
+
     pub fn queue(&self) -> Queue {
         match self.work {
             Work::Exchange(_) => Queue::Exchange,

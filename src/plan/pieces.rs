@@ -11,7 +11,7 @@ use super::job::Job;
 use super::request::TensorSpec;
 use crate::model::Piece;
 use crate::op::{Arena, Move, Place, Slot, SumSquares, Transpose, Work};
-use crate::{DType, Scale};
+use crate::{DType, Scale, Settings};
 
 /// Where the matrix at this position of a batch is put together, as d and later as U.
 pub(super) fn stored(class: &JobClass, position: usize, dtype: DType) -> Place {
@@ -20,7 +20,12 @@ pub(super) fn stored(class: &JobClass, position: usize, dtype: DType) -> Place {
 }
 
 /// Replaces d by U in `count` stored matrices.
-pub(super) fn iterate(builder: &mut PlanBuilder, class: &JobClass, count: usize, fused: bool) {
+pub(super) fn iterate(
+    builder: &mut PlanBuilder,
+    class: &JobClass,
+    count: usize,
+    settings: &Settings,
+) {
     for group in class.pieces {
         let (first, at) = (&group[0], count * class.stored_len() * HALF_BYTES);
         let batch = Batch::new(builder, class.of_piece(first), count * group.len(), at);
@@ -38,11 +43,15 @@ pub(super) fn iterate(builder: &mut PlanBuilder, class: &JobClass, count: usize,
 
         let taken = places(DType::Bf16).map(|(index, piece)| (piece, batch.direction(index)));
         builder.kernel(rearrange(taken, [first.rows, first.columns], first.transposed));
-        let (d, len) = (|index| batch.direction(index), first.rows * first.columns);
-        let sums = |index| SumSquares { source: d(index), count: len, sums: batch.sums(index) };
-        builder.kernel(Work::SumSquares((0..count * group.len()).map(sums).collect()));
-        batch.normalise(builder, d, batch.directions().filter(|_| fused));
-        batch.iterate(builder, None);
+        if settings.calls_function {
+            batch.call_function(builder);
+        } else {
+            let (d, len) = (|index| batch.direction(index), first.rows * first.columns);
+            let sums = |index| SumSquares { source: d(index), count: len, sums: batch.sums(index) };
+            builder.kernel(Work::SumSquares((0..count * group.len()).map(sums).collect()));
+            batch.normalise(builder, d, batch.directions().filter(|_| settings.fused));
+            batch.iterate(builder, None);
+        }
         let put_back = places(class.whole.iteration.operand).map(|(i, piece)| (batch.u(i), piece));
         builder.kernel(rearrange(put_back, first.size(), first.transposed));
     }

@@ -143,7 +143,8 @@ impl<'a> Planner<'a> {
         };
         let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
         let batches = overlap::batches(self.classes(&regular), self.budget_bytes(), &mut others);
-        if batches.len() < 2 || !request.settings.fused || self.builder.ring().is_some() {
+        let can_fuse = request.settings.fused && !request.settings.calls_function;
+        if batches.len() < 2 || !can_fuse || self.builder.ring().is_some() {
             return local.into();
         }
 
@@ -186,22 +187,23 @@ impl<'a> Planner<'a> {
     }
 
     fn batch(&mut self, class: JobClass, members: &[usize], traffic: &Traffic) {
+        let settings = self.schedule.request.settings;
         if !class.pieces.is_empty() {
             self.assemble(|at| (pieces::stored(&class, at, DType::Bf16), None), members, traffic);
-            pieces::iterate(
-                &mut self.builder,
-                &class,
-                members.len(),
-                self.schedule.request.settings.fused,
-            );
+            pieces::iterate(&mut self.builder, &class, members.len(), settings);
             let u = |at| pieces::stored(&class, at, class.whole.iteration.operand);
             let spare = members.len() * class.stored_len() * HALF_BYTES;
             let tables = self.stages(u, (spare, None), members, traffic);
             return self.distribute(u, &tables, members, traffic);
         }
         let batch = Batch::new(&mut self.builder, class.whole, members.len(), 0);
-        self.prepare(&batch, members, traffic);
-        batch.iterate(&mut self.builder, None);
+        if settings.calls_function {
+            self.assemble(|at| (batch.direction(at), None), members, traffic);
+            batch.call_function(&mut self.builder);
+        } else {
+            self.prepare(&batch, members, traffic);
+            batch.iterate(&mut self.builder, None);
+        }
         let tables = self.stages(|at| batch.u(at), (batch.spare, None), members, traffic);
         self.distribute(|at| batch.u(at), &tables, members, traffic);
     }

@@ -230,3 +230,27 @@ fn two_ranks_keep_to_a_tight_workspace(#[values(15, 17, 19, 24, 40)] mib: usize)
     let plan = Schedule::new(request).unwrap().plan(0);
     assert!(plan.workspace_bytes.iter().sum::<usize>() <= settings.workspace_bytes);
 }
+
+#[rstest]
+fn a_function_takes_the_place_of_every_product(
+    #[values("stack", "stack:transposed:interleaved=1,1")] route: &str,
+    #[values(1, 3)] world_size: usize,
+    #[values(Offload::None, Offload::State)] offload: Offload,
+) {
+    let sharding = Sharding::new(&[world_size], &[Placement::Shard(1)]).unwrap();
+    let (route, options) =
+        (route.parse().unwrap(), Options { normuon: true, ..Options::default() });
+    let tensors = &[TensorSpec::new("w", &[6, 17, 30], DType::F32, route, sharding, &options)];
+    let settings = &Settings { calls_function: true, offload, ..Settings::default() };
+    let request =
+        Request { tensors, present: &[true], irregular: &[], clip: &[], settings, world_size };
+    let schedule = Schedule::new(request).unwrap();
+    let plans = Vec::from_iter((0..world_size).map(|rank| schedule.plan(rank)));
+    check(&plans).unwrap();
+    let elements = |op: &Op| match &op.work {
+        Work::Function(call) => call.count * call.d.rows * call.d.columns,
+        Work::Product(_) | Work::Normalise(_) => panic!("{op:?}"),
+        _ => 0,
+    };
+    assert_eq!(plans.iter().flat_map(|plan| &plan.ops).map(elements).sum::<usize>(), 6 * 17 * 30);
+}

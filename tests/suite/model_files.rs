@@ -58,3 +58,18 @@ fn other_files_are_told_what_to_pass() {
     folder.run("step --json --model g --save ck").records();
     assert_plan_says(&folder, "ck", &["checkpoint", "--resume"]);
 }
+
+#[test]
+fn a_models_folder_takes_no_output_over_its_files_and_no_checkpoint() {
+    let folder = Folder::new();
+    folder.write("m/a.safetensors", folder.read("g"));
+    folder.write("m/config.json", "mine");
+    let assert_kept = |arguments: &str| {
+        assert_says(folder.run(&format!("step {arguments}")).stderr, &["would replace the input"]);
+        assert_eq!(folder.read("m/config.json"), b"mine");
+        assert!(!folder.path("m/manifest.json").exists());
+    };
+    assert_kept("--model m --save m");
+    folder.write("m/model.safetensors.index.json", r#"{"weight_map": {"up": "a.safetensors"}}"#);
+    assert_kept("--model m/model.safetensors.index.json --out m/config.json");
+}

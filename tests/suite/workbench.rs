@@ -322,3 +322,35 @@ fn cuda_follows_weights_with_kernels_from_before_that_setting() {
     });
     crate::phases::assert_followed(crate::phases::overwritten(&gpu(), settings, false));
 }
+
+fn with_no_gpu(folder: &Folder, arguments: &str) -> Finished {
+    Finished::of(orthostep(arguments).current_dir(folder.path("")).env("CUDA_VISIBLE_DEVICES", ""))
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_no_unused_file_without_saying_so() {
+    let folder = edited(&[("wgmma.cuh", "#pragma once", "#error oops")]);
+    folder.write("k/mine.cu", "nonsense");
+    folder.write("k/mine.cuh", "nonsense");
+    let finished = with_no_gpu(&folder, "kernels check 4x16x64 --kernel-dir k");
+    let notes =
+        ["wgmma.cuh is edited, but", "mine.cuh is edited, but", "mine.cu is never compiled"];
+    assert_says(finished.stderr, &notes);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_a_dump_that_points_to_the_edited_lines() {
+    let folder = edited(&[]);
+    let dump =
+        |more| with_no_gpu(&folder, &format!("kernels dump 4x64x64 --kernel-dir k --json {more}"));
+    let records = dump("--out d").records();
+    let stems = records.iter().map(|record| record["kernel"].as_str().unwrap());
+    let stem = stems.into_iter().find(|stem| stem.starts_with("resident")).unwrap();
+    let ptx = String::from_utf8(folder.read(&format!("d/{stem}.ptx"))).unwrap();
+    assert_says(ptx, &[".target sm_90a", "wgmma.mma_async", "k/resident.cu", ".loc"]);
+    assert!(folder.read(&format!("d/{stem}.cubin")).starts_with(b"\x7fELF"));
+    assert_fails(dump("--out other --nvdisasm ./absent"), &["absent", "no such program"]);
+    assert!(!folder.path("other").exists());
+}

@@ -6,7 +6,7 @@ mod order;
 use orthostep_oracle::tensor_core::Simd;
 
 use super::bindings::{Bound, Mover};
-use crate::plan::{Op, Plan, Queue};
+use crate::plan::{Op, Plan};
 use crate::{Device, Result};
 
 /// A NaN in every type.
@@ -24,10 +24,8 @@ pub(super) fn execute(plan: &Plan, bound: &Bound, device: &Device, transfer: Mov
         }
         None => (0..plan.ops.len()).collect(),
     };
-    let run = |op: &Op| match op.queue() {
-        Queue::Compute => op.work.run(bound),
-        _ => transfer(device, &op.work),
-    };
+    let run =
+        |op: &Op| if op.is_kernel() { op.work.run(bound) } else { transfer(device, &op.work) };
     let mut ops = order.into_iter().map(|index| &plan.ops[index]);
     ops.try_for_each(|op| device.traced(device, op.queue(), || (op.work.name(), None), || run(op)))
 }

@@ -68,6 +68,7 @@ fn compile_one(sources: &Sources, variant: &Variant, capability: (u32, u32)) -> 
         Some(Compiled {
             log: String::from_utf8_lossy(&entry[..end]).into(),
             cubin: entry[end + 1..].into(),
+            ptx: String::new(),
         })
     });
     kept.map_or_else(

@@ -23,7 +23,7 @@ pub(crate) struct Lowering<'a> {
 pub(crate) struct Lowered {
     /// What runs before the ranks agree.
     pub guard: Vec<Launch>,
-    /// In the plan's order. An operation that only moves bytes has none.
+    /// In the plan's order. An operation that is not a kernel has none.
     pub launches: Vec<Launch>,
     /// The tables: items and tiles, then the counters, then any spare bytes.
     pub(super) words: Vec<u64>,

@@ -27,6 +27,8 @@ c_functions! {
         nvrtcGetProgramLog(Program, *mut c_char) -> c_int;
         nvrtcGetCUBINSize(Program, *mut usize) -> c_int;
         nvrtcGetCUBIN(Program, *mut c_char) -> c_int;
+        nvrtcGetPTXSize(Program, *mut usize) -> c_int;
+        nvrtcGetPTX(Program, *mut c_char) -> c_int;
         nvrtcDestroyProgram(*mut Program) -> c_int;
     }
 }
@@ -39,6 +41,8 @@ pub(crate) struct Nvrtc {
 
 pub(crate) struct Compiled {
     pub cubin: Vec<u8>,
+    /// Empty if it came from the cache, which does not keep it.
+    pub ptx: String,
     /// Warnings, and the assembler's report of registers and spills.
     pub log: String,
 }
@@ -53,7 +57,7 @@ impl Compiled {
 }
 
 /// Goes before each kernel's source, and defines what `ASSERT_LAYOUT` checks.
-pub(super) static LAYOUTS: LazyLock<String> =
+pub(crate) static LAYOUTS: LazyLock<String> =
     LazyLock::new(|| layouts().iter().map(StructLayout::definition).collect());
 
 fn layouts() -> BTreeSet<StructLayout> {
@@ -144,7 +148,7 @@ impl Nvrtc {
         let (mut program, count) = (std::ptr::null_mut(), headers.len() as c_int);
         // SAFETY: the texts outlive the program, each output is fetched into a buffer of the size
         // that NVRTC gave for it, and the program is not used after it is destroyed.
-        let (status, log, cubin) = unsafe {
+        let (status, [log, cubin, ptx]) = unsafe {
             let (texts, names) = (headers.as_ptr(), header_names.as_ptr());
             let create = nvrtc.nvrtcCreateProgram;
             let status = create(&mut program, main[0], main[1], count, texts, names);
@@ -156,8 +160,9 @@ impl Nvrtc {
             let outputs = [
                 (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
                 (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                (nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
             ];
-            let [log, cubin] = outputs.map(|(size_of, fetch)| {
+            let outputs = outputs.map(|(size_of, fetch)| {
                 let mut size = 0;
                 size_of(program, &mut size);
                 let mut bytes = vec![0u8; size];
@@ -167,13 +172,14 @@ impl Nvrtc {
                 bytes
             });
             (nvrtc.nvrtcDestroyProgram)(&mut program);
-            (status, log, cubin)
+            (status, outputs)
         };
-        let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+        let [log, ptx] = [log, ptx]
+            .map(|it| String::from_utf8_lossy(&it).trim_end_matches(['\0', '\n']).to_owned());
         if status != 0 || cubin.is_empty() {
             return Err(failed(log));
         }
-        let compiled = Compiled { cubin, log };
+        let compiled = Compiled { cubin, ptx, log };
         match (compiled.count(" registers"), variant.registers) {
             (used, Some(needed)) if used != needed && files[0].1.contains("setmaxnreg") => {
                 Err(failed(format!(

@@ -67,7 +67,7 @@ impl Runner {
                 let label = || (name, Some(launch.variant.to_string()));
                 let issue = || self.launch(launches, launch, dependent, bound);
                 compute.traced(queue, op.queue(), label, issue)?;
-            } else if op.queue() != Queue::Compute {
+            } else if !op.is_kernel() {
                 compute.traced(queue, op.queue(), || (name, None), || mover(queue, &op.work))?;
             }
             if launches.awaited[index] {

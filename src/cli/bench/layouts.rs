@@ -8,6 +8,7 @@ use crate::cli::table::Row;
 use crate::inspect::require;
 use crate::lab::bench::layouts;
 use crate::lab::model::forecast::Setup;
+use crate::lab::workbench::require_exact;
 use crate::{Layout, Mode, Result, Settings};
 
 #[derive(Args)]
@@ -37,6 +38,7 @@ impl Layouts {
             (&self.options.model(&self.model, None)?, &[self.options.options()?]);
         self.layouts.iter().try_for_each(|layout| model.check_layout(layout))?;
         let (device, output) = (self.gpu.open()?, output.marked(&self.kernel.settings())?);
+        require_exact(&device, &options[0].iteration, &self.kernel.settings())?;
         let mut rows = Vec::new();
         for layout in &self.layouts {
             for mode in [Mode::Pipeline, Mode::AllGather].into_iter().take(layout.stage_size()) {

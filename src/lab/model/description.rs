@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::inspect::{MAX_TENSORS, matches, require};
-use crate::{DType, Error, Layout, Result, Route, Routing, Sharding};
+use crate::{DType, Error, Layout, Reason, Result, Route, Routing, Sharding};
 
 /// One tensor of a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,8 @@ pub struct Entry {
     pub route: Route,
     /// Why it has that route.
     pub reason: &'static str,
+    /// Whether a manifest gave the route, so that only an override changes it.
+    pub is_declared: bool,
     /// The index of its parameter group.
     pub group: usize,
     /// Overrides the sharding that a layout would give it.
@@ -25,8 +27,8 @@ impl Entry {
     pub fn new(name: impl Into<String>, shape: &[usize]) -> Self {
         let name = name.into();
         let (route, reason) = Routing::default().route(&name, shape);
-        let shape = shape.into();
-        Self { name, shape, dtype: DType::F32, route, reason, group: 0, sharding: None }
+        let (shape, dtype) = (shape.into(), DType::F32);
+        Self { name, shape, dtype, route, reason, is_declared: false, group: 0, sharding: None }
     }
 
     pub fn elements(&self) -> usize {
@@ -71,7 +73,10 @@ impl Model {
             }
         }
         for entry in &mut self.tensors {
-            (entry.route, entry.reason) = routing.route(&entry.name, &entry.shape);
+            let (route, reason) = routing.decide(&entry.name, &entry.shape, None);
+            if !entry.is_declared || reason == Reason::Override {
+                (entry.route, entry.reason) = (route, reason.text());
+            }
             entry.route.check(&entry.name, &entry.shape)?;
         }
         Ok(self)
@@ -91,7 +96,7 @@ impl Model {
     }
 
     pub fn has_stacks(&self) -> bool {
-        self.tensors.iter().any(|entry| entry.route.is_stack())
+        self.tensors.iter().any(|entry| entry.route.is_stack() && entry.shape.len() > 2)
     }
 
     pub fn place(&self, layout: &Layout) -> Result<Vec<TensorPlace>> {

@@ -158,7 +158,7 @@ impl Setup<'_> {
 }
 
 impl RankForecast {
-    fn of(plan: &Plan) -> Self {
+    pub(crate) fn of(plan: &Plan) -> Self {
         let mut totals = Self::default();
         let bytes = |all: &[Message]| all.iter().map(|message| message.bytes.len()).sum::<usize>();
         for op in &plan.ops {

@@ -1,8 +1,11 @@
 //! The H100 SXM that forecasts and time floors assume.
 
 use super::workloads::Shape;
+use crate::inspect::DeviceInfo;
 
 pub const MULTIPROCESSORS: usize = 132;
+pub(crate) const CARD: DeviceInfo =
+    DeviceInfo { capability: (9, 0), multiprocessors: MULTIPROCESSORS };
 /// What the driver reports for the 80GB card.
 pub const MEMORY_GIB: f64 = 79.18;
 /// The memory's bandwidth.

@@ -3,6 +3,7 @@
 mod array;
 mod built_in;
 mod description;
+mod experts;
 pub mod files;
 pub mod forecast;
 pub(crate) mod h100;

@@ -1,11 +1,14 @@
 //! The sweep's table.
 
+use itertools::Itertools;
+
+use super::own_models;
 use crate::inspect::{mix, parts};
 use crate::lab::launch::RankConfig;
 use crate::lab::model::{Entry, Model, Problem};
 use crate::{
-    Attention, DType, Error, Heads, Layout, Mode, Offload, Options, QkClip, Result, Settings,
-    Sharding,
+    Attention, DType, Error, Heads, Layout, Mode, Offload, Options, ProductKernel, QkClip, Result,
+    Settings,
 };
 
 /// A way of making a problem from the sweep's model. Each has one right answer for all layouts.
@@ -18,6 +21,8 @@ pub enum Variation {
     Uneven,
     /// A model of its own, with each kind of split.
     Splits,
+    /// A model of its own, with a batch for each product kernel.
+    Kernels,
     ClipGrouped,
     ClipLatent,
     Bf16,
@@ -31,6 +36,7 @@ enum Execution {
     /// A chunk size and a warm-up.
     Chunks(usize, usize),
     WithMode(Mode),
+    WithProduct(ProductKernel),
     Offloaded(Offload),
     /// The offload mode changes before each step.
     Switched,
@@ -69,6 +75,16 @@ const TABLE: [Row; 18] = {
     ]
 };
 
+/// Between them, these run each product kernel that a card has.
+const KERNEL_ROWS: [Row; 3] = {
+    use Execution::*;
+    [
+        ("kernels", Variation::Kernels, Unchanged, &["single"]),
+        ("kernels-mma", Variation::Kernels, WithProduct(ProductKernel::Mma), &["single"]),
+        ("kernels-simple", Variation::Kernels, WithProduct(ProductKernel::Simple), &["single"]),
+    ]
+};
+
 #[derive(Clone, Debug)]
 pub struct Case {
     /// `row/layout`.
@@ -88,10 +104,10 @@ impl Case {
         self.resumed_from.iter().map(Layout::world_size).fold(self.layout.world_size(), usize::max)
     }
 
-    /// Keeps the cases that `wanted` names, in full or by row. An empty list keeps all.
+    /// Keeps the cases that `wanted` names, in full or by row. `all` or an empty list keeps all.
     pub fn select(cases: &mut Vec<Self>, wanted: &[String]) -> Result<()> {
         let picks = |wanted: &String, case: &Self| {
-            case.name == *wanted || case.name.starts_with(&format!("{wanted}/"))
+            wanted == "all" || case.name == *wanted || case.name.starts_with(&format!("{wanted}/"))
         };
         if let Some(unknown) = wanted.iter().find(|one| !cases.iter().any(|case| picks(one, case)))
         {
@@ -126,10 +142,30 @@ impl Sweep {
     /// The cases that apply to the model, and a note for each row that does not. A chunk size or
     /// a warm-up in the sweep's settings overrides a row's.
     pub fn table(&self) -> Result<(Vec<Case>, Vec<String>)> {
+        self.cases(&TABLE, None)
+    }
+
+    /// As [`Self::table`], with these layouts in each row that has a mode, a type or a clip to check.
+    pub fn table_under(&self, layouts: &[Layout]) -> Result<(Vec<Case>, Vec<String>)> {
+        let applies = |row: &Row| match row {
+            (_, Variation::Plain, Execution::Unchanged, _) => false,
+            (_, variation, ..) => ![Variation::Uneven, Variation::Splits].contains(variation),
+        };
+        self.cases(&TABLE.into_iter().filter(applies).collect_vec(), Some(layouts))
+    }
+
+    /// The cases that make a GPU run each of its product kernels, unless one has been chosen.
+    pub fn kernel_cases(&self) -> Result<Vec<Case>> {
+        let rows = if self.settings.product == ProductKernel::Auto { KERNEL_ROWS.len() } else { 1 };
+        Ok(self.cases(&KERNEL_ROWS[..rows], None)?.0)
+    }
+
+    fn cases(&self, rows: &[Row], given: Option<&[Layout]>) -> Result<(Vec<Case>, Vec<String>)> {
         let (mut cases, mut notes) = (Vec::new(), Vec::new());
-        for (row, variation, execution, layouts) in TABLE {
+        let has_stacks = self.model.has_stacks();
+        for &(row, variation, execution, names) in rows {
             let lacks = match variation {
-                Variation::TwoExperts => (!self.model.has_stacks()).then_some("stacks of experts"),
+                Variation::TwoExperts => (!has_stacks).then_some("stacks of experts"),
                 Variation::ClipGrouped | Variation::ClipLatent => {
                     self.attention(false).is_empty().then_some("query and key weights")
                 }
@@ -139,9 +175,14 @@ impl Sweep {
                 notes.push(format!("left out {row}: the model has no {lacks}"));
                 continue;
             }
-            for layout in layouts {
+            let own = names.iter().map(|name| name.parse()).collect::<Result<Vec<Layout>>>()?;
+            // With nothing to spread, a case must not be named as if it checked that.
+            let layouts = given.unwrap_or(&own).iter().map(|layout| {
+                layout.without_experts().filter(|_| !has_stacks).unwrap_or_else(|| layout.clone())
+            });
+            for layout in layouts.unique_by(Layout::to_string) {
                 let name = format!("{row}/{layout}");
-                let mut case = Case { name, variation, ..self.case(&layout.parse()?) };
+                let mut case = Case { name, variation, ..self.case(&layout) };
                 let settings = &mut case.settings;
                 match execution {
                     Execution::Unchanged => {}
@@ -150,6 +191,7 @@ impl Sweep {
                         settings.warmup_step.get_or_insert(warmup);
                     }
                     Execution::WithMode(mode) => settings.mode = mode,
+                    Execution::WithProduct(product) => settings.product = product,
                     Execution::Offloaded(offload) => settings.offload = offload,
                     Execution::Switched => case.switched = true,
                     Execution::ResumedFrom(first) => case.resumed_from = Some(first.parse()?),
@@ -171,8 +213,9 @@ impl Sweep {
         let (mut model, mut options) = (self.model.clone(), self.options.clone());
         match variation {
             Variation::TwoExperts => model = with_two_experts(model),
-            Variation::Uneven => model = uneven()?,
-            Variation::Splits => model = splits()?,
+            Variation::Uneven => model = own_models::uneven()?,
+            Variation::Splits => model = own_models::splits()?,
+            Variation::Kernels => model = own_models::kernels(),
             Variation::Bf16 | Variation::Bf16WithMasters => {
                 model = model.with_type(DType::Bf16);
                 (options.momentum_type, options.master_weights) =
@@ -239,38 +282,43 @@ fn with_two_experts(mut model: Model) -> Model {
     model
 }
 
-/// Over 8 ranks, 33 rows are 5, 5, 5, 5, 5, 5, 3, 0, and 19 are 3, 3, 3, 3, 3, 3, 1, 0.
-fn uneven() -> Result<Model> {
-    let mut tensors = Vec::new();
-    for rows in [33, 19] {
-        let entry = |name| Entry::new(format!("layers.{rows}.{name}.weight"), &[rows, 64]);
-        tensors.extend(["wq", "wk"].map(entry));
-        let stack = Entry::new(format!("layers.{rows}.experts.w1"), &[4, rows, 64]);
-        tensors.push(Entry { sharding: Some(Sharding::replicated(8)?), ..stack });
-    }
-    Ok(Model { tensors })
-}
-
-/// Some pieces have scales of their own, and some shards end inside a piece.
-fn splits() -> Result<Model> {
-    let routed: [(&str, &[usize], &str); 7] = [
-        ("c_fc", &[40, 136], "matrix:transposed"),
-        ("c_attn", &[24, 100], "matrix:transposed:60,20,20"),
-        ("wq", &[64, 72], "matrix:blocks=16"),
-        ("wo", &[72, 64], "matrix:columns:blocks=16"),
-        ("qkv", &[100, 22], "matrix:interleaved=15,5,5"),
-        ("experts.gate_up", &[4, 26, 52], "stack:transposed:interleaved=1,1"),
-        ("experts.w2", &[4, 19, 45], "stack:columns:interleaved=2,1"),
-    ];
-    let entry = |(name, shape, route): (&str, _, &str)| {
-        Ok(Entry { route: route.parse()?, ..Entry::new(format!("layers.0.{name}"), shape) })
-    };
-    Ok(Model { tensors: routed.into_iter().map(entry).collect::<Result<_>>()? })
-}
-
 #[test]
 fn the_two_expert_variation_is_the_built_in_form() {
     let [eight, two] =
         ["llama4-debug", "llama4-debug-2-experts"].map(|name| Model::built_in(name).unwrap());
     assert_eq!(with_two_experts(eight), two);
+}
+
+#[test]
+fn the_kernel_cases_take_every_product_kernel_on_an_h100() {
+    use std::collections::BTreeSet;
+
+    use crate::Sharding;
+    use crate::inspect::*;
+    use crate::lab::model::h100;
+
+    let (model, options, settings) =
+        (own_models::kernels(), Options::default(), Settings::default());
+    let spec = |Entry { name, shape, route, .. }: &Entry| {
+        let whole = Sharding::replicated(1).unwrap();
+        TensorSpec::new(name, shape, DType::F32, route.clone(), whole, &options)
+    };
+    let tensors = &Vec::from_iter(model.tensors.iter().map(spec));
+    let sweep = Sweep { model, options: options.clone(), settings, steps: 2, seed: 0 };
+    let mut variants = Vec::new();
+    for Case { settings, .. } in &sweep.kernel_cases().unwrap() {
+        let (present, irregular, clip) = (&[true; 4], &[], &[]);
+        let request = Request { tensors, present, irregular, clip, settings, world_size: 1 };
+        let (plan, kernels) =
+            (Schedule::new(request).unwrap().plan(0), KernelConfig::load(settings));
+        let lowered = Lowering::new(h100::CARD, &kernels.unwrap()).lower(&plan).unwrap();
+        variants.extend(lowered.launches.into_iter().map(|launch| launch.variant));
+    }
+    variants.retain(|variant| variant.product_kernel.is_some());
+    let files = BTreeSet::from_iter(variants.iter().map(|variant| variant.name));
+    assert_eq!(
+        Vec::from_iter(files),
+        ["product", "product_mma", "product_simple", "resident", "thin"]
+    );
+    assert!(variants.iter().any(|variant| variant.to_string().contains("with passes")));
 }

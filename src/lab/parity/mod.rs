@@ -6,6 +6,7 @@ mod cost;
 #[cfg(test)]
 mod faults;
 mod oracle_checkpoint;
+mod own_models;
 pub mod reference;
 mod shrink;
 

@@ -89,8 +89,7 @@ impl<'a> KernelCheck<'a> {
         builds: &'a [KernelConfig],
     ) -> Result<Self> {
         let test = TestPlan::new(shape, iteration)?;
-        let h100 = DeviceInfo { capability: (9, 0), multiprocessors: h100::MULTIPROCESSORS };
-        let card = device.and_then(Device::gpu).map_or(h100, device_info);
+        let card = device.and_then(Device::gpu).map_or(h100::CARD, device_info);
         let lower = |kernels| Lowering::new(card, kernels).lower(&test.plan);
         let lowered = builds.iter().map(lower).collect::<Result<_>>()?;
         let reference = KernelConfig::shipped(ProductKernel::Simple);
@@ -264,12 +263,13 @@ impl<'a> KernelCheck<'a> {
     }
 }
 
-/// The edited kernels that are in none of the reports, because no shape launched them.
+/// The edited or added files that none of the checked kernels reads, because no shape launched one that does.
 pub fn unchecked_edits<'a>(builds: &'a [KernelConfig], checked: &[&str]) -> Vec<&'a str> {
-    let shipped = &builds[0].sources;
-    let is_edited = |name| builds.iter().any(|it| it.sources.of(name)[0] != shipped.of(name)[0]);
-    let kernels = shipped.files.keys().filter_map(|file| file.strip_suffix(".cu"));
-    kernels.filter(|kernel| !checked.contains(kernel) && is_edited(kernel)).collect()
+    let (shipped, own) = (&builds[0].sources, &builds[builds.len() - 1].sources);
+    let read: HashSet<_> =
+        checked.iter().flat_map(|kernel| own.of(kernel)).map(|it| it.0).collect();
+    let edited = own.files.iter().filter(|&(name, text)| shipped.files.get(name) != Some(text));
+    edited.map(|(name, _)| name.as_str()).filter(|name| !read.contains(name)).collect()
 }
 
 /// A quick check of edited kernels that are not marked as inexact. It fails if they change any bit.

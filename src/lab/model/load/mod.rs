@@ -1,4 +1,4 @@
-//! Reads a model's names and shapes from a manifest, a safetensors file or a folder of them.
+//! Reads a model's names, shapes and types from a manifest, a safetensors file or a folder of them.
 
 mod shards;
 
@@ -11,7 +11,7 @@ use serde::de::IgnoredAny;
 
 use super::description::{Entry, Model, check_count};
 use super::files::TensorFile;
-use crate::inspect::{checked_len, read_text};
+use crate::inspect::{checked_len, read_text, require};
 use crate::{DType, Error, Result};
 use shards::Shards;
 
@@ -53,8 +53,11 @@ impl Model {
         if Self::BUILT_IN.contains(&given) {
             return Ok(Vec::new());
         }
-        let shards = Shards::of(given.as_ref())?.into_iter().flat_map(|it| it.files.into_keys());
-        Ok(shards.chain([given.into()]).collect())
+        let path = Path::new(given);
+        let Some(shards) = Shards::of(path)? else { return Ok(vec![path.into()]) };
+        let index_folder =
+            path.parent().filter(|_| path.is_file()).map(|it| Path::new(".").join(it));
+        Ok(shards.files.into_keys().chain([path.into()]).chain(index_folder).collect())
     }
 }
 
@@ -76,6 +79,25 @@ fn headers(files: &[TensorFile]) -> Result<Vec<Entry>> {
         .collect())
 }
 
+/// What a manifest may have in place of a bare shape.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Described {
+    shape: Vec<usize>,
+    dtype: Option<DType>,
+    route: Option<String>,
+}
+
+impl Described {
+    fn entry(name: &str, value: &serde_json::Value) -> Result<Entry, Box<dyn std::error::Error>> {
+        let Self { shape, dtype, route } = Self::deserialize(value)?;
+        let entry = Entry { dtype: dtype.unwrap_or(DType::F32), ..Entry::new(name, &shape) };
+        require("dtype", entry.dtype, entry.dtype != DType::F16, "f32 or bf16")?;
+        let Some(route) = route else { return Ok(entry) };
+        Ok(Entry { route: route.parse()?, reason: "the manifest", is_declared: true, ..entry })
+    }
+}
+
 /// An object from names to shapes. A map would lose its order, and hide a name given twice.
 fn manifest(path: &Path) -> Result<Vec<Entry>> {
     let wanted = r#"an object of names and shapes, such as {"mlp.up.weight": [3072, 768]}"#;
@@ -83,15 +105,20 @@ fn manifest(path: &Path) -> Result<Vec<Entry>> {
     let refuse = |error| Error::file(path, format!("{error}; give {wanted}"));
     check_count(pairs::<IgnoredAny, IgnoredAny>(&text).map_err(refuse)?.len())?;
     let pairs = pairs::<String, serde_json::Value>(&text).map_err(refuse)?;
-    let has = |key: &str| pairs.iter().any(|(name, value)| name == key && !value.is_array());
+    let is_tensor = |value: &serde_json::Value| value.is_array() || value.get("shape").is_some();
+    let has = |key: &str| pairs.iter().any(|(name, value)| name == key && !is_tensor(value));
     if has("model_type")
         || has("_class_name")
-        || path.ends_with("config.json") && pairs.iter().any(|(_, value)| !value.is_array())
+        || path.ends_with("config.json") && !pairs.iter().all(|(_, value)| is_tensor(value))
     {
-        let reason = "a model's configuration does not list its tensors; pass the folder with its safetensors files";
+        let reason = "a model's configuration does not list its tensors; pass the folder with its safetensors files, or a manifest from orthostep.write_manifest";
         return Err(Error::file(path, reason));
     }
     let entry = |(name, value): (String, serde_json::Value)| {
+        if value.is_object() {
+            let refuse = |error| Error::file(path, format!("tensor {name}: {error}"));
+            return Described::entry(&name, &value).map_err(refuse);
+        }
         let refuse = |_| {
             Error::file(
                 path,
