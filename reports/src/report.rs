@@ -10,7 +10,7 @@ pub enum Report {
     Timing,
     /// Which cases give the same bits: the job `parity`.
     Parity,
-    /// Singular values and error after each iteration: the job `quality`.
+    /// Which iteration ends nearest to the polar factor: the jobs `quality` and `ranking`.
     Quality,
     /// Loss curves, with the optimizer's time and the peak memory: the job `training`.
     Training,
@@ -24,7 +24,7 @@ impl Report {
                 &["orthogonalize", "step", "offload", "timeline", "layout", "segments", "doctor"]
             }
             Self::Parity => &["parity"],
-            Self::Quality => &["quality"],
+            Self::Quality => &["quality", "ranking"],
             Self::Training => &["training"],
         }
     }

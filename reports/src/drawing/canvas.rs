@@ -1,7 +1,5 @@
 //! A list of shapes and measured text, which can be checked before it becomes pixels.
 
-use std::f64::consts::TAU;
-
 use super::{
     colour::{BACKGROUND, Colour},
     font::Style,
@@ -28,11 +26,6 @@ impl Area {
         Self::new([x - width / 2.0, x + width / 2.0], [y - height / 2.0, y + height / 2.0])
     }
 
-    pub fn overlaps(self, other: Self) -> bool {
-        self.left.max(other.left) < self.right.min(other.right)
-            && self.top.max(other.top) < self.bottom.min(other.bottom)
-    }
-
     pub fn x_range(self) -> [f64; 2] {
         [self.left, self.right]
     }
@@ -45,7 +38,6 @@ impl Area {
 #[derive(Clone, Copy)]
 pub enum Align {
     Left,
-    Centre,
     Right,
 }
 
@@ -92,10 +84,6 @@ impl Canvas {
         self.fill(Area::new([x, x + 1.0], y_range), colour);
     }
 
-    pub fn polygon(&mut self, corners: Vec<Point>, colour: Colour) {
-        self.shapes.push((Shape::Polygon(corners), colour));
-    }
-
     /// One quadrilateral a stretch: plotters' own thick lines grow spikes at sharp turns.
     pub fn line(&mut self, points: &[Point], thickness: f64, colour: Colour) {
         for &[(x0, y0), (x1, y1)] in points.array_windows() {
@@ -104,25 +92,8 @@ impl Canvas {
             let half = (thickness - 0.5) / 2.0;
             let (x, y) = (sine * half, -cosine * half);
             let corners = [(x0 + x, y0 + y), (x1 + x, y1 + y), (x1 - x, y1 - y), (x0 - x, y0 - y)];
-            self.polygon(corners.into(), colour);
+            self.shapes.push((Shape::Polygon(corners.into()), colour));
         }
-    }
-
-    /// The marker of series `index`: a circle, square, triangle, diamond or upturned triangle.
-    pub fn marker(&mut self, (x, y): Point, index: usize, colour: Colour) {
-        let forms =
-            [(16, 0.0, 4.2), (4, 0.125, 5.2), (3, 0.75, 6.0), (4, 0.0, 5.5), (3, 0.25, 6.0)];
-        let (sides, turn, radius) = forms[index % forms.len()];
-        let corner = |side| {
-            let (sine, cosine) = (TAU * (turn + f64::from(side) / f64::from(sides))).sin_cos();
-            (x + radius * cosine, y + radius * sine)
-        };
-        self.polygon((0..sides).map(corner).collect(), colour);
-    }
-
-    /// Whether `area` has no text in it yet.
-    pub fn is_free(&self, area: Area) -> bool {
-        self.texts.iter().all(|text| !text.area.overlaps(area))
     }
 
     /// One line, shortened to fit `across`, and centred on the height `y`.
@@ -132,7 +103,6 @@ impl Canvas {
         let width = style.width(&words);
         let left = match align {
             Align::Left => x_range[0],
-            Align::Centre => x_range[0] + (room - width) / 2.0,
             Align::Right => x_range[1] - width,
         };
         if !words.is_empty() {

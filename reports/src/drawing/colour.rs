@@ -38,18 +38,5 @@ pub const PURPLE: Colour = hex(0xaa4499);
 /// In an order that puts dark beside light.
 pub const SERIES: [Colour; 9] = [INDIGO, CYAN, GREEN, SAND, ROSE, WINE, TEAL, PURPLE, OLIVE];
 
-/// From light at 0 to dark at 1, so that order survives with no hue at all.
-pub fn ramp(share: f64) -> Colour {
-    let stops = [hex(0xf0b429), hex(0x35a97c), hex(0x2c6e9e), hex(0x3b0a57)];
-    let place = share.clamp(0.0, 1.0) * 3.0;
-    let index = (place as usize).min(2);
-    let (from, to) = (stops[index], stops[index + 1]);
-    let mix = |a: u8, b: u8| f64::from(a) + (f64::from(b) - f64::from(a)) * (place - index as f64);
-    Colour(mix(from.0, to.0) as u8, mix(from.1, to.1) as u8, mix(from.2, to.2) as u8)
-}
-
-/// The colour for text on `ground`.
-pub fn text_colour_on(Colour(red, green, blue): Colour) -> Colour {
-    let luma = 0.299 * f64::from(red) + 0.587 * f64::from(green) + 0.114 * f64::from(blue);
-    if luma > 128.0 { TEXT } else { BACKGROUND }
-}
+/// For lines and dots, which have to be darker than bars.
+pub const CURVES: [Colour; 9] = [BLUE, ORANGE, GREEN, PURPLE, TEAL, WINE, OLIVE, INDIGO, ROSE];

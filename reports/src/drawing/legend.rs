@@ -1,4 +1,4 @@
-//! Says what each colour and mark stands for.
+//! Says what the colours and marks of bars stand for. plotters' legends cannot run across a page.
 
 use super::{
     bars,
@@ -12,11 +12,7 @@ use super::{
 pub enum Key {
     Solid(Colour),
     Hatched(Colour),
-    Line(Colour),
-    /// A line with the marker of this series.
-    Series(usize, Colour),
-    Marker(usize, Colour),
-    /// The vertical mark of a limit.
+    /// The vertical mark that bars are read against.
     Mark,
     Spread,
 }
@@ -25,16 +21,10 @@ pub const SPREAD: (Key, &str) = (Key::Spread, "10th to 90th percentile");
 
 impl Key {
     fn draw(self, canvas: &mut Canvas, centre: Point) {
-        let (swatch, dash) = (Area::around(centre, 18.0, 14.0), Area::around(centre, 20.0, 2.0));
+        let swatch = Area::around(centre, 18.0, 14.0);
         match self {
             Self::Solid(colour) => canvas.fill(swatch, colour),
             Self::Hatched(colour) => canvas.hatch(swatch, colour),
-            Self::Line(colour) => canvas.fill(dash, colour),
-            Self::Series(index, colour) => {
-                canvas.fill(dash, colour);
-                canvas.marker(centre, index, colour);
-            }
-            Self::Marker(index, colour) => canvas.marker(centre, index, colour),
             Self::Mark => canvas.fill(Area::around(centre, 2.0, 18.0), TEXT),
             Self::Spread => bars::whisker(canvas, swatch.x_range(), centre.1),
         }

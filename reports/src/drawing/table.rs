@@ -1,4 +1,4 @@
-//! Groups of labelled rows, with a panel of bars for each quantity.
+//! Groups of labelled rows, with a panel for each quantity. All bars of a panel share one axis.
 //!
 //! Figures and remarks have columns of their own, so that no bar or mark can run into them.
 
@@ -6,39 +6,51 @@ use super::{
     axis::Axis,
     bars::Cell,
     canvas::{Align, Area, largest},
-    colour::DIVIDER,
+    chart::Chart,
+    colour::{DIVIDER, GREY_TINT},
     font::{BODY, HEADING, SMALL, Style},
     page::{CONTENT_X, Page},
     units::Unit,
 };
 
-const ROW_HEIGHT: f64 = 22.0;
-const PADDING: f64 = 7.0;
-const PANEL_GAP: f64 = 28.0;
-
-#[derive(Clone, Copy)]
-pub enum Scale {
-    /// One labelled axis for all groups.
-    Shared(Unit),
-    /// The same, but bars beyond this amount are cut short so as not to flatten the rest.
-    UpTo(Unit, f64),
-    /// An axis that ends at this amount, so that two panels can have the same.
-    Fixed(Unit, f64),
-    /// Each group fills the width, and the figures stand in for an axis.
-    EachGroup,
-}
+pub const ROW_HEIGHT: f64 = 22.0;
+pub const PADDING: f64 = 7.0;
+const GAP: f64 = 22.0;
+const LEAST_BAR_WIDTH: f64 = 200.0;
+/// Beyond this many rows, stripes help the eye along each.
+const MOST_PLAIN_ROWS: usize = 8;
 
 pub struct Panel {
     title: String,
     remark: String,
-    scale: Scale,
+    unit: Unit,
     /// Its part of the width that is left for bars.
     weight: f64,
+    /// Amounts that its axis includes, whatever the bars are.
+    includes: [f64; 2],
 }
 
 impl Panel {
-    pub fn new(title: &str, remark: &str, scale: Scale, weight: f64) -> Self {
-        Self { title: title.into(), remark: remark.into(), scale, weight }
+    pub fn bars(title: &str, remark: &str, unit: Unit, weight: f64) -> Self {
+        Self { title: title.into(), remark: remark.into(), unit, weight, includes: [0.0; 2] }
+    }
+
+    /// Only figures and remarks.
+    pub fn text(title: &str, remark: &str) -> Self {
+        Self::bars(title, remark, Unit::Plain, 0.0)
+    }
+
+    pub fn including(self, includes: [f64; 2]) -> Self {
+        Self { includes, ..self }
+    }
+
+    /// What its title needs, wrapped.
+    fn least_width(&self) -> f64 {
+        let wrapped = |(style, text): (Style, &String)| {
+            largest(text.split(' ').map(|word| style.width(word))).max(0.6 * style.width(text))
+        };
+        let titles = [(HEADING, &self.title), (SMALL, &self.remark)];
+        if self.weight > 0.0 { 0.0 } else { largest(titles.map(wrapped)) }
     }
 }
 
@@ -63,6 +75,7 @@ impl Row {
     }
 }
 
+#[derive(Default)]
 pub struct Group {
     pub name: String,
     pub details: Vec<String>,
@@ -70,18 +83,15 @@ pub struct Group {
 }
 
 impl Group {
-    fn cells(&self, panel: usize) -> impl Iterator<Item = (&Row, &Cell)> {
-        self.rows.iter().filter_map(move |row| Some((row, row.cells.get(panel)?)))
-    }
-
-    fn max_amount(&self, panel: usize) -> f64 {
-        largest(self.cells(panel).map(|(_, cell)| cell.max_amount()))
-    }
-
     fn captions(&self) -> impl Iterator<Item = (Style, &String)> {
         let details = self.details.iter().map(|detail| (SMALL, detail));
         [(HEADING, &self.name)].into_iter().chain(details)
     }
+}
+
+fn cells(groups: &[Group], panel: usize) -> impl Iterator<Item = (&Row, &Cell)> {
+    let rows = groups.iter().flat_map(|group| &group.rows);
+    rows.filter_map(move |row| Some((row, row.cells.get(panel)?)))
 }
 
 /// Where the three parts of a panel's cells go.
@@ -91,75 +101,79 @@ struct Columns {
     remark: [f64; 2],
 }
 
-fn lay_out(panels: &[Panel], groups: &[Group], [mut left, right]: [f64; 2]) -> Vec<Columns> {
-    let widths = |panel| {
-        let cells = || groups.iter().flat_map(move |group| group.cells(panel));
-        let figures = cells().map(|(row, cell)| row.style().width(&cell.figure) + 8.0);
-        let remarks = cells().filter_map(|(_, cell)| cell.remark.as_ref());
-        [largest(figures), largest(remarks.map(|(text, style)| style.width(text) + 10.0))]
+/// Where the groups' captions, the rows' labels and the panels go.
+fn lay_out(panels: &[Panel], groups: &[Group]) -> ([[f64; 2]; 2], Vec<Columns>) {
+    let captions = groups.iter().flat_map(Group::captions).map(|(style, it)| style.width(it));
+    let labels = groups.iter().flat_map(|it| &it.rows).map(|row| row.style().width(&row.label));
+    let names = [largest(captions).min(230.0), largest(labels)];
+    let widths = Vec::from_iter((0..panels.len()).map(|panel| {
+        let figures = cells(groups, panel).map(|(row, cell)| row.style().width(&cell.figure));
+        let remarks = cells(groups, panel).filter_map(|(_, cell)| cell.remark.as_ref());
+        [largest(figures), largest(remarks.map(|(text, style)| style.width(text)))]
+    }));
+    let weights: f64 = panels.iter().map(|panel| panel.weight).sum();
+    // Lays out with no name or remark wider than `most`. A shortened figure would be a wrong one.
+    let place = |most: f64, for_bars: f64| {
+        let mut x = CONTENT_X[0];
+        let mut take = |width: f64, gap: f64| {
+            let left = x;
+            x += if width > 0.0 { width + gap } else { 0.0 };
+            [left, left + width]
+        };
+        let names = names.map(|width| take(width.min(most), GAP));
+        let columns =
+            Vec::from_iter(panels.iter().zip(&widths).map(|(panel, &[figure, remark])| {
+                let figure = take(figure, 8.0);
+                let bar = take(for_bars * panel.weight / weights.max(1.0), 8.0).map(f64::round);
+                let title = panel.least_width() - (bar[1] - figure[0]) + 1.0;
+                let remark = take(remark.min(most).max(title).max(0.0), 8.0);
+                take(GAP - 8.0, 0.0);
+                Columns { figure, bar, remark }
+            }));
+        (CONTENT_X[1] + GAP - x, (names, columns))
     };
-    let widths: Vec<_> = (0..panels.len()).map(widths).collect();
-    let room = right - left - PANEL_GAP * (panels.len() as f64 - 1.0);
-    // Only the longest remarks give way. A shortened figure would be a wrong one.
-    let wanted = |most: f64| widths.iter().map(|it| it[0] + it[1].min(most)).sum::<f64>();
-    let mut limits = (1..=33).rev().map(|tens| 10.0 * f64::from(tens));
-    let most = limits.find(|&most| wanted(most) <= 0.8 * room).unwrap_or(0.0);
-    let for_bars = (room - wanted(most)).max(0.0);
-    let weights = panels.iter().map(|panel| panel.weight).sum::<f64>().max(1.0);
-    let mut take = |width: f64| {
-        left += width;
-        [left - width, left]
-    };
-    let columns = |(panel, [figure, remark]): (&Panel, [f64; 2])| {
-        let figure = take(figure);
-        let bar = take(for_bars * panel.weight / weights).map(f64::round);
-        let remark = take(remark.min(most));
-        take(PANEL_GAP);
-        Columns { figure: [figure[0], figure[1] - 8.0], bar, remark: [remark[0] + 10.0, remark[1]] }
-    };
-    panels.iter().zip(widths).map(columns).collect()
+    let least = if weights > 0.0 { LEAST_BAR_WIDTH } else { 0.0 };
+    let mut limits = (9..=42).rev().map(|tens| 10.0 * f64::from(tens));
+    let most = limits.find(|&most| place(most, least).0 >= 0.0).unwrap_or(90.0);
+    place(most, (least + place(most, least).0).max(0.0)).1
 }
 
 impl Page {
     pub fn table(&mut self, panels: &[Panel], groups: &[Group]) {
-        self.table_within(CONTENT_X, panels, groups);
-    }
-
-    pub fn table_within(&mut self, x_range: [f64; 2], panels: &[Panel], groups: &[Group]) {
-        let captions = groups.iter().flat_map(Group::captions);
-        let caption_width = largest(captions.map(|(style, text)| style.width(text))).min(230.0);
-        let rows = groups.iter().flat_map(|group| &group.rows);
-        let label_width = largest(rows.map(|row| row.style().width(&row.label))).min(210.0);
-        let caption = [x_range[0], x_range[0] + caption_width];
-        let label = [caption[1] + 18.0, caption[1] + 18.0 + label_width];
-        let columns = lay_out(panels, groups, [label[1] + 18.0, x_range[1]]);
-
-        // Captions go first, as they decide each group's height, and the grid must lie under bars.
-        let mut edges = vec![self.panel_titles(panels, &columns)];
+        let ([caption, label], columns) = lay_out(panels, groups);
+        let top = self.panel_titles(panels, &columns);
+        self.y = top;
+        // Captions decide each group's height, and the grid must lie under the bars.
+        let mut rows = Vec::new();
         for group in groups {
-            let top = edges[edges.len() - 1] + PADDING;
+            self.canvas.horizontal_line(CONTENT_X, self.y, DIVIDER);
+            let mut y = self.y + PADDING;
             let bottom = group
                 .captions()
-                .fold(top, |y, (style, text)| self.canvas.paragraph(caption, y, 3, style, text));
-            edges.push(bottom.max(top + ROW_HEIGHT * group.rows.len() as f64) + PADDING);
+                .fold(y, |y, (style, text)| self.canvas.paragraph(caption, y, 3, style, text));
+            for (place, row) in group.rows.iter().enumerate() {
+                let y_range = [y, y + ROW_HEIGHT];
+                if group.rows.len() > MOST_PLAIN_ROWS && place % 2 == 1 {
+                    self.canvas.fill(Area::new([label[0], CONTENT_X[1]], y_range), GREY_TINT);
+                }
+                rows.push((row, y_range));
+                y += ROW_HEIGHT;
+            }
+            self.y = bottom.max(y) + PADDING;
         }
-        self.y = edges[groups.len()];
-        let y_range = [edges[0], self.y];
-        let shared: Vec<_> = (panels.iter().zip(&columns).enumerate())
-            .map(|(index, (panel, columns))| {
-                let reach = largest(groups.iter().map(|group| group.max_amount(index)));
-                self.grid(panel.scale, reach, Area::new(columns.bar, y_range))
-            })
-            .collect();
-
-        for (group, &edge) in groups.iter().zip(&edges) {
-            self.canvas.horizontal_line(x_range, edge, DIVIDER);
-            for (row, place) in group.rows.iter().zip(0..) {
-                let y = edge + PADDING + ROW_HEIGHT * (f64::from(place) + 0.5);
-                self.canvas.text(label, y, Align::Left, row.style(), &row.label);
-                for (index, (cell, columns)) in row.cells.iter().zip(&columns).enumerate() {
-                    let high = shared[index].unwrap_or_else(|| group.max_amount(index));
-                    self.cell(cell, columns, y, row.style(), high);
+        let axes =
+            Vec::from_iter(panels.iter().zip(&columns).enumerate().map(|(i, (panel, it))| {
+                let amounts = cells(groups, i).flat_map(|(_, cell)| cell.amounts());
+                self.grid(panel, amounts, Area::new(it.bar, [top, self.y]))
+            }));
+        for (row, y_range) in rows {
+            let y = y_range[0] + ROW_HEIGHT / 2.0;
+            self.canvas.text(label, y, Align::Left, row.style(), &row.label);
+            for ((cell, columns), &axis) in row.cells.iter().zip(&columns).zip(&axes) {
+                self.canvas.text(columns.figure, y, Align::Right, row.style(), &cell.figure);
+                cell.draw_bar(&mut self.canvas, Area::new(columns.bar, y_range), axis);
+                if let Some((remark, style)) = &cell.remark {
+                    self.canvas.text(columns.remark, y, Align::Left, *style, remark);
                 }
             }
         }
@@ -167,37 +181,23 @@ impl Page {
 
     /// Returns where the rows may start.
     fn panel_titles(&mut self, panels: &[Panel], columns: &[Columns]) -> f64 {
-        let bottom = largest(panels.iter().zip(columns).map(|(panel, columns)| {
-            // A panel with no bars is only its remarks, so its title stands over them.
-            let left = if panel.weight > 0.0 { columns.figure[0] } else { columns.remark[0] };
-            let x_range = [left, columns.remark[1]];
-            let y = self.canvas.paragraph(x_range, self.y, 2, HEADING, &panel.title);
-            self.canvas.paragraph(x_range, y, 3, SMALL, &panel.remark)
-        }));
-        let has_axis = panels.iter().any(|panel| !matches!(panel.scale, Scale::EachGroup));
-        bottom.max(self.y) + if has_axis { 26.0 } else { 6.0 }
+        largest(panels.iter().zip(columns).map(|(panel, columns)| {
+            let x_range = [columns.figure[0], columns.remark[1]];
+            let y = self.canvas.paragraph(x_range, self.y, 3, HEADING, &panel.title);
+            let y = self.canvas.paragraph(x_range, y, 3, SMALL, &panel.remark);
+            y + if panel.weight > 0.0 { 26.0 } else { 6.0 }
+        }))
+        .max(self.y)
     }
 
-    /// Draws a panel's axis if it has one, and returns where that ends.
-    fn grid(&mut self, scale: Scale, reach: f64, area: Area) -> Option<f64> {
-        let (unit, high) = match scale {
-            Scale::Shared(unit) => (unit, reach * 1.02),
-            Scale::UpTo(unit, most) => (unit, reach.min(most) * 1.02),
-            Scale::Fixed(unit, high) => (unit, high * 1.02),
-            Scale::EachGroup => return None,
-        };
-        if high > 0.0 {
-            Axis::linear(high, unit).draw_horizontal(&mut self.canvas, area, area.top - 11.0);
+    /// The axis that holds `amounts`, drawn if the panel has bars.
+    fn grid(&mut self, panel: &Panel, amounts: impl Iterator<Item = f64>, area: Area) -> Axis {
+        let [low, high] =
+            amounts.fold(panel.includes, |[low, high], it| [low.min(it), high.max(it)]);
+        let axis = Axis::linear(1.02 * low, 1.02 * high, panel.unit);
+        if high > low && area.right > area.left {
+            Chart::strip(area, axis, true).draw_on(&mut self.canvas);
         }
-        Some(high)
-    }
-
-    fn cell(&mut self, cell: &Cell, columns: &Columns, y: f64, style: Style, high: f64) {
-        self.canvas.text(columns.figure, y, Align::Right, style, &cell.figure);
-        let area = Area::new(columns.bar, [y - ROW_HEIGHT / 2.0, y + ROW_HEIGHT / 2.0]);
-        cell.draw_bar(&mut self.canvas, area, Axis::linear(high, Unit::Plain), high);
-        if let Some((remark, style)) = &cell.remark {
-            self.canvas.text(columns.remark, y, Align::Left, *style, remark);
-        }
+        axis
     }
 }

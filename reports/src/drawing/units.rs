@@ -57,7 +57,9 @@ pub fn significant(value: f64, digits: i32) -> String {
     if !(1e-3..1e7).contains(&value.abs()) {
         return format!("{value:.1e}");
     }
-    let decimals = (digits - 1 - value.abs().log10().floor() as i32).max(0) as usize;
+    // What rounds up to 10 has a digit fewer after the point than what stays below.
+    let rounded = value.abs() / (1.0 - 0.5 * 10_f64.powi(-digits));
+    let decimals = (digits - 1 - rounded.log10().floor() as i32).max(0) as usize;
     let plain = format!("{:.decimals$}", value.abs());
     let (whole, fraction) = plain.split_at(plain.find('.').unwrap_or(plain.len()));
     format!("{}{}{fraction}", if value < 0.0 { "−" } else { "" }, with_commas(whole))
@@ -99,6 +101,6 @@ pub fn change(before: f64, after: f64) -> String {
     match ratio((after - before).abs(), before.abs()) {
         _ if after == before => "same".into(),
         None => "from 0".into(),
-        Some(share) => format!("{sign}{}%", significant((100.0 * share).max(0.001), 2)),
+        Some(share) => format!("{sign}{}%", significant((100.0 * share).clamp(0.001, f64::MAX), 2)),
     }
 }

@@ -1,8 +1,8 @@
 //! Which pictures each report has, and the records that each is drawn from.
 
 use super::{
-    Picture, doctor, host, layout, memory, offload, parity, peers, pinning, quality, ranks,
-    segments, timeline, training,
+    Picture, doctor, host, layout, memory, offload, parity, peers, pinning, quality, ranking,
+    ranks, segments, timeline, training,
 };
 use crate::{
     Records, Report,
@@ -35,14 +35,10 @@ pub fn of(report: Report, records: &Records) -> Vec<Picture> {
             single("doctor", select!(records, Doctor), doctor::draw),
         ],
         Report::Parity => vec![single("parity", select!(records, Parity), parity::draw)],
-        Report::Quality => {
-            vec![per_subject(
-                "quality",
-                select!(records, Quality),
-                |it| vec![&it.input],
-                quality::draw,
-            )]
-        }
+        Report::Quality => vec![
+            per_subject("quality", select!(records, Quality), |it| vec![&it.input], quality::draw),
+            per_subject("ranking", select!(records, Ranking), |it| vec![&it.input], ranking::draw),
+        ],
         Report::Training => vec![single("training", select!(records, Training), training::draw)],
     };
     kinds.into_iter().flatten().collect()

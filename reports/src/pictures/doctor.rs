@@ -7,8 +7,8 @@ use crate::{
         colour::{BLUE, GREY, ORANGE},
         legend::{Key, SPREAD},
         page::{Origin, Page},
-        table::{Group, Panel, Row, Scale},
-        units::{bytes, counted, ms, significant},
+        table::{Group, Panel, Row},
+        units::{Unit, bytes, counted, ms, significant},
     },
     records::{Entry, distinct},
     schema::Doctor,
@@ -42,7 +42,7 @@ pub fn draw(entries: &[Entry<Doctor>]) -> Canvas {
         (Key::Mark, "the two added up, as if nothing were hidden"),
         SPREAD,
     ]);
-    let panel = Panel::new("Time", "Each check has its own scale", Scale::EachGroup, 1.0);
+    let panel = Panel::bars("Time", "", Unit::Ms, 1.0);
     page.table(&[panel], &entries.iter().map(|it| group(it)).collect::<Vec<_>>());
     let method = "All times are measured, from a common start to the end on the slowest rank. \
                   Computing alone has local copies in place of the exchanges. The model is sized \

@@ -1,10 +1,10 @@
 //! What a comparison shows of each job.
 
-use super::phrases::basis;
+use super::phrases::{SHARE_OF_FLOOR, basis};
 use crate::{
     drawing::units::{
-        Unit::{self, Bytes, Ms, Ns, Plain, Times},
-        percent,
+        Unit::{self, Bytes, Ms, Ns, Percent, Plain, Times},
+        ratio,
     },
     schema::{Job, Source, Spread, Stream, total_ms},
 };
@@ -24,12 +24,17 @@ fn time(ms: impl Into<Option<f64>>, spread: impl Into<Option<Spread>>) -> Figure
     Figure { spread: spread.into(), ..figure("Time", Ms, ms) }
 }
 
-/// The same names in the same order for every record of a job. The first matters most.
+/// The same names in the same order for every record of a job. The first that a record has
+/// matters most, and is better the lower it is.
 pub fn figures(job: &Job) -> Vec<Figure> {
     match job {
         Job::Oracle(_) | Job::Parity(_) => Vec::new(),
         Job::Orthogonalize(it) | Job::Step(it) => {
-            vec![time(it.ms.0, it.spread_ms), figure("Workspace", Bytes, it.workspace_bytes())]
+            vec![
+                time(it.ms.0, it.spread_ms),
+                figure("Workspace", Bytes, it.workspace_bytes()),
+                figure("Error against f64", Plain, it.error.flatten().map(|error| error.0)),
+            ]
         }
         Job::Offload(it) => vec![
             time(it.ms.0, it.spread_ms),
@@ -69,16 +74,27 @@ pub fn figures(job: &Job) -> Vec<Figure> {
         Job::Quality(it) => {
             let outcome = |place: usize| it.outcome().map(|outcome| outcome[place]);
             vec![
+                figure("Distance", Plain, it.distance()),
                 figure("Error against f64", Plain, outcome(2)),
                 figure("Smallest singular value", Plain, outcome(0)),
                 figure("Largest singular value", Plain, outcome(1)),
             ]
         }
+        Job::Ranking(it) => vec![
+            figure("Distance", Plain, it.distance()),
+            figure("GFLOP", Plain, it.gflop.0),
+            figure("Worst distance", Plain, it.worst_distance.map(|distance| distance.0)),
+        ],
         Job::Kernel(it) => vec![
             time(it.ms.map(|ms| ms.0), it.spread_ms),
             figure("Registers", Plain, f64::from(it.registers)),
             figure("Spills", Bytes, it.spill_bytes.0),
             figure("Shared memory", Bytes, it.shared_bytes.0),
+            figure(
+                SHARE_OF_FLOOR,
+                Percent,
+                it.floor_ms.zip(it.ms).and_then(|(floor, ms)| ratio(100.0 * floor.0, ms.0)),
+            ),
         ],
         // The model is sized to the machine, so a time means little without it.
         Job::Doctor(it) => vec![
@@ -113,20 +129,21 @@ pub fn provenance(job: &Job) -> Option<&'static str> {
 /// What a record says in words, and whether that is good news.
 pub fn verdict(job: &Job) -> Option<(String, bool)> {
     match job {
-        Job::Parity(it) => {
-            let outcome = if it.equal { "equal" } else { "DIFFERS" };
-            Some((format!("{outcome}, digest {}", it.short_digest()), it.equal))
-        }
+        Job::Parity(it) if it.equal => Some((format!("equal, digest {}", it.short_digest()), true)),
+        Job::Parity(it) => Some((it.verdict(), false)),
+        Job::Orthogonalize(it) | Job::Step(it) => match (it.error, it.same_in_batches) {
+            (Some(None), _) => Some(("NOT FINITE".into(), false)),
+            (_, Some(false)) => Some(("OTHER BITS in a batch".into(), false)),
+            _ => None,
+        },
+        Job::Ranking(it) => it.distance().is_none().then(|| ("diverged".into(), false)),
         Job::Doctor(it) => (!it.is_equal()).then(|| ("bits DIFFER".into(), false)),
         Job::Quality(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
         Job::Training(it) => it.diverged_at().map(|at| (format!("diverged at {at}"), false)),
-        Job::Kernel(it) => {
-            let differs = it.verdict.iter().any(|words| words.to_lowercase().contains("differ"));
-            let share =
-                it.floor_ms.zip(it.ms).map(|(floor, ms)| percent(floor.0, ms.0) + " of floor");
-            let parts: Vec<_> = it.verdict.iter().cloned().chain(share).collect();
-            (!parts.is_empty()).then(|| (parts.join("; "), !differs))
-        }
+        Job::Kernel(it) => it
+            .verdict
+            .as_ref()
+            .map(|words| (words.clone(), !words.to_lowercase().contains("differ"))),
         _ => None,
     }
 }

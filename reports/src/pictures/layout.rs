@@ -8,7 +8,7 @@ use crate::{
         colour::{BLUE, Colour, GREY, ORANGE, TEAL},
         legend::{Key, SPREAD},
         page::{Origin, Page},
-        table::{Group, Panel, Row, Scale},
+        table::{Group, Panel, Row},
         units::{Unit, bytes, counted, ms, ratio, times},
     },
     records::{Entry, distinct, grouped},
@@ -40,8 +40,8 @@ pub fn draw(entries: &[Entry<Layout>]) -> Canvas {
     let time = "The busiest rank's measured compute, then its traffic";
     let memory = "Weights, gradients and optimizer, on that rank";
     let panels = [
-        Panel::new("Time", time, Scale::Shared(Unit::Ms), 2.0),
-        Panel::new("Peak device memory", memory, Scale::Shared(Unit::Bytes), 1.0),
+        Panel::bars("Time", time, Unit::Ms, 2.0),
+        Panel::bars("Peak device memory", memory, Unit::Bytes, 1.0),
     ];
     page.table(&panels, &layouts.iter().map(|it| group(it)).collect::<Vec<_>>());
     let method = format!(

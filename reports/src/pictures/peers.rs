@@ -1,148 +1,145 @@
-//! Our time beside the peers' and the floor, for each workload.
+//! Our time beside the peers', for each workload.
 
-use super::phrases::short_name;
+use super::{
+    contest::{CUBLAS, Contest, any},
+    entrants,
+    phrases::{FLOOR, range, short_name},
+    speed_ups,
+};
 use crate::{
     drawing::{
-        bars::{Cell, Segment},
         canvas::Canvas,
-        colour::{BLUE, GREY, ORANGE, PALE_GREY},
-        legend::{Key, SPREAD},
         page::{Origin, Page},
-        table::{Group, Panel, Row, Scale},
-        units::{Unit, bytes, counted, ms, percent, ratio, times},
+        table::{PADDING, ROW_HEIGHT},
+        units::{Unit, counted, significant},
     },
     records::{Entry, distinct, grouped},
-    schema::{Spread, Timing},
+    schema::Timing,
 };
 
-/// One very slow peer would otherwise squeeze the close contests into a few pixels.
-const LONGEST_BAR: f64 = 3.0;
+/// What a screen leaves for a table. If a row for everyone takes more, each workload gets one.
+const TABLE_HEIGHT: f64 = 740.0;
 
 pub fn orthogonalize(entries: &[Entry<Timing>]) -> Canvas {
-    draw("Time to orthogonalise a batch of matrices", entries)
+    let mut contests = contests(entries);
+    let looked_up = contests.iter_mut().map(Contest::look_up_shape).filter(|&it| it).count();
+    let note =
+        "Where a record gives no shape, it is that of the benchmark's workload of that name.";
+    let note = if looked_up > 0 { note } else { "" };
+    draw("Time to orthogonalise a batch of matrices", entries, contests, note)
 }
 
 pub fn step(entries: &[Entry<Timing>]) -> Canvas {
-    draw("Time of a whole optimizer step", entries)
+    draw("Time of a whole optimizer step", entries, contests(entries), "")
 }
 
-/// Everyone's record of one workload.
-struct Contest<'a> {
-    ours: Option<&'a Timing>,
-    /// Fastest first.
-    peers: Vec<&'a Timing>,
+fn contests<'a>(entries: &'a [Entry<Timing>]) -> Vec<Contest<'a>> {
+    // Peers run in an order of their own, so let ours decide.
+    let mut timings: Vec<&Timing> = entries.iter().map(|it| &**it).collect();
+    timings.sort_by_key(|it| !it.is_ours());
+    grouped(timings, |it| it.workload.clone()).into_iter().map(Contest::new).collect()
 }
 
-impl<'a> Contest<'a> {
-    fn new(mut peers: Vec<&'a Timing>) -> Self {
-        let ours = peers.iter().position(|it| it.is_ours()).map(|place| peers.remove(place));
-        peers.sort_by(|a, b| a.ms.0.total_cmp(&b.ms.0));
-        Self { ours, peers }
+fn draw(
+    title: &str,
+    entries: &[Entry<Timing>],
+    mut contests: Vec<Contest>,
+    shapes: &str,
+) -> Canvas {
+    let origin = Origin::of(entries);
+    let peers = distinct(entries.iter().filter(|it| !it.is_ours()).map(|it| &it.peer));
+    let rival = match peers[..] {
+        [] => {
+            contests.iter_mut().for_each(|it| it.rival = it.cublas_ms().map(|ms| (CUBLAS, ms)));
+            "cuBLAS's products alone".into()
+        }
+        [only] => short_name(only),
+        _ => "the best peer".into(),
+    };
+    let finding = speed(&contests, &rival) + &errors(entries);
+    let mut page = Page::of_one_run(title, &finding, &origin);
+    let is_raced = |it: &Contest| it.ours.is_some() && !it.peers.is_empty();
+    if origin.runs() == [None] && contests.iter().any(is_raced) {
+        page.warn("RUN UNKNOWN: these records name no run, so the ratios may span several.");
+    }
+    warn(&mut page, "NOT FINITE: the result of", entries, |it| matches!(it.error, Some(None)));
+    warn(&mut page, "BATCHING changes the bits of", entries, |it| {
+        it.same_in_batches == Some(false)
+    });
+
+    let heights = entrants::groups(&contests).into_iter().map(|it| it.rows.len().max(2) as f64);
+    let height: f64 = heights.map(|rows| rows * ROW_HEIGHT + 2.0 * PADDING).sum();
+    let shows_everyone = height <= TABLE_HEIGHT || contests.len() == 1;
+    if shows_everyone {
+        entrants::draw(&mut page, &contests);
+    } else {
+        speed_ups::draw(&mut page, &contests, &rival);
     }
 
-    fn speed_up(&self) -> Option<f64> {
-        ratio(self.peers.first()?.ms.0, self.ours?.ms.0).filter(|&it| it > 0.0)
+    let mut method = "Times are measured: the median of runs after a warm-up.".to_owned();
+    if any(&contests, |it| it.workspace_bytes().is_some()) {
+        method += " Workspace is memory beyond weights, gradients and state.";
     }
-
-    fn everyone(&self) -> Vec<&'a Timing> {
-        self.ours.into_iter().chain(self.peers.iter().copied()).collect()
-    }
-
-    fn group(&self) -> Group {
-        let everyone = self.everyone();
-        let base = everyone[0];
-        let share = |ms| ratio(ms, base.ms.0).unwrap_or(0.0);
-        let time = |amount: f64, colour| Cell::bar(ms(amount), share(amount), colour);
-        let floor = everyone.iter().find_map(|it| it.floor_ms).map(|floor| floor.0);
-        let row = |(place, timing): (usize, &&Timing)| {
-            let is_best_peer = place == usize::from(self.ours.is_some());
-            let peer_colour = if is_best_peer { ORANGE } else { GREY };
-            let colour = if timing.is_ours() { BLUE } else { peer_colour };
-            let spread = timing.spread_ms.map(|it| Spread(it.0.map(share)));
-            let mut time = time(timing.ms.0, colour).spread(spread);
-            if place > 0 {
-                let ahead = timing.ms.0 < base.ms.0;
-                let note = if ahead { ", faster than ours" } else { "" };
-                time = time.verdict(times(timing.ms.0, base.ms.0) + note, !ahead);
-            }
-            let workspace = timing.workspace_bytes().map(|it| Cell::bar(bytes(it), it, colour));
-            let cells: Vec<_> = [time].into_iter().chain(workspace).collect();
-            Row::new(&timing.peer, cells).strong(timing.is_ours())
-        };
-        let mut rows: Vec<_> = everyone.iter().enumerate().map(row).collect();
-        // Where cuBLAS ran as a peer, a second bar of nearly the same work would add nothing.
-        if let Some(products) =
-            base.cublas_ms.filter(|_| everyone.iter().all(|it| it.peer != "cublas"))
-        {
-            let cell = time(products.0, PALE_GREY).remark(times(products.0, base.ms.0));
-            rows.push(Row::new("cuBLAS, products only", [cell]));
-        }
-        if let Some(floor) = floor {
-            let cell = Cell::stack(ms(floor), [Segment::new(share(floor), GREY).hatched(true)]);
-            rows.push(Row::new("floor", [cell.remark(times(floor, base.ms.0))]));
-        }
-        let details = [
-            self.speed_up().map(|it| format!("speed-up {} on the best peer", Unit::Times.show(it))),
-            self.ours.is_none().then(|| format!("not run by orthostep; 1× is {}", base.peer)),
-            self.ours
-                .and(floor)
-                .map(|it| format!("{} of the floor's speed", percent(it, base.ms.0))),
-            base.runs.map(|runs| format!("median of {}", counted(runs.0, "run"))),
-        ];
-        Group {
-            name: base.workload.clone(),
-            details: details.into_iter().flatten().collect(),
-            rows,
-        }
-    }
+    let floor = if any(&contests, |it| it.floor_ms.is_some()) { FLOOR } else { "" };
+    let peers = Vec::from_iter(peers.iter().map(|it| it.as_str())).join(", ");
+    let ours = entries.iter().filter(|it| it.is_ours());
+    let kernels = distinct(ours.flat_map(|it| it.kernels.iter().flatten().map(String::as_str)));
+    let notes = [
+        ("Method", method.as_str()),
+        ("Floor", floor),
+        ("Shapes", shapes),
+        ("Peers", if shows_everyone { "" } else { &peers }),
+        ("Kernels", &kernels.join(", ")),
+    ];
+    page.finish(&notes, &origin)
 }
 
-fn finding(contests: &[Contest]) -> String {
+fn speed(contests: &[Contest], rival: &str) -> String {
     let compared: Vec<_> =
         contests.iter().filter_map(|it| Some((it.speed_up()?, it.ours?))).collect();
     let Some((least, worst)) = compared.iter().min_by(|a, b| a.0.total_cmp(&b.0)) else {
         return "No workload was run by both orthostep and a peer.".into();
     };
     let mean = (compared.iter().map(|it| it.0.ln()).sum::<f64>() / compared.len() as f64).exp();
-    format!(
-        "orthostep runs at {} the speed of the best peer (geometric mean), and is ahead on {} of \
-         {}. Its worst is {}, on {}.",
-        Unit::Times.show(mean),
-        compared.iter().filter(|it| it.0 > 1.0).count(),
-        counted(compared.len(), "workload"),
-        Unit::Times.show(*least),
-        short_name(&worst.workload),
-    )
+    let mut finding = format!("orthostep runs at {} the speed of {rival}", Unit::Times.show(mean));
+    if compared.len() > 1 {
+        finding += &format!(
+            " (geometric mean), and is ahead on {} of {}. Its worst is {},",
+            compared.iter().filter(|it| it.0 > 1.0).count(),
+            counted(compared.len(), "workload"),
+            Unit::Times.show(*least),
+        );
+    }
+    finding += &format!(" on {}.", short_name(&worst.workload));
+    match contests.len() - compared.len() {
+        0 => finding,
+        rest => {
+            format!("{finding} Not compared, for want of a time: {}.", counted(rest, "workload"))
+        }
+    }
 }
 
-fn draw(title: &str, entries: &[Entry<Timing>]) -> Canvas {
-    let origin = Origin::of(entries);
-    // Peers run in an order of their own, so let ours decide.
-    let mut timings: Vec<&Timing> = entries.iter().map(|it| &**it).collect();
-    timings.sort_by_key(|it| !it.is_ours());
-    let workloads = grouped(timings, |it| it.workload.clone());
-    let contests: Vec<_> = workloads.into_iter().map(Contest::new).collect();
-    let mut page = Page::of_one_run(title, &finding(&contests), &origin);
-    if origin.runs() == [None] && contests.iter().any(|it| it.speed_up().is_some()) {
-        page.warn("RUN UNKNOWN: these records name no run, so the ratios may span several.");
+fn errors(entries: &[Entry<Timing>]) -> String {
+    let side = |name, is_ours| {
+        let timings = entries.iter().filter(|it| it.is_ours() == is_ours);
+        let errors = Vec::from_iter(timings.filter_map(|it| Some(it.error??.0)));
+        let is_known = !errors.is_empty();
+        is_known.then(|| format!("{name} {}", range(errors, |it| significant(it, 2))))
+    };
+    match Vec::from_iter(side("orthostep", true).into_iter().chain(side("peers", false))) {
+        sides if sides.is_empty() => String::new(),
+        sides => format!(" Error against f64: {}.", sides.join(", ")),
     }
-    let mut keys = vec![(Key::Solid(BLUE), "orthostep")];
-    let most_peers = contests.iter().map(|it| it.peers.len()).max().unwrap_or(0);
-    let peers = [(Key::Solid(ORANGE), "best peer"), (Key::Solid(GREY), "other peers")];
-    keys.extend(peers.into_iter().take(most_peers));
-    page.legend(keys.into_iter().chain([(Key::Hatched(GREY), "floor, worked out"), SPREAD]));
+}
 
-    let remark = format!("As a multiple of orthostep's; shorter is better. Cut at {LONGEST_BAR}×");
-    let mut panels = vec![Panel::new("Time", &remark, Scale::UpTo(Unit::Times, LONGEST_BAR), 2.6)];
-    if entries.iter().any(|it| it.workspace_bytes().is_some()) {
-        let remark = "Beyond weights, gradients and state";
-        panels.push(Panel::new("Workspace", remark, Scale::Shared(Unit::Bytes), 1.0));
+/// Names everyone with a record that `is_bad`, since a table may show only the fastest peer.
+fn warn(page: &mut Page, what: &str, entries: &[Entry<Timing>], is_bad: fn(&Timing) -> bool) {
+    let bad = grouped(entries.iter().filter(|it| is_bad(it)), |it| it.peer.clone());
+    let names =
+        Vec::from_iter(bad.iter().map(|all| {
+            format!("{} on {}", short_name(&all[0].peer), counted(all.len(), "workload"))
+        }));
+    if !names.is_empty() {
+        page.warn(&format!("{what} {}.", names.join(", ")));
     }
-    page.table(&panels, &contests.iter().map(Contest::group).collect::<Vec<_>>());
-    let method = "Times are measured: the median of back-to-back runs after a warm-up. The floor \
-                  is not: it is the larger of the fewest operations and the fewest bytes, at the \
-                  card's sustained rates.";
-    let ours = entries.iter().filter(|it| it.is_ours());
-    let kernels = distinct(ours.flat_map(|it| it.kernels.iter().flatten().map(String::as_str)));
-    page.finish(&[("Method", method), ("Kernels", &kernels.join(", "))], &origin)
 }

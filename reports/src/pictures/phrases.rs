@@ -1,8 +1,25 @@
 //! Wording that several pictures share.
 
-use crate::drawing::{canvas::min_max, font::BODY};
+use crate::drawing::{canvas::min_max, font::BODY, units::significant};
 
 pub const SIMULATED: &str = "simulated (ranks sharing a GPU)";
+
+pub const SHARE_OF_FLOOR: &str = "Of the floor's speed";
+pub const FLOOR: &str = "Worked out, not measured: the time of the fewest operations or of the \
+                         fewest bytes, whichever is longer, at an H100's sustained rates. A card \
+                         may beat those by a little.";
+
+pub const TIED: &str = "Distances within 2% or 0.001 of each other are as good as tied.";
+
+/// As [`TIED`] says. Records have four digits, so they cannot tell smaller distances apart.
+pub fn are_tied(best: f64, other: f64) -> bool {
+    other - best <= (0.02 * best).max(0.001)
+}
+
+/// A distance from the polar factor.
+pub fn distance(value: f64) -> String {
+    significant(value, 3)
+}
 
 /// A name, short enough to leave room for the sentence around it.
 pub fn short_name(name: &str) -> String {

@@ -6,10 +6,9 @@ use crate::{
         bars::Cell,
         canvas::Canvas,
         colour::{BLUE, GREY},
-        legend::Key,
         page::{Origin, Page},
-        table::{Group, Panel, Row, Scale},
-        units::{Unit, bytes, ms, ratio, times},
+        table::{Group, Panel, Row},
+        units::{Unit, bytes, ms, ratio},
     },
     records::Entry,
     schema::Pinning,
@@ -26,11 +25,9 @@ pub fn draw(entries: &[Entry<Pinning>]) -> Canvas {
         ratios(|it| ratio(it.pinned_ms.0, it.ordinary_ms.0)),
     );
     let mut page = Page::of_one_run("Pinned against ordinary allocation", &finding, &origin);
-    let keys = [(Key::Solid(BLUE), "pinned"), (Key::Solid(GREY), "ordinary")];
-    page.legend(keys.into_iter().chain([(Key::Mark, "size asked for")]));
     let panels = [
-        Panel::new("Resident memory added", "", Scale::Shared(Unit::Bytes), 1.0),
-        Panel::new("Time to allocate and touch", "", Scale::Shared(Unit::Ms), 1.0),
+        Panel::text("Resident memory added", ""),
+        Panel::bars("Time to allocate and touch", "", Unit::Ms, 1.0),
     ];
     let mut sizes: Vec<_> = entries.iter().collect();
     sizes.sort_by(|a, b| a.bytes.0.total_cmp(&b.bytes.0));
@@ -40,14 +37,12 @@ pub fn draw(entries: &[Entry<Pinning>]) -> Canvas {
 }
 
 fn group(pinning: &Pinning) -> Group {
-    let asked = pinning.bytes.0;
     let row = |label, resident: f64, time: f64, colour| {
-        let memory = Cell::bar(bytes(resident), resident, colour).mark(Some(asked));
-        Row::new(label, [memory.remark(times(resident, asked)), Cell::bar(ms(time), time, colour)])
+        Row::new(label, [Cell::text(bytes(resident)), Cell::bar(ms(time), time, colour)])
     };
     let rows = vec![
         row("pinned", pinning.pinned_resident_bytes.0, pinning.pinned_ms.0, BLUE),
         row("ordinary", pinning.ordinary_resident_bytes.0, pinning.ordinary_ms.0, GREY),
     ];
-    Group { name: bytes(asked), details: Vec::new(), rows }
+    Group { name: bytes(pinning.bytes.0), details: Vec::new(), rows }
 }

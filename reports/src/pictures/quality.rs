@@ -1,142 +1,189 @@
-//! Singular values after each iteration, and the error against f64.
+//! Which setting brings one matrix nearest to its polar factor.
 
-use super::phrases::{range, short_name};
+use super::{
+    coefficients::Tables,
+    phrases::{TIED, are_tied, distance, short_name},
+};
 use crate::{
     drawing::{
         axis::Axis,
         bars::Cell,
-        canvas::{Align, Area, Canvas, columns},
-        colour::{ALARM, Colour, GREY, SERIES, TEXT, ramp},
-        font::{BODY, SMALL},
-        legend::Key,
+        canvas::{Area, Canvas, columns},
+        chart::{Chart, Pen, X_LABELS_HEIGHT, Y_LABELS_WIDTH},
+        colour::TEXT,
         page::{CONTENT_X, Origin, Page},
-        plot::{Plot, X_AXIS_HEIGHT},
-        table::{Group, Panel, Row, Scale},
+        table::{Group, Panel, Row},
         units::{Unit, counted, significant},
     },
-    records::{Entry, distinct},
+    records::{Entry, grouped},
     schema::Quality,
 };
 
-const VALUE_LIMITS: [f64; 2] = [1e-8, 1e2];
-const ERROR_LIMITS: [f64; 2] = [1e-10, 1e2];
-const MAX_KEYS: usize = 10;
+const LEGEND_X: [f64; 2] = [CONTENT_X[1] - 190.0, CONTENT_X[1]];
+const CHART_HEIGHT: f64 = 230.0;
 
-fn number(value: f64) -> String {
-    significant(value, 3)
-}
-
-fn iteration_colour(iteration: usize, last: usize) -> Colour {
-    match iteration {
-        0 => GREY,
-        _ if iteration == last => ramp(1.0),
-        _ => ramp((iteration - 1) as f64 / (last - 1) as f64),
-    }
-}
-
-fn series_colour(index: usize) -> Colour {
-    SERIES[index % SERIES.len()]
+/// The settings that ran on one shape, nearest first. Those with no distance come last.
+struct Field<'a> {
+    settings: Vec<&'a Quality>,
+    tables: &'a Tables<'a>,
 }
 
 pub fn draw(entries: &[Entry<Quality>]) -> Canvas {
     let origin = Origin::of(entries);
-    let sizes = distinct(entries.iter().map(|it| it.size()));
-    let name = |it: &Quality| match sizes.len() {
-        1 => it.setting(),
-        _ => format!("{}, {}", it.setting(), it.size()),
+    let mut settings: Vec<&Quality> = entries.iter().map(|it| &**it).collect();
+    let order = |it: &Quality| it.distance().unwrap_or(f64::INFINITY);
+    settings.sort_by(|a, b| order(a).total_cmp(&order(b)));
+    let names = Vec::from_iter(settings.iter().map(|it| it.coefficients.as_str()));
+    let tables = &Tables::new(names.iter().copied());
+    // Some shapes are harder than others, so each has a winner of its own.
+    let fields = grouped(settings, |it| it.size()).into_iter();
+    let fields = Vec::from_iter(fields.map(|settings| Field { settings, tables }));
+
+    let input = short_name(&entries[0].input);
+    let (title, finding) = match &fields[..] {
+        [only] => (format!("Quality on {input}: {}", only.verdict()), only.finding()),
+        _ => {
+            let verdicts = fields.iter().map(|it| format!("{}: {}.", it.size(), it.verdict()));
+            let title = format!("Quality on {input}, in {}", counted(fields.len(), "shape"));
+            (title, Vec::from_iter(verdicts).join(" "))
+        }
     };
-    let named: Vec<_> = entries.iter().map(|it| (name(it), &**it)).collect();
-    let outcomes = || entries.iter().filter_map(|it| it.outcome());
-    let finding = match outcomes().next() {
-        None => "No setting reached a finite result.".into(),
-        Some(_) => format!(
-            "After the last iteration, singular values are {}, and the error against f64 is {}.",
-            range(outcomes().flat_map(|[least, most, _]| [least, most]), number),
-            range(outcomes().map(|[.., error]| error), number),
-        ),
-    };
-    let title =
-        format!("Quality on {} ({})", short_name(&entries[0].input), short_name(&sizes.join(", ")));
     let mut page = Page::new(&title, &finding, &origin);
     let diverged = entries.iter().filter(|it| it.diverged_at().is_some()).count();
     if diverged > 0 {
         page.warn(&format!("DIVERGED: {diverged} of {}.", counted(entries.len(), "setting")));
     }
-    let last = entries.iter().map(|it| it.error.len()).max().unwrap_or(0);
-    spectra(&mut page, &named, last);
-    errors(&mut page, &named, last);
-    outcome_table(&mut page, &named);
-    let method = "All figures are measured. The error is the relative Frobenius distance from the \
-                  same iteration in f64. Singular values may be a sample. A value beyond an axis, \
-                  such as 0, is drawn at its end.";
-    page.finish(&[("Method", method)], &origin)
-}
-
-fn spectra(page: &mut Page, named: &[(String, &Quality)], last: usize) {
-    let remark = "Logarithmic. An orthogonal matrix has them all at 1, the black line";
-    page.section("Singular values after each iteration", remark);
-    let keyed = (0..=last).filter(|&it| it % last.div_ceil(MAX_KEYS).max(1) == 0 || it == last);
-    page.legend(keyed.map(|iteration| {
-        let label = if iteration == 0 { "input".into() } else { format!("after {iteration}") };
-        (Key::Line(iteration_colour(iteration, last)), label)
-    }));
-    let all = named.iter().flat_map(|(_, it)| it.singular_values.iter().flatten().flatten());
-    let y = Axis::logarithmic(all.flatten().copied().chain([1.0]), VALUE_LIMITS, Unit::Plain);
-    let per_row = if named.len() == 4 { 2 } else { named.len().min(3) };
-    for row in named.chunks(per_row) {
-        let y_range = [page.y + 26.0, page.y + 206.0];
-        for ((name, quality), x_range) in row.iter().zip(columns(CONTENT_X, per_row, 30.0)) {
-            let canvas = &mut page.canvas;
-            let note =
-                quality.diverged_at().map_or(String::new(), |it| format!("diverged at {it}"));
-            let alarm = SMALL.strong().coloured(ALARM);
-            let split = x_range[1] - alarm.width(&note);
-            canvas.text([x_range[0], split - 8.0], page.y + 6.0, Align::Left, BODY.strong(), name);
-            canvas.text([split, x_range[1]], page.y + 6.0, Align::Right, alarm, &note);
-            let axes = (Axis::linear(100.0, Unit::Percent), y);
-            let plot = Plot::new(canvas, Area::new(x_range, y_range), axes, "place, largest first");
-            canvas.horizontal_line(plot.area.x_range(), plot.place((0.0, 1.0)).1, TEXT);
-            for iteration in 0..=last {
-                let values = quality.spectrum(iteration).unwrap_or_default();
-                let pitch = 100.0 / (values.len().max(2) - 1) as f64;
-                let points: Vec<_> = (0..).map(|it| f64::from(it) * pitch).zip(values).collect();
-                plot.curve(canvas, &points, 2.0, iteration_colour(iteration, last));
-            }
+    for field in &fields {
+        if fields.len() > 1 {
+            page.section(&field.size(), &field.finding());
         }
-        page.y = y_range[1] + X_AXIS_HEIGHT + 12.0;
+        field.table(&mut page);
+        field.charts(&mut page);
     }
+    let method = format!(
+        "All figures are measured. The polar factor has every singular value at 1, and the \
+         distance is the root mean square of their differences from 1. {TIED} The rounding error \
+         is the relative distance from the same iteration in f64. Singular values may be a sample."
+    );
+    let spelt_out = tables.notes(&names);
+    let notes = spelt_out.iter().map(|(name, rows)| (name.as_str(), *rows));
+    page.finish(&Vec::from_iter([("Method", method.as_str())].into_iter().chain(notes)), &origin)
 }
 
-fn errors(page: &mut Page, named: &[(String, &Quality)], last: usize) {
-    page.section("Error against f64", "Relative, logarithmic. A line stops where it diverged");
-    page.legend(named.iter().enumerate().map(|(i, it)| (Key::Series(i, series_colour(i)), &it.0)));
-    let all = named.iter().flat_map(|(_, it)| it.error.iter().flatten().copied());
-    let axes = (Axis::whole(1, last), Axis::logarithmic(all, ERROR_LIMITS, Unit::Plain));
-    let area = Area::new(CONTENT_X, [page.y + 4.0, page.y + 244.0]);
-    let plot = Plot::new(&mut page.canvas, area, axes, "iteration");
-    for (index, (_, quality)) in named.iter().enumerate() {
-        let finite = quality.error.iter().map_while(|&error| error);
-        let points: Vec<_> = (1..).map(f64::from).zip(finite).collect();
-        plot.series(&mut page.canvas, &points, index, series_colour(index));
+impl Field<'_> {
+    fn size(&self) -> String {
+        self.settings[0].size()
     }
-    page.y = area.bottom + X_AXIS_HEIGHT + 12.0;
-}
 
-fn outcome_table(page: &mut Page, named: &[(String, &Quality)]) {
-    page.section("After the last iteration", "");
-    let group = |(index, (name, quality)): (usize, &(String, &Quality))| {
-        let bar = |value| Cell::bar(number(value), value, series_colour(index));
-        let cells = match (quality.outcome(), quality.diverged_at()) {
-            (Some([least, most, error]), _) => {
-                vec![bar(least).mark(Some(1.0)), bar(most).mark(Some(1.0)), bar(error)]
-            }
-            (None, Some(_)) => vec![Cell::stack("diverged".into(), []); 3],
-            (None, None) => Vec::new(),
+    fn name(&self, it: &Quality) -> String {
+        format!("{} ({}, {})", self.tables.name(&it.coefficients), it.method, it.operand)
+    }
+
+    /// The winner, and those that are as good as tied with it.
+    fn leaders(&self) -> &[&Quality] {
+        let best = self.settings[0].distance();
+        let leads = |it: &&&Quality| best.zip(it.distance()).is_some_and(|(a, b)| are_tied(a, b));
+        &self.settings[..self.settings.iter().take_while(leads).count()]
+    }
+
+    fn verdict(&self) -> String {
+        let Some((winner, tied)) = self.leaders().split_first() else { return "no winner".into() };
+        let winner = short_name(&self.name(winner));
+        match tied.len() {
+            0 => format!("{winner} wins"),
+            others => format!("{winner} wins, as good as tied with {}", counted(others, "other")),
+        }
+    }
+
+    fn finding(&self) -> String {
+        let Some(best) = self.settings[0].distance() else {
+            return "No setting reached a result that can be used.".into();
         };
-        let rows = vec![Row::new(counted(quality.error.len(), "iteration"), cells)];
-        Group { name: name.clone(), details: Vec::new(), rows }
-    };
-    let panels = ["Smallest singular value", "Largest singular value", "Error against f64"];
-    let panels = panels.map(|title| Panel::new(title, "", Scale::UpTo(Unit::Plain, 2.0), 1.0));
-    page.table(&panels, &named.iter().enumerate().map(group).collect::<Vec<_>>());
+        let (leaders, name) = (self.leaders(), |it| short_name(&self.name(it)));
+        let mut finding = format!(
+            "It ends {} from the polar factor of a {} matrix.",
+            distance(best),
+            self.size()
+        );
+        let errors = leaders.iter().filter_map(|&it| Some((it.outcome()?[2], it)));
+        if let Some((_, it)) =
+            errors.min_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| leaders.len() > 1)
+        {
+            finding += &format!(" Of those tied, {} has the least rounding error.", name(it));
+        }
+        let next = self.settings.get(leaders.len()).and_then(|&it| Some((it, it.distance()?)));
+        if let Some((it, behind)) = next {
+            finding += &format!(" Next is {}, at {}.", name(it), distance(behind));
+        }
+        finding
+    }
+
+    fn table(&self, page: &mut Page) {
+        let leaders = self.leaders().len();
+        let row = |(place, it): (usize, &&Quality)| {
+            let number = |value| significant(value, 3);
+            let mut cells = vec![Cell::text(it.error.len().to_string())];
+            if let Some((far, [least, most, error])) = it.distance().zip(it.outcome()) {
+                let bar = Cell::bar(distance(far), far, self.tables.colour(&it.coefficients));
+                let tied = if place < leaders { "as good as tied" } else { "" };
+                cells.extend([
+                    bar.remark(if place == 0 { "winner" } else { tied }),
+                    Cell::text(format!("{} to {}", number(least), number(most))),
+                    Cell::text(significant(error, 2)),
+                ]);
+            } else if let Some(at) = it.diverged_at() {
+                cells.push(Cell::default().verdict(format!("diverged at {at}"), false));
+            }
+            Row::new(self.name(it), cells).strong(place == 0 && leaders > 0)
+        };
+        let panels = [
+            Panel::text("Iterations", ""),
+            Panel::bars("Distance from the polar factor", "Shorter is better", Unit::Plain, 1.0),
+            Panel::text("Singular values", "at the end"),
+            Panel::text("Rounding error", ""),
+        ];
+        let rows = self.settings.iter().enumerate().map(row).collect();
+        page.table(&panels, &[Group { rows, ..Group::default() }]);
+    }
+
+    /// One curve for each table, since its methods and operand types would lie on one another.
+    fn charts(&self, page: &mut Page) {
+        page.y += 8.0;
+        page.section("The best setting of each table", "");
+        let tables = grouped(self.settings.iter().copied(), |it| it.coefficients.clone());
+        let best = Vec::from_iter(tables.iter().map(|same| same[0]));
+        let y_range = [page.y + 28.0, page.y + 28.0 + CHART_HEIGHT];
+        let places = columns([CONTENT_X[0], LEGEND_X[0] - 24.0], 2, 30.0);
+        let area = |it: usize| Area::new([places[it][0] + Y_LABELS_WIDTH, places[it][1]], y_range);
+
+        let course = |it: &Quality| {
+            let distances = (0..=it.error.len()).map_while(|step| it.distance_after(step));
+            Vec::from_iter((0..).map(f64::from).zip(distances))
+        };
+        let last = best.iter().map(|it| it.error.len()).max().unwrap_or(0);
+        let all = best.iter().flat_map(|it| course(it)).map(|point| point.1);
+        let axes = [Axis::whole(0, last), Axis::logarithmic(all, [1e-8, 4.0], Unit::Plain)];
+        let mut courses = Chart::new(area(0), axes, "Distance (logarithmic)", "iterations");
+
+        let end = |it: &Quality| {
+            let values = it.distance().and(it.spectrum(it.error.len())).unwrap_or_default();
+            let pitch = 100.0 / (values.len().max(2) - 1) as f64;
+            Vec::from_iter((0..).map(|place| f64::from(place) * pitch).zip(values))
+        };
+        let all = best.iter().flat_map(|it| end(it)).map(|point| point.1).chain([1.0]);
+        let axes = [Axis::linear(0.0, 100.0, Unit::Percent), Axis::spanning(all)];
+        let mut ends =
+            Chart::new(area(1), axes, "Singular values at the end", "place, largest first");
+        ends.series(Some("the polar factor"), Pen::ThinLine, TEXT, vec![(0.0, 1.0), (100.0, 1.0)]);
+
+        for it in best {
+            let colour = self.tables.colour(&it.coefficients);
+            courses.series(None, Pen::Line, colour, course(it));
+            ends.series(Some(&self.tables.key(&it.coefficients)), Pen::Line, colour, end(it));
+        }
+        ends.legend(Area::new(LEGEND_X, y_range));
+        courses.draw_on(&mut page.canvas);
+        ends.draw_on(&mut page.canvas);
+        page.y = y_range[1] + X_LABELS_HEIGHT;
+    }
 }

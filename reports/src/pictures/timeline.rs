@@ -6,11 +6,12 @@ use crate::{
         axis::Axis,
         bars::Cell,
         canvas::{Align, Area, Canvas, largest},
+        chart::Chart,
         colour::{self, Colour, FAINT_TEXT, GREY, GREY_TINT},
         font::{BODY, SMALL},
         legend::Key,
         page::{CONTENT_X, Origin, Page},
-        table::{Group, Panel, Row, Scale},
+        table::{Group, Panel, Row},
         units::{Unit, counted, ms, percent},
     },
     records::{Entry, distinct, grouped},
@@ -73,7 +74,7 @@ pub fn draw(entries: &[Entry<Timeline>]) -> Canvas {
 
     let extents = || ranks.iter().filter_map(|it| it.extent_ms());
     let start_ms = extents().map(|[start, _]| start).reduce(f64::min).unwrap_or(0.0);
-    let axis = Axis::linear(largest(extents().map(|[_, end]| end - start_ms)), Unit::Ms);
+    let axis = Axis::linear(0.0, largest(extents().map(|[_, end]| end - start_ms)), Unit::Ms);
     for timeline in &ranks {
         rank(&mut page, timeline, axis, start_ms);
     }
@@ -95,6 +96,11 @@ fn finding(slowest: &Timeline, shown: usize) -> String {
         percent(total_ms(&slowest.busy(Stream::Compute)), step_ms),
         percent(total_ms(&slowest.overlap()), step_ms),
     );
+    let busy = Stream::ALL.map(|stream| (total_ms(&slowest.busy(stream)), stream));
+    let busiest = busy.into_iter().rev().max_by(|a, b| a.0.total_cmp(&b.0));
+    if let Some((busy_ms, stream)) = busiest.filter(|it| it.1 != Stream::Compute) {
+        finding += &format!(" The busiest is {}, at {}.", stream.name(), percent(busy_ms, step_ms));
+    }
     if slowest.ranks.0 > 1 {
         finding += &format!(" That is rank {}, the slowest recorded.", slowest.rank);
     }
@@ -120,12 +126,12 @@ fn rank(page: &mut Page, timeline: &Timeline, axis: Axis, start_ms: f64) {
         let work = overlap.iter().map(|&interval| (interval, 0)).collect();
         lanes.push(("2+ at once", work, overlap, [FAINT_TEXT; KINDS.len()]));
     }
-    let (canvas, top) = (&mut page.canvas, page.y + 14.0);
+    let (canvas, top) = (&mut page.canvas, page.y + 20.0);
     let pitch = LANE_HEIGHT + 6.0;
     let bottom = top + pitch * lanes.len() as f64;
-    axis.draw_horizontal(canvas, Area::new(LANES, [top, bottom]), top - 10.0);
+    Chart::strip(Area::new(LANES, [top, bottom]), axis, true).draw_on(canvas);
     let figures = [LANES[1] + 20.0, CONTENT_X[1] - 48.0];
-    canvas.text([figures[0], CONTENT_X[1]], top - 10.0, Align::Right, SMALL, "busy");
+    canvas.text([figures[0], CONTENT_X[1]], top - 15.0, Align::Right, SMALL, "busy");
     for ((name, work, busy, colours), place) in lanes.into_iter().zip(0..) {
         let y = top + pitch * (f64::from(place) + 0.5);
         let area = Area::new(LANES, [y - LANE_HEIGHT / 2.0, y + LANE_HEIGHT / 2.0]);
@@ -183,5 +189,5 @@ fn breakdown(page: &mut Page, timeline: &Timeline) {
     let groups: Vec<_> =
         Stream::ALL.map(group).into_iter().filter(|it| !it.rows.is_empty()).collect();
     page.section(&format!("Where rank {}'s time goes", timeline.rank), "");
-    page.table(&[Panel::new("", "", Scale::Shared(Unit::Ms), 1.0)], &groups);
+    page.table(&[Panel::bars("", "", Unit::Ms, 1.0)], &groups);
 }

@@ -1,32 +1,30 @@
-//! Loss curves of each optimizer and seed, with what the optimizer cost beside them.
+//! Loss curves of each optimizer, and what the optimizer cost.
 
 use super::phrases::range;
 use crate::{
     drawing::{
         axis::Axis,
         bars::Cell,
-        canvas::{Align, Area, Canvas, Point, largest, min_max},
-        colour::{BLUE, Colour, GREY, INDIGO, ORANGE, ROSE, TEAL, WINE},
-        font::BODY,
-        legend::Key,
+        canvas::{Area, Canvas, Point, columns, largest, min_max},
+        chart::{Chart, LEGEND_PITCH, Pen, X_LABELS_HEIGHT, Y_LABELS_WIDTH},
+        colour::{CURVES, Colour},
         page::{CONTENT_X, Origin, Page},
-        plot::{Plot, X_AXIS_HEIGHT},
-        table::{Group, Panel, Row, Scale},
+        table::{Group, Panel, Row},
         units::{Unit, bytes, change, counted, ms, ratio, significant, times},
     },
     records::{Entry, distinct, grouped},
     schema::{Training, mean},
 };
 
-const COLOURS: [Colour; 7] = [BLUE, ORANGE, WINE, TEAL, GREY, ROSE, INDIGO];
-const MAX_POINTS: usize = 200;
-const PLOT: [f64; 2] = [CONTENT_X[0], 730.0];
-const TABLE: [f64; 2] = [770.0, CONTENT_X[1]];
+const MAX_POINTS: usize = 50;
+const CHART_HEIGHT: f64 = 170.0;
+const LEGEND_X: [f64; 2] = [CONTENT_X[1] - 230.0, CONTENT_X[1]];
 
 /// One optimizer's runs of one model. There is at least one.
 struct Seeds<'a> {
     runs: Vec<&'a Training>,
     colour: Colour,
+    pen: Pen,
 }
 
 impl Seeds<'_> {
@@ -47,6 +45,23 @@ impl Seeds<'_> {
         largest(self.runs.iter().map(|run| run.peak_bytes.0))
     }
 
+    /// The mean loss over the seeds from the step `from` on, until any seed's is not finite.
+    fn curve(&self, from: usize) -> Vec<Point> {
+        let runs = Vec::from_iter(self.runs.iter().map(|run| (run.steps.0, run.losses())));
+        let steps = runs.iter().map(|run| run.0).max().unwrap_or(0);
+        let at = |step: usize| {
+            let losses =
+                runs.iter().filter(|run| step <= run.0).map(|run| run.1.get(step - 1).copied());
+            losses.collect::<Option<Vec<_>>>().map(|losses| mean(&losses))
+        };
+        let losses = Vec::from_iter((1..=steps).map_while(at).skip(from - 1));
+        let sharing = steps.saturating_sub(from - 1).div_ceil(MAX_POINTS).max(1);
+        let point = |(place, losses): (usize, &[f64])| {
+            ((from + place * sharing) as f64 + (losses.len() - 1) as f64 / 2.0, mean(losses))
+        };
+        losses.chunks(sharing).enumerate().map(point).collect()
+    }
+
     /// What must be the same for two optimizers' losses to compare.
     fn conditions(&self) -> Vec<(u64, usize)> {
         let mut conditions = Vec::from_iter(self.runs.iter().map(|run| (run.seed, run.steps.0)));
@@ -60,12 +75,18 @@ pub fn draw(entries: &[Entry<Training>]) -> Canvas {
     let mut runs: Vec<&Training> = entries.iter().map(|it| &**it).collect();
     runs.sort_by_key(|run| !run.is_ours());
     let optimizers = distinct(runs.iter().map(|run| &run.optimizer));
-    let colour = |name: &String| {
-        COLOURS[optimizers.iter().position(|&it| it == name).unwrap_or(0) % COLOURS.len()]
+    let seeds = |runs: Vec<_>| {
+        let first: &Training = runs[0];
+        let place = optimizers.iter().position(|&it| *it == first.optimizer).unwrap_or(0);
+        // The first is dashed and goes on top, so that a curve which agrees with it shows between
+        // the dashes in its own colour. Dashes also tell apart two that must share a colour.
+        let is_dashed = (place == 0 && optimizers.len() > 1) || place > CURVES.len();
+        let pen = if is_dashed { Pen::Dashes } else { Pen::Line };
+        Seeds { runs, colour: CURVES[place % CURVES.len()], pen }
     };
     let by_optimizer = |model: Vec<_>| {
-        let seeds = grouped(model, |run: &&Training| run.optimizer.clone()).into_iter();
-        Vec::from_iter(seeds.map(|runs| Seeds { colour: colour(&runs[0].optimizer), runs }))
+        let optimizers = grouped(model, |run: &&Training| run.optimizer.clone());
+        Vec::from_iter(optimizers.into_iter().map(seeds))
     };
     let models = grouped(runs, |run| run.model.clone());
     let models: Vec<_> = models.into_iter().map(by_optimizer).collect();
@@ -73,21 +94,26 @@ pub fn draw(entries: &[Entry<Training>]) -> Canvas {
     let mut page = Page::of_one_run("Training loss, by optimizer", &finding(&models), &origin);
     let diverged = entries.iter().filter(|it| it.diverged_at().is_some()).count();
     if diverged > 0 {
-        page.warn(&format!("DIVERGED: {diverged} of {}.", counted(entries.len(), "curve")));
+        page.warn(&format!("DIVERGED: {diverged} of {}.", counted(entries.len(), "run")));
     }
     if models.iter().any(|model| distinct(model.iter().map(Seeds::conditions)).len() > 1) {
         page.warn("UNEQUAL: a model's optimizers did not all run the same seeds and steps.");
     }
-    page.legend(optimizers.iter().map(|&name| (Key::Line(colour(name)), name)));
+    let panels = [
+        Panel::text("Final loss", "and its range over the seeds"),
+        Panel::bars("Time of an optimizer step", "", Unit::Ms, 1.5),
+        Panel::bars("Peak device memory", "", Unit::Bytes, 1.0),
+    ];
+    page.table(&panels, &Vec::from_iter(models.iter().map(|model| costs(model))));
+    page.y += 8.0;
     for model in &models {
-        panel(&mut page, model);
+        charts(&mut page, model);
     }
     let method = format!(
-        "All figures are measured. Each line is one seed. Beyond {MAX_POINTS} steps, a point is \
-         the mean of neighbouring steps. A line stops where its loss was not finite, and runs \
-         along the top where it passed twice the first loss. The final loss is the mean over the \
-         last tenth of the steps. Loss and time are means over the seeds; memory is the most that \
-         any took."
+        "All figures are measured. Losses and times are means over the seeds; memory is the most \
+         that any took. A curve has up to {MAX_POINTS} points, each the mean of neighbouring \
+         steps. It stops where a loss was not finite, and runs along the top where it passed twice \
+         the first loss. The final loss is the mean over the last tenth of the steps."
     );
     page.finish(&[("Method", &method)], &origin)
 }
@@ -105,10 +131,12 @@ fn finding(models: &[Vec<Seeds>]) -> String {
     let ratios = |of: fn(&Seeds) -> Option<f64>| {
         pairs.iter().filter_map(move |&(ours, peer)| ratio(of(ours)?, of(peer)?))
     };
+    let speed = |seeds: &Seeds| ratio(1.0, seeds.optimizer_ms());
     format!(
-        "orthostep against its peers: final loss {}, optimizer time {}, peak memory {}.",
+        "orthostep against its peers: final loss {}, optimizer step at {} their speed, peak memory \
+         {}.",
         range(ratios(|it| it.final_loss()), |it| change(1.0, it)),
-        range(ratios(|it| Some(it.optimizer_ms())), |it| Unit::Times.show(it)),
+        range(ratios(speed), |it| Unit::Times.show(it)),
         range(ratios(|it| Some(it.peak_bytes())), |it| Unit::Times.show(it)),
     )
 }
@@ -139,76 +167,56 @@ fn agreement(model: &[Seeds]) -> Option<String> {
     })
 }
 
-fn panel(page: &mut Page, model: &[Seeds]) {
+fn charts(page: &mut Page, model: &[Seeds]) {
     let runs = || model.iter().flat_map(|seeds| &seeds.runs);
     let steps = runs().map(|run| run.steps.0).max().unwrap_or(1);
-    let seeds = distinct(runs().map(|run| run.seed)).len();
-    let size = format!("{}, {}", counted(seeds, "seed"), counted(steps, "step"));
-    let remark: Vec<_> = [size].into_iter().chain(agreement(model)).collect();
-    page.section(&model[0].runs[0].model, &remark.join(". "));
-
-    let top = page.y;
-    page.table_within(TABLE, &[Panel::new("", "", Scale::EachGroup, 1.0)], &costs(model));
-    let close_up = Area::new(TABLE, [page.y + 32.0, page.y + 182.0]);
-    let whole = Area::new(PLOT, [top + 28.0, close_up.bottom]);
-    curves(&mut page.canvas, whole, "Loss", model, [1, steps]);
-    let last_quarter = [steps + 1 - steps.div_ceil(4), steps];
-    curves(&mut page.canvas, close_up, "Loss in the last quarter", model, last_quarter);
-    page.y = close_up.bottom + X_AXIS_HEIGHT + 12.0;
-}
-
-fn curves(canvas: &mut Canvas, area: Area, title: &str, model: &[Seeds], [from, to]: [usize; 2]) {
-    let runs = || model.iter().flat_map(|seeds| &seeds.runs);
-    let shown = |run: &Training| points(run).into_iter().filter(|&(step, _)| step >= from as f64);
+    page.section(&model[0].runs[0].model, &agreement(model).unwrap_or_default());
     // One run that blows up must not flatten the rest.
     let start = largest(runs().filter_map(|run| run.losses().first().map(|loss| loss.abs())));
     let ceiling = if start > 0.0 { 2.0 * start } else { f64::MAX };
-    let losses = runs().flat_map(|run| shown(run)).map(|(_, loss)| loss);
-    let axes = (Axis::whole(from, to), Axis::spanning(losses.filter(|&loss| loss <= ceiling)));
-    canvas.text(area.x_range(), area.top - 18.0, Align::Left, BODY, title);
-    let plot = Plot::new(canvas, area, axes, "step");
-    // The first goes on top and is thinner, so that curves which agree can both be seen.
-    for (place, seeds) in model.iter().enumerate().rev() {
-        let thickness = if place == 0 { 1.5 } else { 3.0 };
-        for run in &seeds.runs {
-            plot.curve(canvas, &Vec::from_iter(shown(run)), thickness, seeds.colour);
+
+    let height = CHART_HEIGHT.max(LEGEND_PITCH * model.len() as f64);
+    let y_range = [page.y + 24.0, page.y + 24.0 + height];
+    let views = [("Loss", 1), ("Loss in the last quarter", steps + 1 - steps.div_ceil(4))];
+    let places = columns([CONTENT_X[0], LEGEND_X[0] - 30.0], 2, 36.0);
+    for (view, ((title, from), [left, right])) in views.into_iter().zip(places).enumerate() {
+        let curves = Vec::from_iter(model.iter().map(|seeds| seeds.curve(from)));
+        let losses = curves.iter().flatten().map(|point| point.1).filter(|&loss| loss <= ceiling);
+        let axes = [Axis::whole(from, steps), Axis::spanning(losses)];
+        let mut chart =
+            Chart::new(Area::new([left + Y_LABELS_WIDTH, right], y_range), axes, title, "step");
+        // The legend is in the table's order, and the curves in reverse.
+        for seeds in model {
+            chart.series(Some(&seeds.runs[0].optimizer), seeds.pen, seeds.colour, Vec::new());
         }
+        for (seeds, curve) in model.iter().zip(curves).rev() {
+            chart.series(None, seeds.pen, seeds.colour, curve);
+        }
+        if view == 1 {
+            chart.legend(Area::new(LEGEND_X, y_range));
+        }
+        chart.draw_on(&mut page.canvas);
     }
+    page.y = y_range[1] + X_LABELS_HEIGHT + 8.0;
 }
 
-fn points(run: &Training) -> Vec<Point> {
-    let sharing = run.steps.0.div_ceil(MAX_POINTS);
-    let point = |(place, losses): (usize, &[f64])| {
-        ((place * sharing) as f64 + (losses.len() + 1) as f64 / 2.0, mean(losses))
-    };
-    run.losses().chunks(sharing).enumerate().map(point).collect()
-}
-
-fn costs(model: &[Seeds]) -> [Group; 3] {
-    let group = |name: &str, detail: &str, cell: &dyn Fn(&Seeds) -> Cell| {
-        let row = |seeds: &Seeds| {
-            Row::new(&seeds.runs[0].optimizer, [cell(seeds)]).strong(seeds.runs[0].is_ours())
-        };
-        Group {
-            name: name.into(),
-            details: vec![detail.into()],
-            rows: model.iter().map(row).collect(),
-        }
-    };
+fn costs(model: &[Seeds]) -> Group {
     let number = |loss| significant(loss, 4);
-    let loss = |seeds: &Seeds| match seeds.final_losses() {
-        Some(all) => {
-            Cell::bar(number(mean(&all)), mean(&all), seeds.colour).remark(range(all, number))
-        }
-        None => Cell::default().verdict("diverged", false),
+    let row = |seeds: &Seeds| {
+        let loss = match seeds.final_losses() {
+            Some(all) => Cell::text(number(mean(&all))).remark(range(all, number)),
+            None => Cell::default().verdict("diverged", false),
+        };
+        let cost = |of: fn(&Seeds) -> f64, show: fn(f64) -> String| {
+            let cell = Cell::bar(show(of(seeds)), of(seeds), seeds.colour);
+            if model.len() > 1 { cell.remark(times(of(seeds), of(&model[0]))) } else { cell }
+        };
+        let cells = [loss, cost(|it| it.optimizer_ms(), ms), cost(|it| it.peak_bytes(), bytes)];
+        Row::new(&seeds.runs[0].optimizer, cells).strong(seeds.runs[0].is_ours())
     };
-    let cost = |seeds: &Seeds, of: fn(&Seeds) -> f64, show: fn(f64) -> String| {
-        let cell = Cell::bar(show(of(seeds)), of(seeds), seeds.colour);
-        if model.len() > 1 { cell.remark(times(of(seeds), of(&model[0]))) } else { cell }
-    };
-    [
-        group("Final loss", "and its range", &loss),
-        group("Optimizer time", "of one step", &|seeds| cost(seeds, |it| it.optimizer_ms(), ms)),
-        group("Peak memory", "on the device", &|seeds| cost(seeds, |it| it.peak_bytes(), bytes)),
-    ]
+    let runs = || model.iter().flat_map(|seeds| &seeds.runs);
+    let steps = runs().map(|run| run.steps.0).max().unwrap_or(1);
+    let seeds = distinct(runs().map(|run| run.seed)).len();
+    let details = vec![format!("{}, {}", counted(seeds, "seed"), counted(steps, "step"))];
+    Group { name: model[0].runs[0].model.clone(), details, rows: model.iter().map(row).collect() }
 }

@@ -6,11 +6,13 @@ use serde_json::Value;
 use super::{
     doctor::Doctor,
     memory::{Host, Memory, Pinning},
+    parity::Parity,
     parse::fields,
+    quality::Quality,
+    ranking::Ranking,
     timeline::Timeline,
     timing::{Kernel, Layout, OffloadTiming, Segments, Timing},
     training::Training,
-    verdicts::{Parity, Quality},
 };
 use crate::drawing::units::{bytes, counted};
 
@@ -57,6 +59,7 @@ jobs! {
     Layout(Layout) = "layout",
     Parity(Parity) = "parity",
     Quality(Quality) = "quality",
+    Ranking(Ranking) = "ranking",
     Kernel(Kernel) = "kernel",
     Training(Training) = "training",
     Doctor(Doctor) = "doctor",
@@ -70,6 +73,7 @@ impl Job {
             Self::Host(host) => host.check(),
             Self::Timeline(timeline) => timeline.check(),
             Self::Quality(quality) => quality.check(),
+            Self::Ranking(ranking) => ranking.check(),
             Self::Training(training) => training.check(),
             Self::Doctor(doctor) => doctor.check(),
             _ => Ok(()),
@@ -103,6 +107,7 @@ impl Job {
             Self::Layout(it) => parts![it.workload, it.layout, it.mode.name()],
             Self::Parity(it) => parts![it.case, it.model, it.backend, it.transport, it.against],
             Self::Quality(it) => parts![it.input, it.size(), it.setting()],
+            Self::Ranking(it) => [parts![it.input, it.coefficients], it.setting()].concat(),
             Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
             Self::Training(it) => parts![it.model, it.optimizer, format!("seed {}", it.seed)],
             Self::Doctor(it) => parts![

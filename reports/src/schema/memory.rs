@@ -18,7 +18,7 @@ impl Offload {
 #[derive(Debug, PartialEq, Deserialize)]
 #[serde(expecting = "a ledger object")]
 pub struct Ledger {
-    state_bytes: Bytes,
+    pub state_bytes: Bytes,
     staging_bytes: Bytes,
     scratch_bytes: Bytes,
     exchange_bytes: Bytes,

@@ -53,6 +53,20 @@ impl TryFrom<f64> for Amount {
     }
 }
 
+/// How far one matrix is from another. It has no upper limit, since an iteration may blow up.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Distance(pub f64);
+
+impl TryFrom<f64> for Distance {
+    type Error = String;
+
+    fn try_from(value: f64) -> Result<Self, String> {
+        ensure(value >= 0.0, format!("expected 0 or more, found {value:?}"))?;
+        Ok(Self(value.abs()))
+    }
+}
+
 /// The 10th and 90th percentiles of a time.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "[Amount; 2]")]

@@ -1,6 +1,6 @@
 //! Helpers for reading and checking the fields of a record.
 
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::Value;
 
 /// An enum that is written in records as one of a few strings.
@@ -25,6 +25,14 @@ pub(super) use string_enum;
 /// Reads a struct from a record. An error names the field at fault.
 pub fn fields<T: DeserializeOwned>(value: &Value) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
+}
+
+/// For a field that its job gained after release 0.1. A record of that time may have a field of
+/// its own by the same name, and must still open, so another form counts as absent.
+pub fn if_understood<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+    field: D,
+) -> Result<Option<T>, D::Error> {
+    Value::deserialize(field).map(|value| T::deserialize(value).ok())
 }
 
 pub fn ensure(holds: bool, otherwise: impl Into<String>) -> Result<(), String> {

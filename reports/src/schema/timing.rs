@@ -2,7 +2,10 @@
 
 use serde::Deserialize;
 
-use super::{Amount, Bytes, Count, Offload, Spread, parse::string_enum};
+use super::{
+    Amount, Bytes, Count, Distance, Offload, Spread,
+    parse::{if_understood, string_enum},
+};
 use crate::drawing::units::bytes;
 
 #[derive(Debug, Deserialize)]
@@ -16,6 +19,14 @@ pub struct Timing {
     pub cublas_ms: Option<Amount>,
     pub floor_ms: Option<Amount>,
     pub kernels: Option<Vec<String>>,
+    /// Matrices, rows and columns.
+    #[serde(default, deserialize_with = "if_understood")]
+    pub shape: Option<[Count; 3]>,
+    /// Against f64. `Some(None)` where the result was not finite.
+    #[serde(default, deserialize_with = "if_understood")]
+    pub error: Option<Option<Distance>>,
+    #[serde(default, deserialize_with = "if_understood")]
+    pub same_in_batches: Option<bool>,
 }
 
 impl Timing {

@@ -4,25 +4,10 @@ use rstest::rstest;
 use serde_json::{Value, json};
 
 use super::{
-    made_up::{self, GIB, kernel, parity, span, timing, training},
-    support::{everything, records, reports, with, words},
+    made_up::{self, GIB, parity, span, timing, training},
+    support::{assert_says, committed, everything, picture, report, with, words},
 };
-use crate::pictures::compare;
-
-#[track_caller]
-fn assert_says(words: &str, phrases: &[&str]) {
-    for phrase in phrases {
-        assert!(words.contains(phrase), "{phrase:?} is not in {words:?}");
-    }
-}
-
-fn report(values: &[Value]) -> String {
-    words(&reports(&records(values)))
-}
-
-fn comparison(before: Value, after: Value) -> String {
-    words(&compare::draw(&records(&[before]), &records(&[after])))
-}
+use crate::pictures::workloads::SHAPES;
 
 #[test]
 fn every_picture_states_card_driver_version_method_and_basis() {
@@ -73,7 +58,13 @@ fn memory_counts_the_fullest_card_and_host_with_other_bytes(
     #[case] host_gib: u64,
     #[case] verdict: &str,
 ) {
-    let always = ["to hold 22 GiB", "3 GiB to 6 GiB a host", "Nothing was measured", "Activations"];
+    let always = [
+        "to hold 22 GiB",
+        "3 GiB to 6 GiB",
+        "rank 1 10 GiB",
+        "Nothing was measured",
+        "Activations",
+    ];
     assert_says(&report(&[memory(card_gib, host_gib)]), &[&always[..], &[verdict]].concat());
 }
 
@@ -145,8 +136,8 @@ fn other_run(record: Value) -> Value {
     vec![timing("step", "a", "orthostep", 1.0), other_run(timing("step", "a", "peer", 2.0))],
     &["MIXED RUNS"]
 )]
-#[case::slow_offload(vec![made_up::offload("a", 97.0)], &["1.21× the bound, MISSES"])]
-#[case::costly_pinning(vec![made_up::host("a", 1.2)], &["OVER THE LIMIT: 1 of 1"])]
+#[case::slow_offload(vec![made_up::offload("a", 97.0)], &["2.06× as long as without, and 1.21× as long as its transfers"])]
+#[case::costly_pinning(vec![made_up::host("a", 1.2)], &["adds 1.20× the pinned bytes"])]
 #[case::many_ranks(vec![made_up::layout(1024, "pipeline")], &["Forecast: ", "stated 200 GB/s"])]
 #[case::diverged_iteration(
     vec![with(made_up::quality("classic", "gram", "bf16"), &[("/error/2", Value::Null)])],
@@ -164,24 +155,90 @@ fn bad_news_is_said(#[case] all: Vec<Value>, #[case] phrases: &[&str]) {
     assert_says(&report(&all), phrases);
 }
 
+#[test]
+fn no_picture_sets_a_target_or_a_limit() {
+    let words = report(&made_up::full_run()).to_lowercase();
+    assert!(!words.contains("target") && !words.contains("limit"), "{words}");
+}
+
+#[test]
+fn a_failed_parity_cell_names_its_tensor_before_any_pass() {
+    let failed = made_up::failed_parity("fsdp8", "layers.0.attn.q");
+    let words = report(&[made_up::own_layouts(100), vec![failed]].concat());
+    let cell = "DIFFERS in layers.0.attn.q momentum, rank 3, at [5, 17], expected 0.25, found 0.5";
+    assert_says(&words, &[cell, "Products wgmma 128x256", "100 of 101 checks"]);
+    assert!(words.find(cell) < words.find("offload-all/fsdp4_ep4"));
+}
+
 #[rstest]
-#[case::faster(timing("step", "a", "orthostep", 8.0), "Time: −20%. Matched: 1")]
-#[case::noise(timing("step", "a", "orthostep", 10.2), "+2.0%, within spread")]
-#[case::unmatched(timing("step", "b", "orthostep", 10.0), "Only before: 1. Only after: 1")]
-#[case::other_run(other_run(timing("step", "a", "orthostep", 10.0)), "DIFFERENT RUNS")]
-fn a_comparison_says_what_changed(#[case] after: Value, #[case] phrase: &str) {
-    assert_says(&comparison(timing("step", "a", "orthostep", 10.0), after), &[phrase]);
+#[case::buffer(json!({"tensor": "w", "buffer": "master"}), "DIFFERS in w master")]
+#[case::null(Value::Null, "DIFFERS The record names no tensor")]
+fn a_mismatch_may_say_less(#[case] mismatch: Value, #[case] cell: &str) {
+    let failed = with(parity("dp8", "cpu", "local", false), &[("/mismatch", mismatch)]);
+    assert_says(&report(&[failed]), &[cell]);
+}
+
+#[rstest]
+#[case("orthogonalize.png", committed("peers"))]
+#[case("step.png", committed("peers"))]
+#[case("quality-power-law.png", committed("quality"))]
+#[case("parity.png", committed("parity"))]
+#[case("parity.png", made_up::own_layouts(100))]
+#[case("ranking-gradients.png", made_up::candidates())]
+fn a_picture_fits_a_screen(#[case] name: &str, #[case] all: Vec<Value>) {
+    let height = picture(name, &all).canvas.height;
+    assert!(height <= 1100.0, "{height}");
 }
 
 #[test]
-fn a_shipped_kernel_meets_its_edited_build() {
-    let words = comparison(kernel("product", "shipped", 1.0), kernel("product", "edited", 0.5));
-    assert_says(&words, &["Time: −50%. Matched: 1", "before, shipped", "after, edited"]);
+fn every_workload_is_shown_with_its_shape_and_counts_in_the_headline() {
+    let words = words(&[picture("orthogonalize.png", &committed("peers"))]);
+    assert_says(&words, &["of 31 workloads", "benchmark's workload of that name"]);
+    for (name, [matrices, rows, columns]) in SHAPES {
+        assert_says(&words, &[&format!("{name} {matrices} of {rows} × {columns} ")]);
+    }
 }
 
 #[test]
-fn a_changed_digest_is_flagged_though_both_sides_pass() {
-    let before = parity("dp8", "cpu", "local", true);
-    let after = with(before.clone(), &[("/digest", json!("0bad"))]);
-    assert_says(&comparison(before, after), &["Changed: 1", "digest 0bad (changed)"]);
+fn the_known_shapes_are_the_benchmarks() {
+    let sets: Value = include_str!("../../../bench/workloads.json").parse().unwrap();
+    let sets = sets.as_object().unwrap().iter().filter(|(set, _)| *set != "step");
+    let all = sets.flat_map(|(_, set)| set.as_object().unwrap().clone());
+    assert_eq!(
+        Value::from_iter(SHAPES.map(|it| (it.0, json!(it.1)))),
+        Value::Object(all.collect())
+    );
+}
+
+#[test]
+fn a_records_own_shape_comes_before_the_benchmarks() {
+    let words = report(&[timing("orthogonalize", "heads", "orthostep", 1.0)]);
+    assert!(words.contains("8 of 768 × 3072") && !words.contains("benchmark"), "{words}");
+}
+
+#[rstest]
+fn a_users_function_has_its_error_and_batching_beside_its_time(#[values(3, 30)] workloads: u32) {
+    let phrases = [
+        "the speed of my_newton_schulz",
+        "Error against f64: orthostep 0.0027, peers 0.021",
+        "4 of 768 × 1024",
+        "NOT FINITE: the result of my_newton_schulz on 1 workload.",
+        &format!("BATCHING changes the bits of my_newton_schulz on {workloads} workloads"),
+    ];
+    let words = report(&made_up::own_function(workloads));
+    assert_says(&words, &phrases);
+    assert_eq!(
+        ["same bits", "OTHER BITS"].map(|it| words.matches(it).count()),
+        [workloads as usize; 2]
+    );
+}
+
+#[test]
+fn a_headline_owns_up_to_workloads_that_it_cannot_count() {
+    let times = [("a", "orthostep", 1.0), ("a", "peer", 2.0), ("b", "orthostep", 1.0)];
+    let words = report(&times.map(|it| timing("step", it.0, it.1, it.2)));
+    assert_says(
+        &words,
+        &["2.00× the speed of peer on a. Not compared, for want of a time: 1 workload"],
+    );
 }

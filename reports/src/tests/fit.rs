@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use super::{
     made_up,
-    support::{each_leaf, everything, with},
+    support::{committed, each_leaf, everything, with},
 };
 use crate::{
-    drawing::canvas::{Canvas, Shape, WIDTH},
+    drawing::canvas::{Area, Canvas, Shape, WIDTH},
     files,
     pictures::Picture,
 };
@@ -29,6 +29,37 @@ fn ordinary() -> Vec<Picture> {
         _ => {}
     });
     everything(&made_up::full_run(), &after)
+}
+
+/// What a user's own functions, layouts and kernels lead to.
+fn own() -> Vec<Picture> {
+    let mut all =
+        [made_up::own_function(3), made_up::own_layouts(100), committed("kernels")].concat();
+    all.push(made_up::failed_parity("fsdp8", "model.layers.12.mlp.experts.gate_up_proj"));
+    everything(&all, &made_up::check_of_an_edit())
+}
+
+fn many() -> Vec<Picture> {
+    let names = Vec::from_iter(
+        (0..30).map(|place| format!("{place},-4.775,2.0315;3.1,-4.2,1.9;2.9,-3.7,1.6")),
+    );
+    let mut all = made_up::own_function(30);
+    for (name, place) in names.iter().zip(1..) {
+        let gflop = f64::from(place);
+        all.push(made_up::ranking(name, 5, gflop, Some(0.9 / gflop)));
+        all.push(with(
+            made_up::quality(name, "gram", "f16"),
+            &[("/shape/0", json!(1 + place % 2))],
+        ));
+        all.push(made_up::training("dense", &format!("rule {place}"), 0, 40));
+        all.push(made_up::parity("dp8", "cuda", &place.to_string(), place % 7 > 0));
+    }
+    everything(&all, &all)
+}
+
+fn h100() -> Vec<Picture> {
+    let files = ["memory", "parity", "peers", "quality", "timeline", "timing", "training"];
+    everything(&files.map(committed).concat(), &committed("peers"))
 }
 
 fn least() -> Vec<Picture> {
@@ -53,7 +84,10 @@ fn uniform(bytes: u64, amount: f64) -> Vec<Picture> {
     let extreme = changed(all.clone(), |key, leaf| match key {
         _ if key.ends_with("capacity_bytes") => *leaf = json!(1),
         _ if key.ends_with("bytes") => *leaf = json!(bytes),
-        "singular_values" | "error" => *leaf = json!(amount.powi(25)),
+        "singular_values" | "error" | "distance" | "worst_distance" => {
+            *leaf = json!(amount.powi(25))
+        }
+        "gflop" => *leaf = json!(amount.max(1e-12)),
         "loss" => *leaf = json!(-amount.powi(8)),
         _ if key.ends_with("ms") || key.ends_with("_ns") => *leaf = json!(amount),
         _ => {}
@@ -83,6 +117,10 @@ pub fn is_on_page(canvas: &Canvas) -> bool {
     })
 }
 
+fn overlap(a: Area, b: Area) -> bool {
+    a.left.max(b.left) < a.right.min(b.right) && a.top.max(b.top) < a.bottom.min(b.bottom)
+}
+
 /// Names may be shortened to fit, and they are never this short.
 fn is_cut_figure(words: &str) -> bool {
     words.contains('…') && words.chars().count() < 10
@@ -90,6 +128,9 @@ fn is_cut_figure(words: &str) -> bool {
 
 #[rstest]
 #[case::ordinary(ordinary())]
+#[case::own(own())]
+#[case::many(many())]
+#[case::h100(h100())]
 #[case::least(least())]
 #[case::long_names(long_names())]
 #[case::zeros(uniform(0, 0.0))]
@@ -104,7 +145,7 @@ fn text_stays_inside_and_apart(#[case] pictures: Vec<Picture>) {
             let area = text.area;
             let inside = area.left >= 8.0 && area.right <= WIDTH - 8.0;
             assert!(inside && area.top >= 0.0 && area.bottom <= canvas.height, "{name}: {text:?}");
-            let touched = canvas.texts[..place].iter().find(|other| other.area.overlaps(area));
+            let touched = canvas.texts[..place].iter().find(|other| overlap(other.area, area));
             assert!(touched.is_none(), "{name}: {text:?} touches {touched:?}");
             assert!(!is_cut_figure(&text.words), "{name}: {text:?}");
             let mut words = text.words.split(|letter: char| !letter.is_alphabetic());
@@ -118,7 +159,8 @@ fn text_stays_inside_and_apart(#[case] pictures: Vec<Picture>) {
 fn gallery() {
     let folder = PathBuf::from(env::var_os("ORTHOSTEP_GALLERY").expect("set ORTHOSTEP_GALLERY"));
     let sets = [("ordinary", ordinary()), ("least", least()), ("long", long_names())];
-    for (name, pictures) in sets.into_iter().chain([("zeros", uniform(0, 0.0))]) {
+    let more = [("own", own()), ("many", many()), ("h100", h100()), ("zeros", uniform(0, 0.0))];
+    for (name, pictures) in sets.into_iter().chain(more) {
         assert_eq!(files::save(&pictures, &[], &folder.join(name)).unwrap().len(), pictures.len());
     }
 }

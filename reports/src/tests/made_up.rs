@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::support::with;
+use super::support::{committed, with};
 
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
@@ -19,6 +19,7 @@ pub fn timing(job: &str, workload: &str, peer: &str, ms: f64) -> Value {
         record["spread_ms"] = json!([ms * 0.98, ms * 1.04]);
         record["floor_ms"] = json!(ms * 0.6);
         record["cublas_ms"] = json!(ms * 1.6);
+        record["shape"] = json!([8, 768, 3072]);
         record["workspace_mib"] = json!(120.5 + ms * 9.0);
     } else {
         record["environment"] = json!({"device": "Made-up card 80GB", "run": "made-up"});
@@ -124,6 +125,73 @@ pub fn parity(layout: &str, backend: &str, transport: &str, equal: bool) -> Valu
     record("parity", fields)
 }
 
+pub fn failed_parity(layout: &str, tensor: &str) -> Value {
+    let mismatch = json!({"rank": 3, "tensor": tensor, "part": "momentum", "coordinate": [5, 17],
+        "detail": "expected 0.25, found 0.5"});
+    let changes = [("/mismatch", mismatch), ("/kernels", json!(["wgmma 128x256"]))];
+    with(parity(layout, "cuda", "local", false), &changes)
+}
+
+/// A sweep of a user's own layouts.
+pub fn own_layouts(count: usize) -> Vec<Value> {
+    let case = |place: usize| {
+        let layout = format!("fsdp{}_ep4", 4 + place / 2 * 4);
+        let case = format!("{}{layout}", ["", "offload-all/"][place % 2]);
+        with(parity(&layout, "cuda", "local", true), &[("/case", json!(case))])
+    };
+    (0..count).map(case).collect()
+}
+
+/// A user's function beside ours.
+pub fn own_function(workloads: u32) -> Vec<Value> {
+    let pair = |place: u32| {
+        let own =
+            ("my_newton_schulz", 0.8 + f64::from(place), (place != 1).then_some(0.021), false);
+        [("orthostep", 1.0, Some(0.0027), true), own].map(|(peer, ms, error, same)| {
+            let fields = json!({"workload": format!("layer {place}"), "peer": peer, "ms": ms,
+                "shape": [4, 768, 768 + 256 * place], "error": error, "same_in_batches": same});
+            record("orthogonalize", fields)
+        })
+    };
+    (0..workloads).flat_map(pair).collect()
+}
+
+pub fn ranking(coefficients: &str, steps: u32, gflop: f64, distance: Option<f64>) -> Value {
+    let fields = json!({"input": "gradients", "coefficients": coefficients, "steps": steps,
+        "method": "gram", "operand": "f16", "restarts": [], "matrices": 48, "gflop": gflop,
+        "distance": distance, "diverged": if distance.is_some() { 0 } else { 3 }, "default": false,
+        "worst": "layers.3.mlp.down_proj.weight", "worst_distance": distance.map(|it| 1.7 * it)});
+    record("ranking", fields)
+}
+
+/// Four tables, at six lengths and in three ways.
+pub fn candidates() -> Vec<Value> {
+    let own = "3.4445,-4.775,2.0315;3.1,-4.2,1.9;2.9,-3.7,1.6;2.1,-1.9,0.7;1.875,-1.25,0.375";
+    let tables = [
+        ("classic", 0.5, 0.17),
+        ("quintic", 0.42, 0.03),
+        ("polar-express", 0.36, 0.05),
+        (own, 0.6, 0.01),
+    ];
+    let mut all = Vec::new();
+    for ((table, rate, floor), steps) in tables.iter().flat_map(|&it| (3..9).map(move |n| (it, n)))
+    {
+        let ways = [("standard", &[][..], 130.0), ("gram", &[2], 70.0), ("gram", &[], 60.0)];
+        for (method, restarts, cost) in ways {
+            let distance = floor + 9.0 * f64::powi(rate, steps + 1) * (1.0 + 1.0 / cost);
+            let distance = (cost > 60.0 || steps < 7).then_some(distance.min(0.9));
+            let changes = [
+                ("/method", json!(method)),
+                ("/restarts", json!(restarts)),
+                ("/default", json!((table, steps, cost) == ("classic", 5, 70.0))),
+            ];
+            let gflop = 100.0 + cost * f64::from(steps);
+            all.push(with(ranking(table, steps as u32, gflop, distance), &changes));
+        }
+    }
+    all
+}
+
 pub fn quality(coefficients: &str, method: &str, operand: &str) -> Value {
     let mut spectra = vec![Vec::from_iter((0..48).map(|place| 0.5 * 0.87_f64.powi(place)))];
     for iteration in 0..5 {
@@ -145,6 +213,24 @@ pub fn kernel(kernel: &str, build: &str, ms: f64) -> Value {
         "floor_ms": 0.4, "registers": 168, "spill_bytes": 0, "shared_bytes": 200_704,
         "verdict": "same bits"});
     record("kernel", fields)
+}
+
+/// What `kernels check` writes for one workload after an edit that saves a tenth of each time.
+pub fn check_of_an_edit() -> Vec<Value> {
+    let builds = |shipped: Value| {
+        let scaled = |ms: &Value| json!(0.9 * ms.as_f64().unwrap());
+        let changes = [
+            ("/build", json!("edited")),
+            ("/ms", scaled(&shipped["ms"])),
+            ("/spread_ms", json!([0, 1].map(|end| scaled(&shipped["spread_ms"][end])))),
+        ];
+        [shipped.clone(), with(shipped, &changes)]
+    };
+    committed("kernels")
+        .into_iter()
+        .filter(|it| it["workload"] == "gpt2-mlp")
+        .flat_map(builds)
+        .collect()
 }
 
 pub fn training(model: &str, optimizer: &str, seed: u32, steps: u32) -> Value {
@@ -186,6 +272,7 @@ pub fn one_of_each() -> Vec<Value> {
         layout(1, "pipeline"),
         parity("dp8", "cpu", "local", true),
         quality("classic", "gram", "f16"),
+        with(ranking("classic", 5, 400.0, Some(0.2)), &[("/default", json!(true))]),
         kernel("product", "shipped", 0.5),
         training("dense", "orthostep", 0, 1),
         doctor(8, 8, true),
@@ -226,6 +313,8 @@ pub fn full_run() -> Vec<Value> {
             [("dense", 150), ("experts", 2000)].map(|it| training(it.0, optimizer, seed, it.1)),
         );
     }
+    all.extend(candidates());
+    all.push(failed_parity("fsdp8", "layers.0.mlp.experts.gate_up_proj"));
     all.extend([doctor(8, 8, true), doctor(4, 1, false), doctor(1, 1, true)]);
     let blown = [("/loss/38", json!(1e9)), ("/loss/39", Value::Null)];
     all.push(with(training("unstable", "torch.optim.Muon", 0, 60), &blown));

@@ -28,7 +28,7 @@ fn each_report_writes_its_pictures_and_nothing_else() {
     let folder = root.path().join("not/yet/made");
     let drawn = names(REPORTS.into_iter().flat_map(|it| draw(it, &all, &folder).unwrap()));
     let expected = "doctor host layout-dense-1b memory-moe-30b offload orthogonalize parity \
-                    pinning quality-decaying ranks-moe-30b segments step \
+                    pinning quality-decaying ranking-gradients ranks-moe-30b segments step \
                     timeline-dense-1b-fsdp1-state training";
     assert_eq!(drawn, Vec::from_iter(expected.split(' ').map(|name| format!("{name}.png"))));
     assert_eq!(names(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())), drawn);
@@ -38,8 +38,9 @@ fn each_report_writes_its_pictures_and_nothing_else() {
 fn a_picture_decodes_to_bars_and_letters_and_is_the_same_each_time() {
     let folder = tempfile::tempdir().unwrap();
     let all = records(&[made_up::offload("dense-1b", 90.0)]);
+    let faster = records(&[made_up::offload("dense-1b", 60.0)]);
     let [first, second] = [(); 2].map(|()| {
-        let paths = compare(&all, &all, folder.path()).unwrap();
+        let paths = compare(&all, &faster, folder.path()).unwrap();
         assert_eq!(paths, [folder.path().join("compare-offload.png")]);
         fs::read(&paths[0]).unwrap()
     });

@@ -107,6 +107,9 @@ fn a_broken_line_is_named_with_its_cause(#[case] line: &[u8], #[case] expected: 
 #[case("timeline", "/rank", json!(1), "rank: expected less than 1, found 1")]
 #[case("timeline", "/spans/1/end_ms", json!(0), "spans[1]: end_ms is before start_ms")]
 #[case("quality", "/error", json!([0.1]), "singular_values: expected 2 entries")]
+#[case("ranking", "/gflop", json!(0), "gflop: expected more than 0")]
+#[case("ranking", "/distance", json!(-1), "distance: expected 0 or more, found -1.0")]
+#[case("ranking", "/diverged", json!(49), "diverged: expected at most the 48 matrices, found 49")]
 #[case("training", "/steps", json!(9), "loss: expected 9 entries (one for each step), found 1")]
 fn a_bad_field_is_named_with_its_cause(
     #[case] job: &str,
@@ -116,6 +119,22 @@ fn a_bad_field_is_named_with_its_cause(
 ) {
     let cause = cause(with(example(job), &[(pointer, value)]).to_string().as_bytes());
     assert!(cause.starts_with(expected), "{cause}");
+}
+
+#[rstest]
+#[case("orthogonalize", "/shape")]
+#[case("orthogonalize", "/error")]
+#[case("orthogonalize", "/same_in_batches")]
+#[case("parity", "/mismatch")]
+#[case("parity", "/kernels")]
+fn an_old_record_may_use_a_newer_fields_name_for_something_else(
+    #[case] job: &str,
+    #[case] pointer: &str,
+) {
+    let mut plain = example(job);
+    plain.as_object_mut().unwrap().remove(&pointer[1..]);
+    let own = with(plain.clone(), &[(pointer, json!("my own note"))]);
+    assert_eq!(words(&everything(&[own], &[])), words(&everything(&[plain], &[])));
 }
 
 #[test]
@@ -145,7 +164,8 @@ fn any_value_in_any_field_is_refused_or_drawn() {
         1_u64 << 53,
         u64::MAX
     ]);
-    for record in made_up::one_of_each() {
+    let optional = [made_up::own_function(1).remove(0), made_up::failed_parity("dp8", "w")];
+    for record in made_up::one_of_each().into_iter().chain(optional) {
         for pointer in pointers("", &record) {
             for value in odd.as_array().unwrap() {
                 let line = with(record.clone(), &[(&pointer, value.clone())]);

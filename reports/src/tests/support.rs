@@ -1,5 +1,7 @@
 //! What the tests share.
 
+use std::{fs, path::Path};
+
 use serde_json::Value;
 
 use crate::{Records, Report, pictures, pictures::Picture};
@@ -13,6 +15,28 @@ pub fn text(values: &[Value]) -> String {
 
 pub fn records(values: &[Value]) -> Records {
     Records::parse("made-up.jsonl".as_ref(), &text(values)).unwrap()
+}
+
+/// The records of one file of `h100/`.
+pub fn committed(name: &str) -> Vec<Value> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("h100/{name}.jsonl"));
+    fs::read_to_string(path).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+}
+
+pub fn picture(name: &str, values: &[Value]) -> Picture {
+    reports(&records(values)).into_iter().find(|picture| picture.name == name).unwrap()
+}
+
+/// All that the reports of `values` say.
+pub fn report(values: &[Value]) -> String {
+    words(&reports(&records(values)))
+}
+
+#[track_caller]
+pub fn assert_says(words: &str, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(words.contains(phrase), "{phrase:?} is not in {words:?}");
+    }
 }
 
 pub fn reports(records: &Records) -> Vec<Picture> {

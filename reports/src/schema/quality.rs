@@ -1,38 +1,17 @@
-//! Records of how right the numbers are: `parity` and `quality`.
+//! The `quality` record: one iteration on one matrix, step by step.
 
 use serde::Deserialize;
 
 use super::{Count, parse::ensure};
-
-#[derive(Debug, Deserialize)]
-pub struct Parity {
-    pub case: String,
-    pub model: String,
-    pub layout: String,
-    pub ranks: Count,
-    pub backend: String,
-    pub transport: String,
-    pub simulated: bool,
-    pub against: String,
-    pub steps: Count,
-    pub equal: bool,
-    pub digest: String,
-}
-
-impl Parity {
-    pub fn short_digest(&self) -> String {
-        self.digest.chars().take(8).collect()
-    }
-}
 
 /// Numbers here have no upper limit, because an iteration that blows up is worth a picture.
 #[derive(Debug, Deserialize)]
 pub struct Quality {
     pub input: String,
     shape: [Count; 2],
-    coefficients: String,
-    method: String,
-    operand: String,
+    pub coefficients: String,
+    pub method: String,
+    pub operand: String,
     pub singular_values: Vec<Option<Vec<Option<f64>>>>,
     pub error: Vec<Option<f64>>,
 }
@@ -64,11 +43,27 @@ impl Quality {
         self.singular_values.get(iteration)?.as_ref()?.iter().copied().collect()
     }
 
-    /// The first iteration whose result was not finite.
+    /// From the polar factor after `iteration`: the root mean square of singular value less 1.
+    pub fn distance_after(&self, iteration: usize) -> Option<f64> {
+        let values = self.spectrum(iteration)?;
+        let root = (values.len() as f64).sqrt();
+        let parts = values.iter().map(|value| (value - 1.0).abs() / root);
+        parts.reduce(f64::hypot).map(|distance| distance.min(f64::MAX))
+    }
+
+    /// From the polar factor at the end, unless it diverged.
+    pub fn distance(&self) -> Option<f64> {
+        self.outcome().and(self.distance_after(self.error.len()))
+    }
+
+    /// The first iteration whose result was not finite. Or else the last, if that is further from
+    /// the polar factor than a matrix of zeros, which is 1 away.
     pub fn diverged_at(&self) -> Option<usize> {
-        (0..=self.error.len()).find(|&iteration| {
-            self.spectrum(iteration).is_none() || self.error[..iteration].contains(&None)
-        })
+        let last = self.error.len();
+        // The slack is for rounding, since a matrix of zeros has not diverged.
+        let blew_up = self.distance_after(last).is_some_and(|distance| distance > 1.001);
+        let lost = |&it: &usize| self.spectrum(it).is_none() || self.error[..it].contains(&None);
+        (0..=last).find(lost).or((blew_up && last > 0).then_some(last))
     }
 
     /// The smallest and largest singular value, and the error, at the end.

@@ -1,0 +1,37 @@
+//! The shapes of the benchmark's workloads, for records that give only a workload's name.
+
+/// Matrices, rows and columns. A test holds these to `bench/workloads.json`, which is outside this
+/// crate's package.
+pub const SHAPES: [(&str, [usize; 3]); 31] = [
+    ("gpt2-attn", [48, 768, 768]),
+    ("gpt2-mlp", [24, 768, 3072]),
+    ("llama8b-attn", [8, 4096, 4096]),
+    ("llama8b-kv", [16, 1024, 4096]),
+    ("llama8b-up", [4, 14336, 4096]),
+    ("qwen3-experts", [128, 768, 2048]),
+    ("kimi-experts", [32, 2048, 7168]),
+    ("heads", [512, 128, 2048]),
+    ("tiny-experts", [1024, 64, 256]),
+    ("one-1024", [1, 1024, 1024]),
+    ("one-2048x8192", [1, 2048, 8192]),
+    ("ragged", [8, 1001, 3003]),
+    ("smollm2-kv", [60, 192, 576]),
+    ("smollm2-up", [60, 1536, 576]),
+    ("gemma2-2b-q", [13, 2048, 2304]),
+    ("olmoe-experts", [64, 1024, 2048]),
+    ("deepseek-kv-a", [16, 576, 7168]),
+    ("deepseek-q-b", [2, 24576, 1536]),
+    ("qwen3-routers", [48, 128, 2048]),
+    ("gpt-oss-experts", [8, 2880, 2880]),
+    ("granite-experts", [32, 1024, 512]),
+    ("resnet50-conv", [6, 256, 2304]),
+    ("llama70b-one-kv", [1, 1024, 8192]),
+    ("vit-base-layer", [4, 768, 768]),
+    ("lora-8", [160, 8, 3072]),
+    ("lora-32", [128, 32, 2048]),
+    ("one-256", [1, 256, 256]),
+    ("one-384x1536", [1, 384, 1536]),
+    ("two-1024x4096", [2, 1024, 4096]),
+    ("two-1536x6144", [2, 1536, 6144]),
+    ("heads-192", [96, 192, 3072]),
+];
