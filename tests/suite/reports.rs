@@ -76,6 +76,21 @@ fn quality_follows_the_polynomial(device: &Device) {
 }
 
 #[test]
+fn the_committed_kernels_are_compared_with_the_edited_ones_of_a_check() {
+    let (folder, shipped) = (Folder::new(), include_str!("../../reports/h100/kernels.jsonl"));
+    let edited = shipped.replace(r#""build":"shipped""#, r#""build":"edited""#);
+    fs::write(folder.path("committed.jsonl"), shipped).unwrap();
+    let picture = |name: &str, after: &str| {
+        fs::write(folder.path(&format!("{name}.jsonl")), after).unwrap();
+        folder.run(&format!("report compare committed.jsonl {name}.jsonl --out {name}")).records();
+        folder.read(&format!("{name}/compare-kernel.png"))
+    };
+    let of_both_builds = picture("both", &format!("{shipped}{edited}"));
+    assert!(of_both_builds == picture("edited", &edited));
+    assert!(of_both_builds != picture("shipped", shipped));
+}
+
+#[test]
 fn a_memory_report_needs_no_gpu_and_agrees_with_the_plan() {
     let (folder, flags) =
         (Folder::new(), "--json --model qwen3-30b-a3b --weight-type bf16 --master-weights");
