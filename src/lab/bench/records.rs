@@ -14,6 +14,10 @@ pub fn report_error(error: reports::Error) -> Error {
 
 /// Reads files, and the `.jsonl` files of folders.
 pub fn read(given: &[PathBuf]) -> Result<Records> {
+    Records::read(&files(given)?).map_err(report_error)
+}
+
+fn files(given: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     for path in given {
         match files_in(path, "jsonl") {
@@ -24,12 +28,13 @@ pub fn read(given: &[PathBuf]) -> Result<Records> {
             Err(_) => paths.push(path.clone()),
         }
     }
-    Records::read(&paths).map_err(report_error)
+    Ok(paths)
 }
 
-/// The records of one build, from a file of `kernels check`.
+/// The records of one build, from a file of `kernels check` or a folder of them.
 pub fn of_build(path: &Path, build: &str) -> Result<Records> {
-    let text = read_text(path)?;
+    let texts = files(&[path.into()])?.into_iter().map(|file| read_text(&file));
+    let text = texts.collect::<Result<Vec<_>>>()?.join("\n");
     let is_wanted = |line: &&str| {
         serde_json::from_str::<serde_json::Value>(line).is_ok_and(|record| record["build"] == build)
     };

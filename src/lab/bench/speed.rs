@@ -12,6 +12,8 @@ use crate::{DType, Device, Error, Options, Orthogonalizer, Result, Settings, Ten
 pub struct SpeedRecord {
     pub workload: String,
     pub peer: &'static str,
+    /// `None` for a whole step.
+    pub shape: Option<Shape>,
     #[serde(flatten)]
     pub timing: Timing,
     pub workspace_mib: f64,
@@ -54,7 +56,7 @@ impl SpeedBench {
             (timing, orthogonalizer.workspace_bytes(), orthogonalizer.product_kernels())
         };
         // Each element is read and written once, in 16 bits.
-        self.record(workload, &[shape], 4.0, measured)
+        Ok(SpeedRecord { shape: Some(shape), ..self.record(workload, &[shape], 4.0, measured)? })
     }
 
     /// f32 weights and gradients, the guard included.
@@ -90,6 +92,7 @@ impl SpeedBench {
         Ok(SpeedRecord {
             workload: workload.into(),
             peer: "orthostep",
+            shape: None,
             timing,
             workspace_mib: workspace_bytes as f64 / f64::from(1 << 20),
             cublas_ms: cublas_ms.transpose()?,
