@@ -26,6 +26,7 @@ from torch import Tensor, nn
 import orthostep
 
 WARM_UP, ROUNDS = 5, 50
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES: dict[str, dict[str, Any]] = {
     "max_grad_norm": {"max_grad_norm": 1.0},
     "cautious_weight_decay": {"cautious_weight_decay": True},
@@ -41,7 +42,8 @@ def ours(weights: list[nn.Parameter], **options: Any) -> torch.optim.Optimizer: 
 
 
 def show(**record: object) -> None:
-    environment = {"device": torch.cuda.get_device_name(), "torch": torch.__version__}
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
+    environment = {"device": device, "torch": torch.__version__}
     print(json.dumps({"format": 1, **record, "environment": environment}), flush=True)
 
 
@@ -83,7 +85,7 @@ def time_rules(workload: str) -> None:
 def compare(folder: Path) -> None:
     """The distance is relative to how far dion's update moved the weight, apart from decay."""
     dion = importlib.import_module("dion")
-    load = partial(importlib.import_module("safetensors.torch").load_file, device="cuda")
+    load = partial(importlib.import_module("safetensors.torch").load_file, device=DEVICE)
     start = {name: it for name, it in load(folder / "weights.safetensors").items() if it.ndim == 2}
     gradients = [load(folder / f"grads-{step}.safetensors") for step in (1, 2, 3)]
 

@@ -63,20 +63,20 @@ def compare_orthogonalizer(
 
     environment, records = _environment(place), []
     for shape in batches:
-        generator = torch.Generator().manual_seed(0)
-        batch = torch.randn(shape, generator=generator, device="cpu").to(place, torch.bfloat16)
-        exact = _in_f64(batch[0], *_native.iteration(options))
+        batch = _random_batch(shape, place)
         common = {"format": 1, "job": "orthogonalize", "workload": "x".join(map(str, shape))}
-        own = [
-            {**common, "shape": shape, "peer": peer, **_accuracy(it, batch, exact)}
-            for peer, it in contenders.items()
-        ]
-        for record, timing in zip(
-            own, _times(list(contenders.values()), batch, seconds), strict=True
-        ):
-            record |= {**timing, "inexact": record["peer"] != _OURS, "environment": environment}
-        own[0]["kernels"] = kernels_of(batch.device, options)
-        records += own
+        times = _times(list(contenders.values()), batch, seconds)
+        kernels = kernels_of(batch.device, options)
+        marks: list[Record] = [{"kernels": kernels, "inexact": False}, {"inexact": True}]
+        for peer, timing, mark in zip(contenders, times, marks, strict=True):
+            own = {"shape": shape, "peer": peer, **timing, **mark}
+            records.append({**common, **own, "environment": environment})
+    # After all the timings, since other batch sizes make torch.compile take slower code.
+    for ours, theirs in zip(records[::2], records[1::2], strict=True):
+        batch = _random_batch(ours["shape"], place)
+        exact = _in_f64(batch[0], *_native.iteration(options))
+        for record in (ours, theirs):
+            record |= _accuracy(contenders[record["peer"]], batch, exact)
     print(_table(records))
     if out is not None:
         _add_records(Path(out), records)
@@ -87,6 +87,11 @@ def _batch_shape(shape: Sequence[int]) -> list[int]:
     if not isinstance(shape, Sequence) or len(shape) not in (2, 3) or min(shape) < 1:
         raise ValueError(f"each shape must be (matrices, rows, columns), not {shape!r}")
     return [1, *map(operator.index, shape)][-3:]
+
+
+def _random_batch(shape: Sequence[int], device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, device="cpu").to(device, torch.bfloat16)
 
 
 def _in_f64(matrix: Tensor, rows: Sequence[Sequence[float]], eps: float) -> Tensor:
@@ -101,7 +106,8 @@ def _in_f64(matrix: Tensor, rows: Sequence[Sequence[float]], eps: float) -> Tens
 
 def _accuracy(function: Function, batch: Tensor, exact: Tensor) -> Record:
     """The first matrix's error, and whether other batches give each matrix the same bits."""
-    whole, count = call(function, batch), len(batch)
+    # A function may use one buffer for every result.
+    whole, count = call(function, batch).clone(), len(batch)
     error = float((whole[0].double() - exact).norm() / exact.norm())
     # Alone, in a smaller batch, and at other places in a larger one.
     others = [[count - 1], range(count // 2 + 1), [*reversed(range(count)), 0]]

@@ -1,6 +1,8 @@
 """The caller's own function, in place of the normalisation and the iteration."""
 
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,6 +12,17 @@ from ._devices import DeviceContext
 from ._tensors import borrow
 
 Function = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Owned:
+    """The optimizer's hold on a function. Its engines refer to this only weakly.
+
+    A function may lead back to the optimizer, as a model's method does, and the garbage collector
+    cannot follow a cycle through an engine.
+    """
+
+    function: Function
 
 
 def require_function(function: object) -> None:
@@ -34,13 +47,16 @@ def call(function: Function, directions: Tensor) -> Tensor:
 
 
 def call_in_step(
-    function: Function,
+    owned: "weakref.ref[Owned]",
     context: DeviceContext,
     guards: bool,
     source: _native.StateBuffer,
     target: _native.StateBuffer,
 ) -> None:
     """What the engine calls for each batch. With the guard, the host waits to see the result."""
+    holder = owned()
+    assert holder is not None
+    function = holder.function
     # A caller's autocast is meant for the model, and would round the function's products.
     plain = torch.autocast(context.device.type, enabled=False)
     with context.on_stream(), plain:

@@ -13,14 +13,14 @@ from ._engines import Engines, State
 from ._options import OF_THE_STATE, OPTIONAL, Group, options_of
 from ._router import name_parts
 from ._saved_routes import FORMAT_KEY, recorded, recorded_rules
-from ._state import MOMENTUM
+from ._state import MOMENTUM, PER_LINE, STEP
 from ._tensors import local
 
 # These describe the model or this run's memory, so a load leaves them as they are.
 _OWN_KEYS = {"params", "names", "param_names", "use_muon", "expert_keys", "none_grad"}
 _OWN_KEYS |= {*OF_THE_STATE, FORMAT_KEY}
-# These add keys to each parameter's state.
-_RULES_WITH_STATE = ("normuon", "stochastic_rounding")
+# These add a key to each Muon parameter's state, which starts so.
+_RULES_WITH_STATE = {"normuon": PER_LINE, "stochastic_rounding": STEP}
 _MOMENTS = (MOMENTUM, "exp_avg")
 
 
@@ -39,6 +39,7 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
         gains.append(_gain(_form_of(other), own | change))
         for parameter, key in zip(own["params"], _keys_for(own, other), strict=True):
             entries[parameter] = _entry_at(saved["state"], key)
+        _require_rules_state(own, other, [entries[it] for it in own["params"]])
     writes = [it.prepare(entries[it.parameter], gains[it.member.group]) for it in engines.states]
 
     engines.write(writes, state)
@@ -67,7 +68,7 @@ def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Gro
         )
     changes = []
     for own, other in zip(groups, theirs, strict=True):
-        options = _unread_rules(other) | other
+        options = recorded_rules(other) | other
         change = copy.deepcopy({key: it for key, it in options.items() if key not in _OWN_KEYS})
         change |= {key: None for key in OPTIONAL if key in own and key not in other}
         change["inexact"] = own["inexact"] or other.get("inexact", False)
@@ -80,15 +81,16 @@ def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Gro
     return changes
 
 
-def _unread_rules(other: Group) -> Group:
-    """torch.distributed.checkpoint passes over the options and state that the optimizer lacks."""
-    unread = {name: it for name, it in recorded_rules(other).items() if name not in other}
-    for name in filter(unread.get, _RULES_WITH_STATE):
-        raise ValueError(
-            f"the state was saved with {name}=True, but that rule's part of it was not read; "
-            "build the optimizer with that option"
-        )
-    return unread
+def _require_rules_state(own: Group, other: Group, entries: Sequence[Mapping[str, Any]]) -> None:
+    """torch.distributed.checkpoint passes over the state that the optimizer has no place for."""
+    saved = recorded_rules(other) | other
+    for name, start in _RULES_WITH_STATE.items():
+        lacking = (it for it in entries if not any(str(key).startswith(start) for key in it))
+        if saved.get(name) and not own.get(name) and any(MOMENTUM in it for it in lacking):
+            raise ValueError(
+                f"the state was saved with {name}=True, but that rule's part of it was not read; "
+                "build the optimizer with that option, or set it to False in the saved groups"
+            )
 
 
 def import_momentum(

@@ -1,6 +1,7 @@
 """The engine of the parameters that share a device and a set of ranks."""
 
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import DeviceContext, Settings
-from ._function import Function, call_in_step
+from ._function import Owned, call_in_step
 from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
@@ -34,7 +35,7 @@ class Partition:
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
         time_limit: float | None,
-        function: Function | None,
+        function: Owned | None,
         defers_state: bool,
     ) -> None:
         self.context, self.peers = DeviceContext(device), peers
@@ -54,7 +55,8 @@ class Partition:
             specs[member.group].append((member.name, weight, member.route, *whole))
         callback = None
         if function is not None:
-            callback = functools.partial(call_in_step, function, self.context, settings.guard)
+            owned = weakref.ref(function)
+            callback = functools.partial(call_in_step, owned, self.context, settings.guard)
         with self.context.in_order():
             self.engine = _native.Engine(
                 self.context.native,

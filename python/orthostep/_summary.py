@@ -60,8 +60,8 @@ def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
         peers = f"with {ranks} ranks over {backend}, on {path}" if ranks > 1 else "alone"
         state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
         products = ", ".join(partition.engine.kernels()) or "none"
-        if (function := lifecycle.config.function) is not None:
-            products = f"your function {name_of(function)}, so the results are marked inexact"
+        if (owned := lifecycle.config.function) is not None:
+            products = f"your function {name_of(owned.function)}, so the results are marked inexact"
         lines += [
             f"\n{len(partition.states)} tensors on {partition.context.native}, {peers}",
             f"products: {products}",

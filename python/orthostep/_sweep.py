@@ -2,21 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import _native, _sweep_world
 from ._kinds import kinds_of
 from ._router import EXPERT_KEYS
-from ._sweep_rank import NUDGED, MakeOptimizer, Problem, block
-from ._verdicts import Finding, LayoutReport, Verdict
+from ._sweep_judge import MOST_ROUNDING, Judge
+from ._sweep_rank import NUDGED, MakeOptimizer, Problem
+from ._verdicts import Finding, LayoutReport
 
 LAYOUTS = ("dp4", "fsdp4", "hsdp2x2", "fsdp4_ep2", "fsdp2_tp2")
 MAX_RANKS = 64
-ROUNDING = 0.1
 
 # Wide, tall and square; rows that do not divide evenly; stacks of experts; and AdamW's tensors.
 _LAYER = {
@@ -45,7 +45,7 @@ def check_layouts(
     dtype: torch.dtype = torch.float32,
     device: Literal["cpu", "cuda"] = "cpu",
     expert_keys: Sequence[str] = EXPERT_KEYS,
-    rounding: float = ROUNDING,
+    rounding: float = MOST_ROUNDING,
     time_limit: float = 300,
 ) -> LayoutReport:
     """Gives an optimizer the same weights and gradients under each layout, and compares the ends.
@@ -53,9 +53,9 @@ def check_layouts(
     `make_optimizer` takes a list of names and parameters. It is called once with plain tensors on
     one rank, and then with DTensors on each rank of each layout, in processes that this starts.
     No values are taken from `model`; the default is a small mixture of experts.
-    A tensor is wrong if it differs by over twice the optimizer's own rounding noise, which is
-    measured, or by over a tenth of its update. Any other `rounding` is a share of the update that
-    takes the place of both. A layout that raises, or outlasts `time_limit` seconds, has failed.
+    A tensor is wrong if it differs by more than the optimizer's own rounding noise explains, which
+    is measured and at most a tenth of its update. Any other `rounding` is a share of the update to
+    use in its place. A layout that raises, or outlasts `time_limit` seconds, has failed.
     """
     kinds = kinds_of(model) if isinstance(model, nn.Module) else {}
     if isinstance(model, nn.Module):
@@ -88,9 +88,7 @@ def check_layouts(
     single, nudged = alone
     if all(torch.equal(single[name], problem.values(name, it, 0)) for name, it in shapes.items()):
         raise RuntimeError("the optimizer changes no weight, so nothing can be compared")
-    limits = dict.fromkeys(shapes, rounding)
-    if rounding == ROUNDING:
-        limits = {name: _noise_limit(problem, name, single[name], nudged[name]) for name in shapes}
+    judge = Judge(problem, single, nudged, None if rounding == MOST_ROUNDING else rounding)
     findings: list[Finding] = []
     for size, group in by_size.items():
         results = _sweep_world.run(problem, group, size, time_limit)
@@ -98,7 +96,7 @@ def check_layouts(
             if isinstance(result, str):
                 findings += [Finding(layout, name, "failed", math.nan, result) for name in shapes]
             else:
-                findings += _compare(problem, layout, single, result, limits)
+                findings += judge.findings(layout, result)
     return LayoutReport(tuple(sorted(findings, key=lambda it: layouts.index(it.layout))))
 
 
@@ -111,45 +109,3 @@ def _without_expert_layouts(layouts: Sequence[str]) -> Sequence[str]:
             "give their shapes as stacks, as in {'experts.w1': (8, 64, 32)}"
         )
     return [it for it in layouts if it not in idle]
-
-
-def _share_of_update(problem: Problem, name: str, single: Tensor, apart: float) -> float:
-    update = float((single.double() - problem.values(name, single.shape, 0).double()).norm())
-    return apart / update if update > 0 else math.inf if apart else 0.0
-
-
-def _noise_limit(problem: Problem, name: str, single: Tensor, nudged: Tensor) -> float:
-    """Twice what other roundings change. By chance that may be nothing, so there is a floor."""
-    noise = float((nudged.double() - single.double()).norm())
-    largest = float(single.abs().max()) if single.numel() else 0.0
-    last_place = largest * torch.finfo(single.dtype).eps
-    share = _share_of_update(problem, name, single, 2 * max(noise, last_place))
-    return min(ROUNDING, max(torch.finfo(torch.bfloat16).eps / 2, share))
-
-
-def _compare(
-    problem: Problem,
-    layout: str,
-    single: Mapping[str, Tensor],
-    ranks: Sequence[Mapping[str, Tensor]],
-    limits: Mapping[str, float],
-) -> Iterator[Finding]:
-    # For each tensor, the largest squared difference of any replica of each of its blocks.
-    squares: dict[str, dict[str, float]] = defaultdict(dict)
-    unequal = set()
-    for rank, blocks in enumerate(ranks):
-        for name, shape, axes, position in problem.share(layout, rank):
-            place = block(shape, axes, position)
-            pair = blocks[name], single[name][place]
-            if not torch.equal(*(it.flatten().contiguous().view(torch.uint8) for it in pair)):
-                unequal.add(name)
-            square = float((pair[0].double() - pair[1].double()).square().sum())
-            square = math.inf if math.isnan(square) else square
-            squares[name][str(place)] = max(square, squares[name].get(str(place), 0.0))
-    for name, limit in limits.items():
-        apart = math.sqrt(sum(squares[name].values()))
-        distance = _share_of_update(problem, name, single[name], apart)
-        verdict: Verdict = "rounding" if distance <= limit else "wrong"
-        # NaNs on one rank are wrong even if every layout has the same ones.
-        equal = name not in unequal and apart == 0
-        yield Finding(layout, name, "equal" if equal else verdict, distance, limit=limit)

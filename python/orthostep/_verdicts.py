@@ -14,7 +14,8 @@ class Finding:
 
     `distance` is the norm of the difference, over that of the single rank's whole change to the
     tensor, for the replica that is furthest. It is NaN where the optimizer raised `error`.
-    `limit` is the most that counts as rounding.
+    `limit` is the most that counts as rounding. `bias` is 0, unless some rank's part of the change
+    is larger or smaller than rounding explains: then it is by how much, as a share.
     """
 
     layout: str
@@ -23,6 +24,7 @@ class Finding:
     distance: float
     error: str = ""
     limit: float = field(default=math.nan, compare=False)
+    bias: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,10 @@ class LayoutReport:
             detail = f"{count} of {len(own)} tensors"
             if worst.verdict != "equal":
                 detail += f"; {worst.tensor} is {worst.distance:.3g} of its update away"
-                detail += f", where rounding explains {worst.limit:.2g}"
+                if worst.distance <= worst.limit and worst.bias:
+                    detail += f", and a rank's part of that update is {worst.bias:+.1%} in size"
+                else:
+                    detail += f", where rounding explains {worst.limit:.2g}"
             start = f"{layout:{max(map(len, layouts))}}  {worst.verdict:8}"
             lines.append(f"{start}  {worst.error or detail}")
         return "\n".join(lines)

@@ -10,6 +10,15 @@ import orthostep
 SHAPES = dict.fromkeys(["same", "rounded", "alone", "drifting", "biased", "noisy"], (32, 32))
 
 
+def in_bf16(gradient):
+    """Newton-Schulz as most Muons have it, with 3% of noise."""
+    x = gradient.bfloat16() / gradient.bfloat16().norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+    return x.float()
+
+
 class Flawed(torch.optim.Optimizer):
     """A Muon with no momentum, whose flaw depends on the tensor's name."""
 
@@ -26,10 +35,11 @@ class Flawed(torch.optim.Optimizer):
                 own -= orthostep.orthogonalize(weight.grad.to_local() if sharded else weight.grad)
                 continue
             if name in ("biased", "noisy"):
-                # With bf16 operands, as most Muons have. A scale changes only the roundings.
-                gradient = weight.grad * (1.3 if sharded else 1)
-                update = orthostep.orthogonalize(gradient, ns_operand=torch.bfloat16)
-                weight -= update * (1.05 if sharded and name == "biased" else 1)
+                # A scale changes only the roundings.
+                gradient = weight.grad.full_tensor() * 1.3 if sharded else weight.grad
+                update, rank = in_bf16(gradient), torch.distributed.get_rank()
+                update *= 1.05 if name == "biased" and rank == 1 else 1
+                own -= update if own.shape == update.shape else update.chunk(2)[rank]
                 continue
             dtype = torch.bfloat16 if sharded and name == "rounded" else None
             weight -= orthostep.orthogonalize(weight.grad, dtype=dtype)
@@ -66,6 +76,8 @@ def test_equal_rounding_and_wrong_are_told_apart():
     assert report.verdict == "wrong"
     assert str(report).startswith("fsdp2  wrong     3 of 6 tensors")
     assert not report
+    biased = orthostep.LayoutReport(report.findings[4:5])
+    assert biased.findings[0].bias == pytest.approx(0.05, abs=0.015) and "in size" in str(biased)
     assert orthostep.LayoutReport(report.findings[:2])
 
 

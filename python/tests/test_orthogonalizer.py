@@ -1,8 +1,10 @@
 """The caller's own function in place of the iteration, and its comparison with ours."""
 
 import copy
+import gc
 import json
 import subprocess
+import weakref
 
 import pytest
 import torch
@@ -90,6 +92,38 @@ def test_a_failure_names_its_cause_and_leaves_no_garbage(device, function, cause
     assert torch.equal(parameters[0][1].cpu(), 0.1 * noise((5, 9), "w"))
     with pytest.raises(RuntimeError, match="part-way"):
         optimizer.step()
+
+
+def test_a_method_as_the_function_keeps_nothing_alive():
+    class Trial:
+        def __init__(self):
+            self.parameters = named("cpu")
+            groups = [{"params": self.parameters, "inexact": False}]
+            self.optimizer = Muon(groups, orthogonalizer=self.signs)
+
+        def signs(self, directions):
+            return directions.sign()
+
+    trial = Trial()
+    gc.collect()
+    train(trial.optimizer, trial.parameters, [0])
+    assert trial.optimizer.param_groups[0]["inexact"]
+    watched = weakref.ref(trial)
+    del trial
+    gc.collect()
+    assert watched() is None
+
+
+def test_a_comparison_times_each_shape_before_it_tries_others_and_allows_one_buffer():
+    sizes, buffer = [], torch.empty(9, 4, 4)
+
+    def reusing(directions):
+        sizes.append(len(directions))
+        return buffer[: len(directions)].copy_(directions)
+
+    records = compare_orthogonalizer(reusing, [(4, 4, 4), (8, 4, 4)], device="cpu", seconds=0)
+    assert list(dict.fromkeys(sizes))[:2] == [4, 8]
+    assert all(it["same_in_batches"] for it in records)
 
 
 def test_a_skipped_step_does_not_call_it():

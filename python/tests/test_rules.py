@@ -98,20 +98,22 @@ def test_normuons_state_is_never_dropped_or_started_in_silence():
         plain.step()
 
 
+@pytest.mark.parametrize("off", [{}, {"normuon": False, "stochastic_rounding": False}])
 @pytest.mark.parametrize("flattened", [False, True])
 @pytest.mark.parametrize("rule", RULES)
-def test_a_distributed_checkpoint_brings_its_rules_or_is_refused(rule, flattened, tmp_path):
+def test_a_distributed_checkpoint_brings_its_rules_or_is_refused(rule, flattened, off, tmp_path):
     def build(**options):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8)).bfloat16()
         return model, Muon(model, lr=0.02, **options), list(model.named_parameters())
 
     how = {"options": dcp_state.StateDictOptions(flatten_optimizer_state_dict=flattened)}
-    model, saved, parameters = build(**RULES[rule])
+    model, saved, parameters = build(**(off | RULES[rule]))
     train(saved, parameters, range(2))
     dcp.save(dcp_state.get_optimizer_state_dict(model, saved, **how), checkpoint_id=tmp_path)
 
-    other, resumed, twins = build(momentum_dtype=RULES[rule].get("momentum_dtype", torch.float32))
+    momentum = RULES[rule].get("momentum_dtype", torch.float32)
+    other, resumed, twins = build(momentum_dtype=momentum, **off)
     state = dcp_state.get_optimizer_state_dict(other, resumed, **how)
     dcp.load(state, checkpoint_id=tmp_path)
     if RULES[rule].keys() & {"normuon", "stochastic_rounding"}:

@@ -78,14 +78,17 @@ impl Parity {
             Progress::hidden()
         };
         // Shrinking comes before selection, so that replaying one case sees the same model.
+        let whole = sweep.model.parameters();
         if self.shrink {
             notes.extend(shrink(&mut sweep, &cases)?);
         }
+        let label = self.label(sweep.model.parameters(), whole);
         Case::select(&mut cases, &self.cases)?;
         // A case that cannot run is left out of the built-in table, and is an error if it was named.
         let obstacle = |case: &Case| case.obstacle(&ranks, self.scratch.is_some());
-        for reason in cases.iter().filter_map(obstacle) {
-            if !self.cases.is_empty() || !self.layouts.is_empty() {
+        let is_table = self.cases.iter().all(|name| name == "all");
+        for (case, reason) in cases.iter().filter_map(|case| Some((case, obstacle(case)?))) {
+            if !is_table || self.layouts.iter().any(|layout| layout.to_string() == case.name) {
                 return Err(Error::Layout(reason));
             }
             notes.push(format!("left out: {reason}"));
@@ -117,9 +120,16 @@ impl Parity {
 
         let work = |runner: &RankRunner| {
             notes.iter().filter(|_| runner.is_leader()).for_each(note);
-            self.sweep(&sweep, &cases, runner, &ranks, output, folder.as_ref())
+            self.sweep(&sweep, &cases, runner, &ranks, output, (&label, folder.as_ref()))
         };
         run_on_ranks(&ranks, world_size, work, Some(self.seed.into()))
+    }
+
+    /// What the records call the model, of whose `whole` parameters so many are `kept`.
+    fn label(&self, kept: usize, whole: usize) -> String {
+        let typed = self.weight_type.map(|dtype| format!("in {dtype}"));
+        let shrunk = (kept < whole).then(|| format!("shrunk to {kept} of its {whole} parameters"));
+        [self.model.clone()].into_iter().chain(typed).chain(shrunk).join(", ")
     }
 
     /// Those that `--cases` may choose from, and notes on them.
@@ -137,15 +147,18 @@ impl Parity {
             }
         }
         if let Some(layout) = spreading.filter(|_| !sweep.model.has_stacks()) {
-            let advice = "leave out its _ep, or name them with --expert-key";
+            let advice =
+                "leave out its _ep, or give a stack its route, as with --route moe.w1=stack";
             return Err(Error::Layout(format!("{layout} has no experts to spread; {advice}")));
         }
 
         let mut cases = Vec::from_iter(self.layouts.iter().map(|layout| sweep.case(layout)));
-        let (rows, left_out) = match (&self.layouts[..], &self.cases[..]) {
-            ([], _) => sweep.table()?,
-            (_, []) => (Vec::new(), vec!["--cases all adds offload, resuming and the rest".into()]),
-            (layouts, _) => sweep.table_under(layouts)?,
+        // The replay of a bare layout must see the same cases, or it would be shrunk otherwise.
+        let names_rows = !self.cases.iter().all(|name| cases.iter().any(|case| case.name == *name));
+        let (rows, left_out) = match &self.layouts[..] {
+            [] => sweep.table()?,
+            layouts if names_rows => sweep.table_under(layouts)?,
+            _ => (Vec::new(), vec!["--cases all adds offload, resuming and the rest".into()]),
         };
         cases.extend(rows);
         // A CPU has no kernels to choose from, so there these run only if they are named.
@@ -163,7 +176,7 @@ impl Parity {
         runner: &RankRunner,
         ranks: &RankConfig,
         output: Output,
-        folder: Option<&RecordFolder>,
+        (label, folder): (&str, Option<&RecordFolder>),
     ) -> Result<u8> {
         let target = ParityTarget::for_device(&runner.device)?;
         let against = match target {
@@ -191,7 +204,7 @@ impl Parity {
             let replay = outcome.mismatch.as_ref().map(|_| replay_line(arguments, &case.name));
             let record = json!({
                 "case": case.name,
-                "model": self.model,
+                "model": label,
                 "layout": case.layout.to_string(),
                 "resumed_from": case.resumed_from.as_ref().map(Layout::to_string),
                 "ranks": size,

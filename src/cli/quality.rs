@@ -156,15 +156,20 @@ impl Study<'_> {
     }
 
     fn rank_file(&self, input: &str, file: &MatrixFile) -> Result<String> {
-        let taken = file.for_muon();
+        let mut taken = file.for_muon();
         if let left @ 1.. = file.tensors.len() - taken.len() {
             note(format!(
                 "left out {left} that go to AdamW by their names; --tensor takes any one"
             ));
         }
-        let sizes = taken.iter().map(|(tensor, route)| file.sizes(*tensor, route));
+        let mut sizes = Vec::new();
+        taken.retain(|(tensor, route)| {
+            let own =
+                file.sizes(*tensor, route).inspect_err(|error| note(format!("left out: {error}")));
+            own.map(|own| sizes.extend(own)).is_ok()
+        });
         let all = taken.iter().map(|(tensor, route)| file.read(*tensor, route)).flatten_ok();
-        self.rank(input, &sizes.collect::<Result<Vec<_>>>()?.concat(), all)
+        self.rank(input, &sizes, all)
     }
 
     /// Prints the candidates from the cheapest on, and the winner. Returns the records.
@@ -203,12 +208,16 @@ impl Study<'_> {
         let all = ranking.candidates.len();
         output.text(format!("Of {all} iterations on {input}, those that nothing as cheap beats, and any that diverge:"));
         output.table(rows);
-        let has_default = ranking.candidates.iter().any(|it| it.default);
-        let limit = if has_default { " at no more than the default's cost" } else { "" };
-        output.text(match ranking.winner() {
+        let (default, winner) = (ranking.candidates.iter().find(|it| it.default), ranking.winner());
+        let limit = default.map_or("", |_| " at no more than the default's cost");
+        output.text(match winner {
             Some(winner) => format!("\nNearest to the polar factor{limit}: {}", winner.flags()),
             None => format!("\nAll diverge{limit}"),
         });
+        if let [Some(own), Some(usual)] = [winner, default].map(|it| it?.distance) {
+            let [own, usual] = [own, usual].map(|it| 100.0 * it);
+            output.text(format!("It ends {own:.2}% away, and the default {usual:.2}%."));
+        }
         Ok(lines)
     }
 
@@ -225,7 +234,7 @@ impl Study<'_> {
             .text("method", candidate.method)
             .text("operand", candidate.operand)
             .text("restarts", format!("{:?}", candidate.restarts))
-            .number("GFLOP", format!("{:.3}", candidate.gflop))
+            .fixed("GFLOP", candidate.gflop, (2.0 - candidate.gflop.log10().floor()) as usize)
             .number("mean distance", percent(candidate.distance))
             .number("largest", percent(candidate.worst_distance))
             .text("", remark)

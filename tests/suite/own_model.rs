@@ -1,5 +1,8 @@
 //! The sweep on a user's own model: manifests, experts, types and modes.
 
+use std::net::TcpListener;
+use std::process::Stdio;
+
 use rstest::rstest;
 use serde_json::{Value, json};
 
@@ -36,6 +39,10 @@ fn a_manifests_types_and_routes_hold_unless_a_flag_overrides_them() {
     let types = ["", "--weight-type f32", "--weight-type bf16"];
     let [mixed, f32, bf16] =
         types.map(|flag| column(&parity(&folder, &format!("--layouts fsdp2 {flag}")), "digest"));
+    assert_eq!(
+        column(&parity(&folder, "--layouts dp2 --weight-type bf16"), "model"),
+        ["m.json, in bf16"]
+    );
     assert!(mixed != f32 && mixed != bf16 && f32 != bf16);
 }
 
@@ -88,6 +95,29 @@ fn given_layouts_go_through_every_mode_and_into_a_picture() {
     assert!(folder.read("p/parity.png").starts_with(b"\x89PNG"));
     let one = parity(&folder, "--layouts dp2,zero2 --cases resume");
     assert_eq!(column(&one, "case"), ["resume/dp2", "resume/zero2"]);
+}
+
+#[test]
+fn a_launcher_with_too_few_ranks_for_some_rows_runs_the_others() {
+    let folder = with_manifest(&json!({"up": [12, 8]}));
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let start = |rank| {
+        let mut command = orthostep(
+            "parity --backend cpu --json --model m.json --layouts fsdp2 --cases all --time-limit 60",
+        );
+        let variables = [
+            ("RANK", rank),
+            ("WORLD_SIZE", "2"),
+            ("LOCAL_WORLD_SIZE", "2"),
+            ("ORTHOSTEP_PORT", &port),
+        ];
+        command.current_dir(folder.path("")).envs(variables).env("MASTER_ADDR", "127.0.0.1");
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    let [leader, _] =
+        ["0", "1"].map(start).map(|it| Finished::from(it.wait_with_output().unwrap()));
+    assert!(column(&leader, "case").contains(&"offload-all/fsdp2".into()));
+    assert_says(leader.stderr, &["left out: resume/fsdp2 needs 3 ranks"]);
 }
 
 #[test]

@@ -41,13 +41,18 @@ fn distances_and_costs_are_those_that_the_polynomial_gives() {
         ("experts.w", &[2, 8, 24], [diagonal(&[3.0; 4]), diagonal(&[])].concat()),
         ("lm_head.weight", &[8, 24], diagonal(&[1.0])),
         ("up", &[8, 24], diagonal(&[4.0, 3.0])),
+        ("wide", &[4097, 4097], vec![0.0; 4097 * 4097]),
     ]);
     let finished =
         quality(&folder, "--json --coefficients 1.5,-0.5,0 --coefficients 3,0,0 --out q");
     let records = finished.records();
     assert_says(
         &finished.stderr,
-        &["left out 1 that go to AdamW", "experts.w[1], which is all zeros"],
+        &[
+            "left out 1 that go to AdamW",
+            "experts.w[1], which is all zeros",
+            "left out: tensor wide",
+        ],
     );
     assert!(folder.read("q/ranking-all.png").starts_with(b"\x89PNG"));
 

@@ -111,9 +111,10 @@ impl MatrixFile {
         if routed.is_empty() && self.tensors.len() == 1 { vec![(0, Route::Stack)] } else { routed }
     }
 
-    /// The rows and columns of each matrix of a tensor.
+    /// The rows and columns of each matrix of a tensor. Fails if its type or size cannot be used.
     pub fn sizes(&self, tensor: usize, route: &Route) -> Result<Vec<[usize; 2]>> {
         let (name, shape) = &self.tensors[tensor];
+        self.file.header.info(name).map(|info| self.file.float_type(name, info)).transpose()?;
         let sizes = route.matrices(name, shape)?.into_iter().map(|it| [it.rows, it.columns]);
         let sizes = Vec::from_iter(sizes);
         sizes.first().map_or(Ok(()), |&size| require_affordable(name, size)).map(|()| sizes)

@@ -15,7 +15,8 @@ use crate::{
 /// A result has diverged if a singular value passes this. The first steps of the steepest tables
 /// reach 2 on purpose.
 const DIVERGED: f64 = 2.1;
-/// Besides a table's own restarts and none, the Gram method is tried with one every so many steps.
+/// The Gram method is tried with a table's own restarts, with none, with one after the second step,
+/// and with one every so many steps.
 const RESTART_PERIODS: [usize; 3] = [2, 3, 4];
 
 /// One iteration, and how it has done on the matrices so far.
@@ -167,7 +168,9 @@ fn variants(table: &Iteration, sizes: &[[usize; 2]]) -> Vec<Iteration> {
             RESTART_PERIODS.map(|period| Some((period..steps).step_by(period).collect()));
         let restarts: Vec<Option<Vec<usize>>> = match &table.restarts {
             Some(given) => vec![Some(within(given))],
-            None => [None, Some(Vec::new())].into_iter().chain(periodic).collect(),
+            None => {
+                [None, Some(Vec::new()), Some(within(&[2]))].into_iter().chain(periodic).collect()
+            }
         };
         let base = Iteration { steps, restarts: None, ..table.clone() };
         all.extend(restarts.into_iter().map(|restarts| Iteration { restarts, ..base.clone() }));
