@@ -7,8 +7,8 @@ constexpr u32 THREADS = LANES;
 constexpr u32 PER_THREAD = 4 * QUADS;
 static_assert(BLOCK == THREADS * PER_THREAD);
 
-// The blocks that a multiprocessor is to hold at once. Code for Blackwell needs more registers, and
-// would spill at the usual number.
+// For the second argument of __launch_bounds__, the blocks that a multiprocessor must hold at once.
+// Code for Blackwell needs more registers, and would spill at the usual number.
 #define ONE_FEWER_ON_BLACKWELL(blocks) (__CUDA_ARCH__ < 1000 ? blocks : blocks - 1)
 
 using Values = float[PER_THREAD];

@@ -19,6 +19,7 @@ from . import _native
 from ._function import Function, call, name_of, require_function
 from ._options import defaults_of, options_of
 from ._orthogonalize import kernels_of, orthogonalize
+from ._table import aligned
 
 Record = dict[str, Any]
 
@@ -176,8 +177,7 @@ def _table(records: Sequence[Record]) -> str:
             times = f"{it['ms']:.4g}", f"{it['ms'] / ours['ms']:.3g}"
             bits = "the same" if it["same_in_batches"] else "DIFFER"
             rows.append((it["workload"], it["peer"], *times, error, bits))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
     kernels = ", ".join(dict.fromkeys(name for it in records for name in it.get("kernels", ())))
     return "\n".join([*lines, f"on {records[0]['environment']['device']}; our products: {kernels}"])
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import Settings
-from ._function import Owned
+from ._function import FunctionHolder
 from ._links import connect_group
 from ._offloaded import ENTRY_TYPES
 from ._options import Group
@@ -41,7 +41,7 @@ class EngineConfig:
     guard_group: ProcessGroup | None
     time_limit: float | None
     own_communicator: bool = False
-    function: Owned | None = None
+    function: FunctionHolder | None = None
 
 
 # Its name in optimizers that version 0.1 pickled.

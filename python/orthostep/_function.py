@@ -15,8 +15,8 @@ Function = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Owned:
-    """The optimizer's hold on a function. Its engines refer to this only weakly.
+class FunctionHolder:
+    """The optimizer keeps this alive, and its engines have only a weak reference to it.
 
     A function may lead back to the optimizer, as a model's method does, and the garbage collector
     cannot follow a cycle through an engine.
@@ -47,14 +47,14 @@ def call(function: Function, directions: Tensor) -> Tensor:
 
 
 def call_in_step(
-    owned: "weakref.ref[Owned]",
+    reference: "weakref.ref[FunctionHolder]",
     context: DeviceContext,
     guards: bool,
     source: _native.StateBuffer,
     target: _native.StateBuffer,
 ) -> None:
     """What the engine calls for each batch. With the guard, the host waits to see the result."""
-    holder = owned()
+    holder = reference()
     assert holder is not None
     function = holder.function
     # A caller's autocast is meant for the model, and would round the function's products.

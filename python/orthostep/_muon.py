@@ -21,7 +21,7 @@ from ._devices import Settings, outside_graphs
 from ._empty_groups import as_the_caller_needs, with_empty_groups
 from ._engines import EngineConfig, Engines, State
 from ._following import Follower
-from ._function import Function, Owned, require_function
+from ._function import Function, FunctionHolder, require_function
 from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
 from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
@@ -159,7 +159,7 @@ class Muon(torch.optim.Optimizer):
             guard_group,
             time_limit,
             own_communicator,
-            None if orthogonalizer is None else Owned(orthogonalizer),
+            None if orthogonalizer is None else FunctionHolder(orthogonalizer),
         )
         model = params if isinstance(params, torch.nn.Module) else None
         self._lifecycle = Lifecycle(config)

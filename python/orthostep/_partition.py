@@ -10,7 +10,7 @@ import torch
 from . import _native
 from ._clip import Clip, Logits
 from ._devices import DeviceContext, Settings
-from ._function import Owned, call_in_step
+from ._function import FunctionHolder, call_in_step
 from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
@@ -21,7 +21,8 @@ from ._tensors import View, gradient_view, relocated, unwrapped, view
 class Partition:
     """Ranks are numbered as in `peers`. With no members, it only takes part in agreements.
 
-    It has the options of its members' groups, and of the `idle` ones.
+    It has the options of its members' groups, and of the `idle` groups, of which this pipeline
+    stage trains no parameter.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Partition:
         settings: Settings,
         clip_config: Mapping[str, Any] | None,
         time_limit: float | None,
-        function: Owned | None,
+        function: FunctionHolder | None,
         defers_state: bool,
     ) -> None:
         self.context, self.peers = DeviceContext(device), peers
@@ -55,8 +56,8 @@ class Partition:
             specs[member.group].append((member.name, weight, member.route, *whole))
         callback = None
         if function is not None:
-            owned = weakref.ref(function)
-            callback = functools.partial(call_in_step, owned, self.context, settings.guard)
+            reference = weakref.ref(function)
+            callback = functools.partial(call_in_step, reference, self.context, settings.guard)
         with self.context.in_order():
             self.engine = _native.Engine(
                 self.context.native,

@@ -11,6 +11,7 @@ from ._function import name_of
 from ._fused import by_owner, owner_and_label, suggested_route
 from ._lifecycle import Lifecycle
 from ._router import Member, Source
+from ._table import aligned
 from ._tensors import is_trained
 
 # The number of a layer or an expert, as in layers.3 or expert_3.
@@ -37,8 +38,7 @@ def summary(members: Sequence[Member], lifecycle: Lifecycle, skipped_steps: int)
         if cut := suggested_route(it, owners[owner_and_label(it.name)[0]]):
             pattern = ".".join("*" if part.isdecimal() else part for part in it.name.split("."))
             fused.append(f'  "{pattern}": "{cut}"')
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = aligned(rows)
     lines += ["", _share("Muon", True, trained), _share("AdamW", False, trained)]
     if guesses:
         lines += ["\nThese routes are guesses. Check them, and correct any with routes=:", *guesses]
@@ -60,8 +60,10 @@ def _memory(trained: Sequence[Member], lifecycle: Lifecycle) -> list[str]:
         peers = f"with {ranks} ranks over {backend}, on {path}" if ranks > 1 else "alone"
         state, workspace, pinned = (size / 2**20 for size in partition.engine.ledger())
         products = ", ".join(partition.engine.kernels()) or "none"
-        if (owned := lifecycle.config.function) is not None:
-            products = f"your function {name_of(owned.function)}, so the results are marked inexact"
+        if (holder := lifecycle.config.function) is not None:
+            products = (
+                f"your function {name_of(holder.function)}, so the results are marked inexact"
+            )
         lines += [
             f"\n{len(partition.states)} tensors on {partition.context.native}, {peers}",
             f"products: {products}",

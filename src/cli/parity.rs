@@ -57,6 +57,15 @@ pub(super) struct Parity {
     ranks: RankFlags,
 }
 
+/// A sweep whose cases are chosen and checked.
+struct Prepared<'a> {
+    sweep: Sweep,
+    cases: Vec<Case>,
+    /// What the records call the model.
+    label: String,
+    folder: Option<RecordFolder<'a>>,
+}
+
 impl Parity {
     pub fn run(&self, output: Output) -> Result<u8> {
         self.ranks.backend.require_engine()?;
@@ -86,9 +95,11 @@ impl Parity {
         Case::select(&mut cases, &self.cases)?;
         // A case that cannot run is left out of the built-in table, and is an error if it was named.
         let obstacle = |case: &Case| case.obstacle(&ranks, self.scratch.is_some());
-        let is_table = self.cases.iter().all(|name| name == "all");
+        let wants_every_case = self.cases.iter().all(|name| name == "all");
         for (case, reason) in cases.iter().filter_map(|case| Some((case, obstacle(case)?))) {
-            if !is_table || self.layouts.iter().any(|layout| layout.to_string() == case.name) {
+            if !wants_every_case
+                || self.layouts.iter().any(|layout| layout.to_string() == case.name)
+            {
                 return Err(Error::Layout(reason));
             }
             notes.push(format!("left out: {reason}"));
@@ -118,14 +129,15 @@ impl Parity {
         }
         drop(progress);
 
+        let prepared = Prepared { sweep, cases, label, folder };
         let work = |runner: &RankRunner| {
             notes.iter().filter(|_| runner.is_leader()).for_each(note);
-            self.sweep(&sweep, &cases, runner, &ranks, output, (&label, folder.as_ref()))
+            self.sweep(&prepared, runner, &ranks, output)
         };
         run_on_ranks(&ranks, world_size, work, Some(self.seed.into()))
     }
 
-    /// What the records call the model, of whose `whole` parameters so many are `kept`.
+    /// The model's name, with any change of type or size. It had `whole` parameters, and has `kept`.
     fn label(&self, kept: usize, whole: usize) -> String {
         let typed = self.weight_type.map(|dtype| format!("in {dtype}"));
         let shrunk = (kept < whole).then(|| format!("shrunk to {kept} of its {whole} parameters"));
@@ -171,12 +183,10 @@ impl Parity {
 
     fn sweep(
         &self,
-        sweep: &Sweep,
-        cases: &[Case],
+        Prepared { sweep, cases, label, folder }: &Prepared,
         runner: &RankRunner,
         ranks: &RankConfig,
         output: Output,
-        (label, folder): (&str, Option<&RecordFolder>),
     ) -> Result<u8> {
         let target = ParityTarget::for_device(&runner.device)?;
         let against = match target {
@@ -251,7 +261,7 @@ impl Parity {
         output.text(format!(
             "{equal}: weights and state on every rank equal, bit for bit, {against}"
         ));
-        folder.map(|folder| folder.publish(Report::Parity, &lines)).transpose()?;
+        folder.as_ref().map(|folder| folder.publish(Report::Parity, &lines)).transpose()?;
         Ok(if failures.is_empty() { SUCCESS } else { FAILED_CHECK })
     }
 }

@@ -17,10 +17,10 @@ use super::staged_save::StagedSave;
 use super::staging::Staging;
 use crate::inspect::PendingSave;
 use crate::lab::launch::{Backend, RankRunner, TransportKind};
-use crate::lab::model::{Entry, Problem, RunResult, files};
+use crate::lab::model::{Problem, RunResult, files};
 use crate::lab::parity::reference;
 use crate::lab::workbench::require_exact;
-use crate::{DType, Device, Error, Layout, Offload, Result, Route, Settings};
+use crate::{Device, Error, Layout, Offload, Result, Route, Settings};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("results").multiple(true))]
@@ -177,14 +177,7 @@ impl Step {
                 "{name} has a matrix that is all zeros, and hyperball never moves it; route it to adamw"
             ));
         }
-        let is_rounded = |entry: &Entry| {
-            let options = &problem.options()[entry.group];
-            options.stochastic_rounding
-                && [entry.dtype, options.momentum_type].contains(&DType::Bf16)
-        };
-        if problem.options().iter().any(|it| it.stochastic_rounding)
-            && !problem.model.tensors.iter().any(is_rounded)
-        {
+        if problem.has_idle_stochastic_rounding() {
             note("stochastic rounding has no effect, as no weight or momentum is bf16");
         }
         if !result.product_kernels.is_empty() {

@@ -204,26 +204,16 @@ impl Options {
 
     /// These options, with what a preset sets. Types, the other rules and clipping are not among that.
     pub(crate) fn with_preset(self, preset: Preset) -> Self {
-        let Self {
-            lr,
-            weight_decay,
-            momentum,
-            momentum_form,
-            nesterov,
-            scale,
-            iteration,
-            adamw,
-            ..
-        } = Self::preset(preset);
+        let own = Self::preset(preset);
         Self {
-            lr,
-            weight_decay,
-            momentum,
-            momentum_form,
-            nesterov,
-            scale,
-            iteration,
-            adamw,
+            lr: own.lr,
+            weight_decay: own.weight_decay,
+            momentum: own.momentum,
+            momentum_form: own.momentum_form,
+            nesterov: own.nesterov,
+            scale: own.scale,
+            iteration: own.iteration,
+            adamw: own.adamw,
             ..self
         }
     }

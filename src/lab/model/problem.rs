@@ -49,6 +49,17 @@ pub struct Step {
 }
 
 impl Problem {
+    /// Whether stochastic rounding is asked for, but no tensor has a bf16 buffer for it to round.
+    pub fn has_idle_stochastic_rounding(&self) -> bool {
+        let is_rounded = |entry: &Entry| {
+            let options = &self.options()[entry.group];
+            options.stochastic_rounding
+                && [entry.dtype, options.momentum_type].contains(&DType::Bf16)
+        };
+        self.options().iter().any(|it| it.stochastic_rounding)
+            && !self.model.tensors.iter().any(is_rounded)
+    }
+
     /// Random weights and gradients that depend only on the seed, the step and the tensor's name.
     /// Gradients have their weight's type.
     pub fn random(model: Model, options: &Options, steps: usize, seed: u64) -> Self {
