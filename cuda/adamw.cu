@@ -1,4 +1,4 @@
-// AdamW by PyTorch's formula. The host works out the bias corrections.
+// AdamW by PyTorch's formula. The bias corrections come with the scalars.
 #include "positions.cuh"
 
 struct AdamWScalars {
@@ -19,6 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const auto own = list.bindings.scalars[item.span.tensor].rule_as<AdamWScalars>();
   const StepOptions options = all_options[item.span.tensor];
   follow_previous_kernel();
+  if (options.is_skipped()) return;
 
   Values w, g, m, v;
   weights.load(w);

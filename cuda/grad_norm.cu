@@ -4,6 +4,7 @@
 // as integers (after Demmel and Nguyen). Only the four places from the highest digit on count in the
 // end, so a warp adds the four from its own highest on, which include all of its share of those.
 #include "elementwise.cuh"
+#include "square_sum.cuh"
 
 struct GradNormItem {
   BlockRange extent;
@@ -12,9 +13,6 @@ struct GradNormItem {
 };
 ASSERT_LAYOUT(GradNormItem);
 
-constexpr u32 DIGIT_BITS = 22, KEPT = 4, PLACES = 27;
-// The sums are followed by two words that are not zero if there was an infinity, or a NaN.
-constexpr u32 INFINITIES = PLACES, NANS = PLACES + 1;
 constexpr u32 INFINITY_BITS = 0x7f800000, WARPS = THREADS / 32;
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float((127 + exponent) << 23); }

@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2)
   const Weights weights(list.bindings, item.extent, item.span);
   const Positions positions(list.bindings, item.extent, item.span, options[item.span.tensor]);
   follow_previous_kernel();
+  if (options[item.span.tensor].is_skipped()) return;
 
   Values w, u;
   weights.load(w);

@@ -26,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(3))
   const StepOptions& options = all_options[item.span.tensor];
   const float factor = options.gradient_factor;
   follow_previous_kernel();
+  if (options.is_skipped()) return;
 
   Values g, m, d;
   gradient.load(g);

@@ -20,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   float* const factors = list.bindings.scratch<float>(item.factors);
   const auto [beta2, gain] = options[item.tensor].stage;
   follow_previous_kernel();
+  if (options[item.tensor].is_skipped()) return;
 
   double before = 0.0, after = 0.0;
   for (u32 line = threadIdx.x; line < item.lines; line += THREADS) {

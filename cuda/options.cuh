@@ -5,11 +5,15 @@
 // One for each tensor. Kernels that need them take the list as their last parameter.
 struct StepOptions {
   u64 rounding_key;
-  u64 origin;   // Where the rank's block starts in the whole tensor.
-  u32 strides;  // Of the block within the whole tensor, as `View::strides`.
-  float gradient_factor;
+  u64 origin;             // Where the rank's block starts in the whole tensor.
+  u32 strides;            // Of the block within the whole tensor, as `View::strides`.
+  float gradient_factor;  // Negative if the step is skipped.
   u32 cautious, stochastic;
   float stage[2];  // Of a stage's choosing.
+
+  // A host that does not wait for the guard launches every step. A kernel that changes weights or
+  // state must then do nothing.
+  DEVICE bool is_skipped() const { return gradient_factor < 0.0f; }
 
   // Whether cautious decay leaves this weight alone, as the update moves it away from zero.
   DEVICE bool spares(float w, float u) const { return cautious && u * w < 0.0f; }

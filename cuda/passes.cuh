@@ -106,6 +106,15 @@ class WarpTreeSum {
   double kept = 0.0;
 };
 
+// A lone warp is idle while it waits for its loads, so bits that it draws then cost no time. The empty
+// statement keeps the compiler from putting that off until they are used.
+DEVICE void draw_while_loading(u64 (&bits)[QUADS], const RandomBits& random, u32 quads_apart) {
+  EACH(q, QUADS) {
+    bits[q] = random.at(q * quads_apart);
+    asm volatile("" : "+l"(bits[q]));
+  }
+}
+
 DEVICE double add_square(double sum, float d) { return fma(double(d), double(d), sum); }
 
 class PassRunner {
@@ -198,6 +207,7 @@ class PassRunner {
 
   DEVICE void update(u32 matrix, u32 block) const {
     const PassMatrix& own = passes.previous.matrices[matrix];
+    if (options[own.tensor].is_skipped()) return;
     if (view(own, MASTER).address) return update<F32, true>(own, matrix, block);
     if (view(own, WEIGHT).dtype == F32) return update<F32, false>(own, matrix, block);
     update<BF16, false>(own, matrix, block);
@@ -221,6 +231,8 @@ class PassRunner {
       Quad<OPERAND> u[QUADS];
       EACH(q, QUADS) w[q] = precise.load(32 * q), u[q] = source.load(32 * q);
       EACH(q, QUADS) written[q] = follows ? rounded.load(32 * q) : Quad<BF16>{};
+      u64 bits[QUADS] = {};
+      if (is_stochastic) draw_while_loading(bits, random, 32);
       EACH(q, QUADS) {
         float result[4];
         EACH(i, 4) {
@@ -228,8 +240,7 @@ class PassRunner {
           const float old = is_stale ? written[q][i] : w[q][i];
           result[i] = fmaf(-rate, u[q][i], old * (u[q][i] * old < 0.0f ? spared : decay));
         }
-        is_stochastic ? precise.store_stochastically(32 * q, result, random.at(32 * q))
-                      : precise.store(32 * q, result);
+        is_stochastic ? precise.store_stochastically(32 * q, result, bits[q]) : precise.store(32 * q, result);
         if (HAS_MASTER) rounded.store(32 * q, result);
       }
       precise.advance(32 * QUADS), rounded.advance(32 * QUADS), source.advance(32 * QUADS);
@@ -239,6 +250,7 @@ class PassRunner {
 
   DEVICE void momentum(u32 matrix, u32 block) const {
     const PassMatrix& own = passes.next.matrices[matrix];
+    if (options[own.tensor].is_skipped()) return;
     const bool is_narrow = view(own, FIRST_STATE).dtype == BF16;
     if (view(own, GRADIENT).dtype == F32) {
       is_narrow ? momentum<F32, BF16>(own, matrix, block) : momentum<F32, F32>(own, matrix, block);
@@ -261,6 +273,8 @@ class PassRunner {
       Quad<GRADIENT_TYPE> g[QUADS];
       Quad<STATE_TYPE> old[QUADS];
       EACH(q, QUADS) g[q] = gradient.load(q * LANES), old[q] = state.load(q * LANES);
+      u64 bits[QUADS] = {};
+      if (is_stochastic) draw_while_loading(bits, random, LANES);
       double sum = 0.0;
       EACH(q, QUADS) {
         float m[4], d[4];
@@ -271,8 +285,7 @@ class PassRunner {
         }
         direction.store(q * LANES, d);
         EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);
-        is_stochastic ? state.store_stochastically(q * LANES, m, random.at(q * LANES))
-                      : state.store(q * LANES, m);
+        is_stochastic ? state.store_stochastically(q * LANES, m, bits[q]) : state.store(q * LANES, m);
       }
       squares.add_group(group, sum);
       gradient.advance(32), state.advance(32), direction.advance(32), random.advance(32);

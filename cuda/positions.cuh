@@ -21,8 +21,13 @@ class Positions {
   DEVICE void round_if_stochastic(Values& values, Type type, Stream stream) const {
     if (!options.stochastic || type != BF16) return;
     u64 bits[QUADS] = {};
+    if (!strides && (options.origin + first) % 4 == 0) {
+      const RandomBits random(options.rounding_key, stream, (options.origin + first) / 4);
+      EACH_QUAD(q) bits[q] = random.at(q * THREADS);
+    } else {
 #pragma unroll 1
-    for (u32 q = 0; q < QUADS; q++) shift_in(bits, bits_of_quad(q, stream));
+      for (u32 q = 0; q < QUADS; q++) shift_in(bits, bits_of_quad(q, stream));
+    }
     EACH_VALUE(i) values[i] = __uint_as_float(add_random_bits(values[i], bits[i / 4], i % 4) & 0xffff0000);
   }
 

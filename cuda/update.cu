@@ -18,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(3))
   const StepOptions options = all_options[item.span.tensor];
   const float rate = float(rates.lr * item.scale);
   follow_previous_kernel();
+  if (options.is_skipped()) return;
 
   Values w, u;
   weights.load(w);

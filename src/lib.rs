@@ -67,6 +67,9 @@ pub use error::{Error, Result};
 pub use layout::{Block, Layout, Placement, Sharding};
 pub use memory::{Ledger, State};
 pub use model::{Attention, Heads, Kind, QkClip, Reason, Route, Routing, Rows, Split};
+/// For the Python package. It is not part of the API.
+#[doc(hidden)]
+pub use optimizer::try_kernels;
 pub use optimizer::{Builder, Group, Optimizer, Orthogonalizer, Outcome, Snapshot};
 pub use options::{
     AdamW, Coefficients, DType, Iteration, Method, Mode, MomentumForm, NorMuonAxis, Offload,

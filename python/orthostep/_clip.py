@@ -218,7 +218,9 @@ class Clip:
         for number, name, count in self.counts:
             values = given.get(number) if count else None
             values = values.full_tensor() if isinstance(values, DTensor) else values
-            values = torch.zeros(count) if values is None else torch.as_tensor(values)
+            values = (
+                torch.zeros(count, device=device) if values is None else torch.as_tensor(values)
+            )
             if values.shape != (count,):
                 raise ValueError(
                     f"qk_logits[{number}] has shape {tuple(values.shape)}, "
@@ -234,6 +236,16 @@ class Clip:
         for index in self.squared:
             split[index] = [it * max(it / self.threshold, 1) for it in split[index]]
         return split
+
+    def split_on_device(self, values: Tensor) -> Tensor:
+        """The same numbers end to end, with no wait for the device."""
+        split = [values[place] for place in self.places]
+        for index in self.squared:
+            wide = split[index].double()
+            # A GPU would multiply by a plain number's inverse, which rounds twice.
+            excess = wide / torch.full_like(wide, self.threshold)
+            split[index] = (wide * excess.clamp(min=1)).float()
+        return torch.cat(split)
 
 
 def _layer_number(owner: Sequence[str]) -> int | None:

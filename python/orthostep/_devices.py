@@ -25,15 +25,17 @@ def outside_graphs(function: Function) -> Function:
 class Settings:
     """The library's settings of the same names."""
 
-    workspace_bytes: int | None
-    guard: bool
-    mode: str
-    chunk_size: int | None
-    warmup_step: int | None
-    offload: str
-    staging_bytes: int | None
-    tuning: str | os.PathLike[str] | None
-    kernel_dir: str | os.PathLike[str] | None
+    workspace_bytes: int | None = None
+    guard: bool = True
+    mode: str = "pipeline"
+    chunk_size: int | None = None
+    warmup_step: int | None = None
+    offload: str = "none"
+    staging_bytes: int | None = None
+    tuning: str | os.PathLike[str] | None = None
+    kernel_dir: str | os.PathLike[str] | None = None
+    inexact: bool = False
+    capturable: bool = False
 
     def __post_init__(self) -> None:
         for name in ("workspace_bytes", "chunk_size", "warmup_step", "staging_bytes"):
@@ -43,40 +45,49 @@ class Settings:
 
 
 class DeviceContext:
-    """A device, with the stream that was current there when this was made."""
+    """A device, with the stream that was current there when this was made.
 
-    def __init__(self, device: torch.device) -> None:
+    A CUDA graph cannot take in the default stream, so a `capturable` engine runs on a stream of its
+    own. Its memory still belongs to that `home` stream, which it shares with the activations.
+    """
+
+    def __init__(self, device: torch.device, capturable: bool = False) -> None:
         _require_own_process()
-        _require_no_capture(device)
-        self.device = device
-        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        if self.stream is None:
-            self.native = _native.Device.cpu()
-        else:
+        require_no_capture(device)
+        self.device, self.is_capturable = device, capturable
+        self.stream = self.home = None
+        if device.type == "cuda":
             _load_nvrtc()
-            allocate = functools.partial(_allocate, self.stream)
+            self.home = torch.cuda.current_stream(device)
+            self.stream = torch.cuda.Stream(device) if capturable else self.home
+            allocate = functools.partial(_allocate, self.home)
             self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocate)
+        else:
+            self.native = _native.Device.cpu()
 
     def on_stream(self) -> AbstractContextManager[object]:
         """Puts PyTorch's work on the engine's stream."""
         return nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
     @contextmanager
-    def in_order(self) -> Iterator[None]:
+    def in_order(self, is_step: bool = False) -> Iterator[None]:
         """Puts the engine's work in order with the current stream, whichever that now is."""
         _require_own_process()
-        if self.stream is None:
+        if self.stream is None or self.home is None:
             yield
             return
-        _require_no_capture(self.device)
-        current = torch.cuda.current_stream(self.device)
-        if current != self.stream:
-            self.stream.wait_stream(current)
+        others = {torch.cuda.current_stream(self.device)}
+        if not (is_step and self.is_capturable and is_capturing(self.device)):
+            require_no_capture(self.device)
+            others.add(self.home)
+        others.discard(self.stream)
+        for other in others:
+            self.stream.wait_stream(other)
         try:
             yield
         finally:
-            if current != self.stream:
-                current.wait_stream(self.stream)
+            for other in others:
+                other.wait_stream(self.stream)
 
 
 _first_process = functools.cache(os.getpid)
@@ -88,9 +99,16 @@ def _require_own_process() -> None:
         raise RuntimeError("orthostep has run before this process was forked; use spawn instead")
 
 
-def _require_no_capture(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("orthostep cannot be captured in a CUDA graph; call it outside")
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def require_no_capture(device: torch.device) -> None:
+    if is_capturing(device):
+        raise RuntimeError(
+            "this call of orthostep cannot be captured in a CUDA graph; call it outside. Only a "
+            "step can, with capturable=True, and after one step outside"
+        )
 
 
 def _allocate(stream: torch.cuda.Stream, size: int) -> tuple[int, object]:

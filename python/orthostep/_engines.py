@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from . import _native
+from ._capturable import refusal
 from ._clip import Clip, Logits
-from ._devices import Settings
+from ._devices import Settings, is_capturing
+from ._edited import changes_the_bits
 from ._function import FunctionHolder
 from ._links import connect_group
 from ._offloaded import ENTRY_TYPES
@@ -93,11 +95,22 @@ class Engines:
             if not config.own_communicator:
                 # All stages are here, so this is the chance to ready a group that one uses alone.
                 connect_group(config.guard_group, device, config.time_limit)
+        settings = config.settings
+        if settings.capturable and len(layouts) > 1:
+            first, other = (own[0][0].name for _, _, own, _ in layouts[:2])
+            raise ValueError(
+                "option capturable: all parameters must be on one device and shared by the same "
+                f"ranks, but {first} and {other} are not"
+            )
+        if any(changes_the_bits(device, groups, settings) for device, *_ in layouts):
+            settings = replace(settings, inexact=True)
+            for group in groups:
+                group["inexact"] = True
         layouts = [
             (device, peers.with_carrier(device, config.own_communicator), own, idle)
             for device, peers, own, idle in layouts
         ]
-        common = self.members, groups, config.settings, config.clip_config, config.time_limit
+        common = self.members, groups, settings, config.clip_config, config.time_limit
         self.partitions = [
             Partition(device, peers, own, idle, *common, config.function, defers_state)
             for device, peers, own, idle in layouts
@@ -105,6 +118,12 @@ class Engines:
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False
+        self.time_limit = config.time_limit
+        # The only partition, if steps are capturable.
+        self.capturable = next((it for it in self.partitions if it.numbers is not None), None)
+        # How many of the steps that its device has skipped have been reported.
+        self._skips_read = 0
+        self.has_stepped = self.is_in_a_graph = False
         if not defers_state:
             self.allocate_state(state)
         # NCCL must close while the interpreter and the driver are still whole.
@@ -158,8 +177,41 @@ class Engines:
                 entry.update(own.entry)
 
     def synchronize(self) -> None:
+        """Afterwards the host has the only copy of offloaded state, so it may be written there."""
+        if self.is_ahead_of_the_host:
+            self.write_back()
         for partition in self.partitions:
             partition.engine.synchronize()
+
+    @property
+    def is_ahead_of_the_host(self) -> bool:
+        """Whether `state` may be out of date, even once the device is idle."""
+        return self.capturable is not None or self.fetched_bytes() > 0
+
+    def fetched_bytes(self) -> int:
+        return sum(partition.engine.fetched_bytes() for partition in self.partitions)
+
+    def write_back(self) -> None:
+        with self._in_order():
+            for partition in self.partitions:
+                partition.engine.finish_write_back()
+
+    def read_back(self, state: State) -> tuple[str | None, int] | None:
+        """Waits for capturable steps, and shows their counts in `state`.
+
+        Returns the last one's verdict, and how many were skipped since the last call.
+        """
+        if self.capturable is None or not self.has_stepped:
+            return None
+        with self._in_order():
+            skipped, total = self.capturable.engine.read_back()
+        for own in self.states:
+            entry = state.get(own.parameter, {})
+            # A count that the caller has written is left for the next step to take in.
+            if STEP in own.entry and entry.get(STEP) is own.entry[STEP]:
+                entry[STEP] = own.read_steps()
+        news, self._skips_read = total - self._skips_read, total
+        return skipped, news
 
     def refresh_masters(self) -> None:
         with self._in_order():
@@ -169,36 +221,71 @@ class Engines:
 
     def step(self, groups: Sequence[Group], state: State, logits: Logits | None) -> str | None:
         """Returns the name of the tensor that made the guard skip the step, if one did."""
-        # A rank that finds bad input goes on to the same collectives as the others, or they would
-        # wait for it. So errors are collected here, and raised once all ranks know.
-        errors: list[Exception] = []
-        try:
-            self.catch_up(state)
-            self._require_clip(logits)
-            for partition in self.partitions:
-                partition.follow_options(groups)
-        except Exception as error:
-            errors.append(error)
+        errors = self._prepare_step(groups, state, logits)
         arguments = [
             (it.engine, it.gradients(errors), it.logits(logits, errors)) for it in self.partitions
         ]
         with self._in_order():
             if errors:
                 _native.refuse([it.engine for it in self.partitions], str(errors[0]))
-                # A list that still held it would tie the gradients to the traceback in a cycle.
-                del errors[1:]
-                raise errors.pop()
+                raise _only_the_first(errors)
             skipped = _native.step(arguments)
         if skipped is None:
-            stepped = [it for it in self.states if it.parameter.grad is not None]
-            # Autograd must know that a graph from before the step is stale.
-            torch.autograd.graph.increment_version([it.parameter for it in stepped])
+            self._note_change()
             for own in self.states:
                 if STEP in own.entry:
                     state[own.parameter][STEP] = own.read_steps()
         return skipped
 
+    def queue_step(self, groups: Sequence[Group], state: State, logits: Logits | None) -> None:
+        """The same for a capturable step, whose verdict and counts are left for `read_back`."""
+        partition = self.capturable
+        assert partition is not None
+        if is_captured := is_capturing(partition.context.device):
+            self._require_capturable(partition, groups)
+        errors = self._prepare_step(groups, state, logits)
+        partition.queue_step(groups, logits, errors)
+        if errors:
+            raise _only_the_first(errors)
+        self.has_stepped = True
+        self.is_in_a_graph |= is_captured
+        self._note_change()
+
+    def _require_capturable(self, partition: Partition, groups: Sequence[Group]) -> None:
+        assert partition.numbers is not None
+        if not self.has_stepped:
+            raise refusal("an optimizer's first step", "take one outside the graph")
+        if self.is_shared and partition.peers.carrier is None:
+            raise refusal("own_communicator", "let the exchanges go over an NCCL process group")
+        if self.is_shared and self.time_limit is not None:
+            raise refusal("time_limit", "nothing would watch the replays, so leave it out")
+        for index in partition.options:
+            partition.numbers.require_replayable(index, groups[index])
+
+    def _prepare_step(
+        self, groups: Sequence[Group], state: State, logits: Logits | None
+    ) -> list[Exception]:
+        """A rank that finds bad input goes on to the same collectives as the others, or they would
+        wait for it. So errors are collected, and raised once all ranks know.
+        """
+        try:
+            self.catch_up(state)
+            self._require_clip(logits)
+            for partition in self.partitions:
+                partition.follow_options(groups)
+        except Exception as error:
+            return [error]
+        return []
+
+    def _note_change(self) -> None:
+        """Autograd must know that a graph from before the step is stale."""
+        stepped = [it.parameter for it in self.states if it.parameter.grad is not None]
+        torch.autograd.graph.increment_version(stepped)
+
     def grad_norm(self) -> Tensor | None:
+        if self.capturable is not None and self.capturable.numbers is not None:
+            clips = any("max_grad_norm" in it["rules"] for it in self.capturable.options.values())
+            return self.capturable.numbers.grad_norm.clone() if clips and self.has_stepped else None
         # Every engine has the norm of them all.
         norm = self.partitions[0].engine.grad_norm() if self.partitions else None
         if norm is None:
@@ -235,6 +322,12 @@ class Engines:
             for partition in self.partitions:
                 stack.enter_context(partition.context.in_order())
             yield
+
+
+def _only_the_first(errors: list[Exception]) -> Exception:
+    """A list that still held it would tie the gradients to the traceback in a cycle."""
+    del errors[1:]
+    return errors.pop()
 
 
 def _clear(*lists: list[Any]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ._checks import check_settings
+from ._clip import Logits
 from ._engines import EngineConfig, Engines, State
 from ._options import Group
 from ._router import Member, Router
@@ -39,6 +40,9 @@ class Lifecycle:
         self.has_history = False
         # By name, the parameters that `state` was made for.
         self.owners: dict[str, Tensor] = {}
+        # The last step's verdict and the number of skipped steps, as far as the host knows.
+        self.skipped: str | None = None
+        self.skipped_steps = 0
         self._lock = threading.RLock()
 
     @contextmanager
@@ -92,6 +96,7 @@ class Lifecycle:
         return engines
 
     def adopt(self, engines: Engines | None, groups: Sequence[Group]) -> None:
+        self._warn_of_graphs()
         self.engines, self.owners = engines, _by_name(groups)
         self.is_pending &= engines is None
 
@@ -127,6 +132,7 @@ class Lifecycle:
                 for key in [it for it in entry if it.startswith(PER_LINE)]:
                     del entry[key]
         was_shared = self.engines is not None and self.engines.is_shared
+        self._warn_of_graphs()
         self.config, groups[:] = replace(self.config, router=router), new_groups
         self.engines, self.is_pending = None, True
         if was_shared:
@@ -159,6 +165,8 @@ class Lifecycle:
             engines = (
                 self.build(groups, defers_state=True) if self.is_blank else self.current(groups)
             )
+            if mode != self.offload:
+                self._warn_of_graphs()
             try:
                 engines.set_offload(mode, self.state)
             except BaseException:
@@ -168,7 +176,33 @@ class Lifecycle:
 
     def synchronize(self) -> None:
         if self.engines is not None:
+            self.read_back()
             self.engines.synchronize()
+
+    def read_back(self) -> None:
+        """Waits for what only the device knows of capturable steps."""
+        if self.engines is not None and (read := self.engines.read_back(self.state)):
+            self.skipped = read[0]
+            self.skipped_steps += read[1]
+
+    def step(self, groups: Sequence[Group], logits: Logits | None) -> Engines:
+        engines = self.build(groups)
+        if engines.capturable is None:
+            self.skipped = engines.step(groups, self.state, logits)
+            self.skipped_steps += self.skipped is not None
+        else:
+            engines.queue_step(groups, self.state, logits)
+        self.has_history = True
+        return engines
+
+    def _warn_of_graphs(self) -> None:
+        if self.engines is not None and self.engines.is_in_a_graph:
+            self.engines.is_in_a_graph = False
+            warnings.warn(
+                "the optimizer's memory has moved, so CUDA graphs of its step must not be "
+                "replayed; take a step, and capture it again",
+                stacklevel=2,
+            )
 
     def _drop_swapped(self, groups: Sequence[Group]) -> None:
         """A parameter whose name has gone to another loses its state, before any new is made."""
@@ -177,6 +211,7 @@ class Lifecycle:
         swapped = {name: it for name, it in self.owners.items() if name in now and it not in kept}
         if not swapped:
             return
+        self._warn_of_graphs()
         self.engines, self.owners, self.is_pending = None, {}, True
         dropped = [name for name, old in swapped.items() if self.state.pop(old, None)]
         lost = [name for name in dropped if not self.state.get(now[name])]

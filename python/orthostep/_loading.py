@@ -50,12 +50,20 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
                 entry[MOMENTUM] *= gains[member.group]
             state[member.parameter] = entry
     for own, change in zip(groups, changes, strict=True):
-        own.update(change)
+        change_options(own, change, keeps_rate=engines.capturable is not None)
     pairs = zip(groups, theirs, strict=True)
     if any(entries.values()) and any(
         it.get("normuon") and not was.get("normuon") for it, was in pairs
     ):
         warnings.warn("the state is from before normuon, whose sizes start at zero", stacklevel=2)
+
+
+def change_options(group: Group, change: Group, keeps_rate: bool) -> None:
+    """With `keeps_rate`, a rate that is a tensor stays that tensor, which a CUDA graph may read."""
+    rate = group["lr"]
+    group.update(change)
+    if keeps_rate and isinstance(rate, Tensor):
+        group["lr"] = rate.fill_(float(group["lr"]))
 
 
 def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Group]:

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal, TypeVar, overload
 
@@ -27,6 +28,7 @@ from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
 from ._lifecycle import Lifecycle
 from ._options import Group, check_keys, defaults_of, operand_name, options_of, steps_of, type_name
+from ._overlap import OffloadOverlap
 from ._ranks import Sharding
 from ._router import Router
 from ._summary import summary
@@ -98,9 +100,13 @@ class Muon(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         own_communicator: bool = False,
         orthogonalizer: Function | None = None,
+        capturable: bool = False,
     ) -> None:
         if orthogonalizer is not None:
             require_function(orthogonalizer)
+        for name, given in {"orthogonalizer": orthogonalizer, "guard_group": guard_group}.items():
+            if capturable and given is not None:
+                raise ValueError(f"option capturable: it cannot go with {name}, which waits")
         defaults = defaults_of(
             preset,
             lr=lr,
@@ -142,6 +148,7 @@ class Muon(torch.optim.Optimizer):
             staging_bytes=staging_bytes,
             tuning=tuning,
             kernel_dir=kernel_dir,
+            capturable=bool(capturable),
         )
         if time_limit is not None and not 0.001 <= time_limit < math.inf:
             raise ValueError(f"option time_limit: must be 0.001 seconds or more, not {time_limit}")
@@ -164,10 +171,7 @@ class Muon(torch.optim.Optimizer):
         model = params if isinstance(params, torch.nn.Module) else None
         self._lifecycle = Lifecycle(config)
         self._follower = Follower()
-        #: The tensor whose gradient made the guard skip the last step, or None if it was taken.
-        self.skipped: str | None = None
-        #: How many steps the guard has skipped since this optimizer was made.
-        self.skipped_steps = 0
+        self._overlap: OffloadOverlap | None = None
         # The inherited constructor adds the groups one at a time. They are checked together.
         self._is_constructed = False
         super().__init__(groups, defaults)
@@ -184,9 +188,12 @@ class Muon(torch.optim.Optimizer):
     @property  # type: ignore[override]
     def state(self) -> State:
         """Each parameter's state. The first read allocates it, unless they are on `meta`."""
-        if self._lifecycle.is_pending or self._lifecycle.is_deferred:
+        lifecycle = self._lifecycle
+        if lifecycle.is_pending or lifecycle.is_deferred:
             self._allocate()
-        return self._lifecycle.state
+        if self._overlap is not None or lifecycle.config.settings.capturable:
+            self._catch_up_with_the_device()
+        return lifecycle.state
 
     @state.setter
     def state(self, state: State) -> None:
@@ -220,6 +227,13 @@ class Muon(torch.optim.Optimizer):
             if lifecycle.is_pending and not lifecycle.is_on_meta(self.param_groups):
                 lifecycle.build(self.param_groups)
             lifecycle.allocate_deferred()
+
+    @outside_graphs
+    def _catch_up_with_the_device(self) -> None:
+        lifecycle = self._lifecycle
+        with lifecycle.exclusive():
+            if lifecycle.engines is not None and lifecycle.engines.is_ahead_of_the_host:
+                lifecycle.synchronize()
 
     def add_param_group(self, param_group: Group) -> None:
         """Adds a group, as several if its parameters need different rates or decays.
@@ -296,7 +310,8 @@ class Muon(torch.optim.Optimizer):
     ) -> Loss | None:
         """Takes one step, and then applies QK-clip if each layer's largest logits are given.
 
-        If a gradient on any rank is not finite, all ranks skip the step and warn.
+        If a gradient on any rank is not finite, all ranks skip the step, and unless it is
+        `capturable` they warn.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -309,23 +324,49 @@ class Muon(torch.optim.Optimizer):
         with lifecycle.exclusive():
             groups = self.param_groups
             self._follower.require_ties(groups)
-            engines = lifecycle.build(groups)
-            self.skipped = engines.step(groups, lifecycle.state, logits)
-            self.skipped_steps += self.skipped is not None
-            lifecycle.has_history, self._follower = True, Follower()
+            with nullcontext() if self._overlap is None else self._overlap._around_step():
+                engines = lifecycle.step(groups, logits)
+            self._follower = Follower()
             for group in groups:
                 for parameter in group["params"] if group["none_grad"] else ():
                     parameter.grad = None
         self._warnings.check_betas(engines.members, self.param_groups)
         self._warnings.check_zeros(engines.members, self.param_groups)
-        if self.skipped is not None:
+        if lifecycle.skipped is not None and engines.capturable is None:
             # The count makes each text new. Python shows the same text only once.
             warnings.warn(
-                f"the step was skipped: a gradient or logit of {self.skipped} is not finite, "
-                f"or is huge ({self.skipped_steps} skipped so far)",
+                f"the step was skipped: a gradient or logit of {lifecycle.skipped} is not finite, "
+                f"or is huge ({lifecycle.skipped_steps} skipped so far)",
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    @property
+    def skipped(self) -> str | None:
+        """The tensor whose gradient made the guard skip the last step, or None if it was taken.
+
+        With `capturable`, reading this waits for that step.
+        """
+        return self._read_back().skipped
+
+    @skipped.setter
+    def skipped(self, name: str | None) -> None:
+        self._read_back().skipped = name
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps the guard has skipped since this optimizer was made."""
+        return self._read_back().skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, count: int) -> None:
+        self._read_back().skipped_steps = count
+
+    @outside_graphs
+    def _read_back(self) -> Lifecycle:
+        with self._lifecycle.exclusive():
+            self._lifecycle.read_back()
+        return self._lifecycle
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -346,6 +387,23 @@ class Muon(torch.optim.Optimizer):
     def offload(self, mode: Offload) -> None:
         with self._lifecycle.exclusive():
             self._lifecycle.set_offload(str(mode), self.param_groups)
+
+    def overlap_offload(
+        self, model: torch.nn.Module, budget_bytes: int | None = None
+    ) -> OffloadOverlap:
+        """Lets offloaded state leave during the model's forward, and return during its backward.
+
+        It takes as much as fits under the training step's peak, and as forward has time for. With
+        `budget_bytes` it takes that much instead. The result's `remove`, or another call, ends it.
+        """
+        with self._lifecycle.exclusive():
+            earlier, self._overlap = (
+                self._overlap,
+                OffloadOverlap(self._lifecycle, model, budget_bytes),
+            )
+            if earlier is not None:
+                earlier.remove()
+            return self._overlap
 
     def turn_on_cpu_offload(self) -> None:
         """Sets `offload` to "state", unless it is on already."""
@@ -371,7 +429,8 @@ class Muon(torch.optim.Optimizer):
         """Routes and their reasons, shares, what to check, and backends, kernels and memory."""
         with self._lifecycle.exclusive():
             members = self._lifecycle.members(self.param_groups)
-            return summary(members, self._lifecycle, self.skipped_steps)
+            lines = summary(members, self._lifecycle, self.skipped_steps)
+            return lines if self._overlap is None else lines + self._overlap._summary()
 
     @outside_graphs
     def state_dict(self) -> dict[str, Any]:
@@ -399,7 +458,7 @@ class Muon(torch.optim.Optimizer):
     def _state_by_position(self) -> dict[Any, Any]:
         with self._lifecycle.exclusive():
             engines = self._lifecycle.current(self.param_groups)
-            engines.synchronize()
+            self._lifecycle.synchronize()
             positions = {it.parameter: position for position, it in enumerate(engines.members)}
             return {
                 positions.get(key, key): entry
@@ -421,6 +480,7 @@ class Muon(torch.optim.Optimizer):
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         lifecycle = self._lifecycle
+        lifecycle.read_back()
         theirs = with_empty_groups(_loading.saved_groups(saved), self.param_groups)
         saved = {**saved, "param_groups": theirs}
         config, members = lifecycle.config, lifecycle.members(self.param_groups)
@@ -438,7 +498,7 @@ class Muon(torch.optim.Optimizer):
             rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
         if options_only and not rebuilds:
             for group, change in zip(groups, _loading.option_changes(theirs, groups), strict=True):
-                group.update(change)
+                _loading.change_options(group, change, keeps_rate=config.settings.capturable)
             lifecycle.config, self.param_groups[:] = config, groups
             return
         if rebuilds:
@@ -482,6 +542,7 @@ class Muon(torch.optim.Optimizer):
         """
         lifecycle, groups = self._lifecycle, self.param_groups
         with lifecycle.exclusive():
+            lifecycle.read_back()
             engines = lifecycle.current(groups)
             names = _loading.import_momentum(source, form, engines, groups, lifecycle.state)
             lifecycle.has_history = True
@@ -513,5 +574,7 @@ class Muon(torch.optim.Optimizer):
                 self._lifecycle.adopt(None, state["param_groups"])
                 self._lifecycle.has_history = True
             self._taken, self._is_constructed = Taken(state["param_groups"]), True
+            self._overlap, self.skipped = None, state.pop("skipped", None)
+            self.skipped_steps = state.pop("skipped_steps", 0)
         self.state = state.pop("state")
         super().__setstate__(state)

@@ -80,6 +80,7 @@ _RULES: dict[str, Callable[[Any], object]] = {
     "normuon_axis": str,
     "rounding_seed": operator.index,
 }
+NAMES = {*_PLAIN, *_RULES}
 # Options that have no effect without another.
 NEEDS = {
     "normuon_beta2": "normuon",
@@ -97,7 +98,7 @@ _OF_THE_WHOLE: tuple[str, ...] = (
     "clip_config",
     "offload",
 )
-_OF_THE_WHOLE += ("decay_norms_and_biases",)
+_OF_THE_WHOLE += ("decay_norms_and_biases", "capturable")
 
 
 def defaults_of(preset: str, **given: object) -> Group:

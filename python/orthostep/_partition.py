@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from . import _native
+from ._capturable import DeviceNumbers
 from ._clip import Clip, Logits
 from ._devices import DeviceContext, Settings
 from ._function import FunctionHolder, call_in_step
@@ -39,7 +41,7 @@ class Partition:
         function: FunctionHolder | None,
         defers_state: bool,
     ) -> None:
-        self.context, self.peers = DeviceContext(device), peers
+        self.context, self.peers = DeviceContext(device, settings.capturable), peers
         indices = dict.fromkeys([*(member.group for member, _ in members), *idle])
         self.options = {index: options_of(groups[index]) for index in indices}
         # Where the engine has the weights, and where they were last seen.
@@ -68,6 +70,7 @@ class Partition:
                 defers_state,
                 callback,
             )
+        self.numbers = DeviceNumbers(self.engine, device) if settings.capturable else None
         self.states = [ParameterState(*member, self.engine) for member in members]
         self._count_steps(groups)
 
@@ -103,7 +106,11 @@ class Partition:
     def follow_options(self, groups: Sequence[Group]) -> None:
         has_new_rules = False
         for number, (index, old) in enumerate(self.options.items()):
-            if (new := options_of(groups[index])) != old:
+            group = groups[index]
+            if self.numbers is not None and self.numbers.has_rate_of(group):
+                # Reading it would make the host wait.
+                group = group | {"lr": 0.0}
+            if (new := options_of(group)) != old:
                 self.engine.set_options(number, new)
                 self.options[index] = new
                 has_new_rules |= new["rules"] != old["rules"]
@@ -127,6 +134,25 @@ class Partition:
         return views
 
     def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
+        largest = self._largest_logits(given, errors)
+        return None if largest is None or self.clip is None else self.clip.split(largest)
+
+    def queue_step(
+        self, groups: Sequence[Group], logits: Logits | None, errors: list[Exception]
+    ) -> None:
+        """A capturable step. With `errors` it takes none, but tells the other ranks."""
+        assert self.numbers is not None
+        gradients, largest = self.gradients(errors), self._largest_logits(logits, errors)
+        if largest is not None and self.clip is not None:
+            self.numbers.logits.copy_(self.clip.split_on_device(largest))
+        rates = [] if errors else self.numbers.take_rates([groups[it] for it in self.options])
+        with self.context.in_order(is_step=True):
+            if errors:
+                self.engine.refuse_queued(str(errors[0]))
+            else:
+                self.engine.queue_step(gradients, rates, largest is not None)
+
+    def _largest_logits(self, given: Logits | None, errors: list[Exception]) -> Tensor | None:
         """Ranks see different batches, so each head takes its largest logit on any of them."""
         if given is None or self.clip is None:
             return None
@@ -135,4 +161,4 @@ class Partition:
         except Exception as error:
             errors.append(error)
             own = self.clip.pick({}, self.context.device)
-        return self.clip.split(self.peers.all_reduce_max(own))
+        return self.peers.all_reduce_max(own)

@@ -39,6 +39,13 @@ impl Engine {
     fn state_of(&self, name: &str) -> PyResult<&State> {
         self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
     }
+
+    fn gradients(&self, views: Vec<Option<View>>) -> Result<Vec<Option<Tensor>>, Error> {
+        let view = |(view, name): (Option<View>, &String)| {
+            view.map(|it| it.on(&self.device, name)).transpose()
+        };
+        views.into_iter().zip(&self.names).map(view).collect()
+    }
 }
 
 #[pymethods]
@@ -60,7 +67,11 @@ impl Engine {
         let device = device.0.clone();
         let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
         let build = || {
-            let mut builder = Optimizer::builder(&device).settings(settings.parse()?);
+            let mut builder = Optimizer::builder(&device);
+            if settings.capturable {
+                builder = builder.capturable();
+            }
+            builder = builder.settings(settings.parse()?);
             // The builder validates the options, and tells the other ranks if they are bad.
             for (options, given) in groups {
                 let parameters = given.into_iter().map(|given| given.on(&device));
@@ -95,6 +106,56 @@ impl Engine {
 
     fn set_offload(&mut self, py: Python, mode: &str) -> PyResult<()> {
         py.detach(|| self.optimizer.set_offload(mode.parse()?)).or_raise()
+    }
+
+    fn begin_fetch(&mut self, py: Python, names: Vec<String>) -> PyResult<()> {
+        py.detach(|| self.optimizer.begin_fetch(&borrowed(&names))).or_raise()
+    }
+
+    fn begin_write_back(&mut self, py: Python, names: Vec<String>) -> PyResult<()> {
+        py.detach(|| self.optimizer.begin_write_back(&borrowed(&names))).or_raise()
+    }
+
+    /// Of these parameters, or of all.
+    #[pyo3(signature = (names = None))]
+    fn finish_write_back(&mut self, py: Python, names: Option<Vec<String>>) -> PyResult<()> {
+        let names = borrowed(names.as_ref().unwrap_or(&self.names));
+        py.detach(|| self.optimizer.finish_write_back(&names)).or_raise()
+    }
+
+    fn fetched_bytes(&self) -> usize {
+        self.optimizer.fetched_bytes()
+    }
+
+    /// The rates, the logits and the status of a capturable engine.
+    fn device_numbers(&self) -> PyResult<[StateBuffer; 3]> {
+        Ok(self.optimizer.device_numbers().or_raise()?.map(StateBuffer))
+    }
+
+    fn queue_step(
+        &mut self,
+        py: Python,
+        views: Vec<Option<View>>,
+        device_rates: Vec<bool>,
+        has_logits: bool,
+    ) -> PyResult<()> {
+        let (tensors, optimizer) = (self.gradients(views), &mut self.optimizer);
+        py.detach(|| {
+            let tensors = tensors.as_ref().map_err(|it| optimizer.refuse_queued(it.clone()))?;
+            let gradients: Vec<_> = tensors.iter().map(Option::as_ref).collect();
+            optimizer.queue_step(&gradients, &device_rates, has_logits)
+        })
+        .or_raise()
+    }
+
+    /// Stands in for `queue_step` on a rank that found bad input. The caller raises its own exception.
+    fn refuse_queued(&mut self, py: Python, reason: String) {
+        py.detach(|| self.optimizer.refuse_queued(Error::Transport(reason)));
+    }
+
+    /// The tensor that made the guard skip the last step, and how many steps it has skipped.
+    fn read_back(&mut self, py: Python) -> PyResult<(Option<String>, u64)> {
+        py.detach(|| self.optimizer.read_back()).or_raise()
     }
 
     fn move_weights(&mut self, views: Vec<View>) -> PyResult<()> {
@@ -141,6 +202,10 @@ impl Engine {
     }
 }
 
+fn borrowed(names: &[String]) -> Vec<&str> {
+    names.iter().map(String::as_str).collect()
+}
+
 fn call(function: &Py<PyAny>, directions: &Tensor, updates: &Tensor) -> Result<(), Error> {
     let buffers = (StateBuffer(directions.clone()), StateBuffer(updates.clone()));
     let batch = directions.shape();
@@ -157,10 +222,7 @@ type StepArguments<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<
 pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
     let (mut engines, mut tensors, mut logits) = (Vec::new(), Vec::new(), Vec::new());
     for (engine, views, layers) in parts {
-        let view = |(view, name): (Option<View>, &String)| {
-            view.map(|it| it.on(&engine.device, name)).transpose()
-        };
-        tensors.push(views.into_iter().zip(&engine.names).map(view).collect());
+        tensors.push(engine.gradients(views));
         engines.push(engine);
         logits.push(layers);
     }

@@ -20,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use super::options::{check_options, iteration, preset};
     #[pymodule_export]
-    use super::orthogonalizer::Orthogonalizer;
+    use super::orthogonalizer::{Orthogonalizer, try_kernels};
     #[pymodule_export]
     use super::transport::{ExchangeBuffer, Transport};
 

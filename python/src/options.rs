@@ -157,6 +157,8 @@ pub struct RunSettings {
     staging_bytes: Option<usize>,
     tuning: Option<PathBuf>,
     kernel_dir: Option<PathBuf>,
+    inexact: bool,
+    pub capturable: bool,
 }
 
 impl RunSettings {
@@ -171,6 +173,7 @@ impl RunSettings {
         settings.staging_bytes = self.staging_bytes;
         settings.tuning = self.tuning;
         settings.kernel_dir = self.kernel_dir;
+        settings.inexact = self.inexact;
         // PyTorch cannot report every write to a weight, such as one through `.data` or a shard.
         settings.follow_weights = true;
         Ok(settings)

@@ -1,11 +1,13 @@
-//! The iteration alone.
+//! The iteration alone, and the trial of edited kernels.
+
+use std::path::PathBuf;
 
 use orthostep::Settings;
 use pyo3::prelude::*;
 
 use crate::device::{Device, View};
 use crate::error::OrRaise;
-use crate::options::GroupOptions;
+use crate::options::{GroupOptions, RunSettings};
 
 /// Keeps its plans and its workspace.
 #[pyclass(module = "orthostep._native")]
@@ -13,10 +15,13 @@ pub struct Orthogonalizer(orthostep::Orthogonalizer, orthostep::Device);
 
 #[pymethods]
 impl Orthogonalizer {
+    /// The package has tried any edited kernels itself.
     #[new]
-    fn new(device: &Device, options: GroupOptions) -> PyResult<Self> {
-        let iteration = options.parse().or_raise()?.iteration;
-        let made = orthostep::Orthogonalizer::new(&device.0, iteration, Settings::default());
+    fn new(device: &Device, options: GroupOptions, kernel_dir: Option<PathBuf>) -> PyResult<Self> {
+        let (iteration, mut settings) =
+            (options.parse().or_raise()?.iteration, Settings::default());
+        (settings.kernel_dir, settings.inexact) = (kernel_dir, true);
+        let made = orthostep::Orthogonalizer::new(&device.0, iteration, settings);
         Ok(Self(made.or_raise()?, device.0.clone()))
     }
 
@@ -29,4 +34,16 @@ impl Orthogonalizer {
     fn kernels(&self) -> Vec<String> {
         self.0.product_kernels()
     }
+}
+
+/// What to tell a caller whose edited kernels change the bits under a group's options.
+#[pyfunction]
+pub fn try_kernels(
+    py: Python,
+    device: &Device,
+    options: GroupOptions,
+    settings: RunSettings,
+) -> PyResult<Option<String>> {
+    py.detach(|| orthostep::try_kernels(&device.0, &options.parse()?, &settings.parse()?))
+        .or_raise()
 }

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import ending, feed, named, run, train
+from support import ending, feed, named, noise, run, train
 from torch import nn
 
 import orthostep
@@ -133,6 +133,8 @@ def test_logits_and_edited_kernels_are_never_passed_over(tmp_path):
         Muon(named("cpu")).step(qk_logits={0: torch.ones(4)})
     with pytest.raises(OSError, match="missing"):
         Muon(named("cpu"), kernel_dir=tmp_path / "missing")
+    with pytest.raises(OSError, match="missing"):
+        orthostep.orthogonalize(torch.ones(2, 2), kernel_dir=tmp_path / "missing")
 
 
 def test_edited_kernels_train(gpu, tmp_path):
@@ -144,6 +146,24 @@ def test_edited_kernels_train(gpu, tmp_path):
     file.write_text(file.read_text() + "nonsense")
     with pytest.raises(RuntimeError, match=r"update.cu\(\d+\)"):
         run(gpu, kernel_dir=tmp_path)
+
+
+def test_edited_kernels_are_tried_for_exactness(gpu, tmp_path, recwarn):
+    subprocess.run(["orthostep", "kernels", "export", tmp_path], check=True)
+    matrix, file = noise((3, 24, 200)).to(gpu), tmp_path / "normalise.cu"
+    usual = orthostep.orthogonalize(matrix)
+    file.write_text(file.read_text() + "// A comment changes no bit.\n")
+    assert torch.equal(orthostep.orthogonalize(matrix, kernel_dir=tmp_path), usual)
+    assert not Muon(named(gpu), kernel_dir=tmp_path).param_groups[0]["inexact"]
+    assert not [it for it in recwarn if "inexact" in str(it.message)]
+
+    file = tmp_path / "norm.cuh"
+    file.write_text(file.read_text().replace("sqrt(", "2 * sqrt("))
+    with pytest.warns(UserWarning, match=f"{tmp_path} change the bits, first in the weight of"):
+        assert not torch.equal(orthostep.orthogonalize(matrix, kernel_dir=tmp_path), usual)
+    with pytest.warns(UserWarning, match="results are inexact"):
+        optimizer = Muon(named(gpu), kernel_dir=tmp_path)
+    assert all(it["inexact"] for it in optimizer.state_dict()["param_groups"])
 
 
 def test_too_little_memory_and_graph_capture_are_exceptions(gpu):

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,7 +15,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from launching import run_cases, share_the_device
+from layered import Layered, hidden_share
 from recipes import HALFWAY, STEPS, batch, final_bits, fresh_model, own_block
+from replays import history
 from sharded_model import Model, mesh, shard
 from spies import state_allocations
 from support import bits, ending, feed, named, noise, train
@@ -370,6 +373,76 @@ def a_stage_that_trains_nothing_of_a_clipped_group_keeps_in_step():
             torch.testing.assert_close(optimizer.grad_norm.cpu(), noise((4, 4), "w", step).norm())
 
 
+def overlapped_offload_under_fsdp2_changes_no_bit():
+    def run(overlaps):
+        model = Layered(DEVICE, torch.float32)
+        for part in (*model.layers, model):
+            fully_shard(part, mesh=mesh(DEVICE, 2))
+        optimizer = Muon(model, lr=0.01, offload="state")
+        if overlaps:
+            # The ranks need not agree on how much they fetch.
+            optimizer.overlap_offload(model, budget_bytes=[1 << 30, 4000][dist.get_rank()])
+        for step in range(4):
+            model(step + dist.get_rank()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        if overlaps:
+            assert 0 < hidden_share(optimizer) <= 1 - dist.get_rank() / 100
+        return final_bits(model, optimizer, 4)
+
+    assert run(overlaps=True) == run(overlaps=False)
+
+
+def capturable_steps_equal_plain_ones():
+    def run(mode, steps, **options):
+        place = partial(distribute_tensor, device_mesh=mesh(DEVICE, 2), placements=[Shard(0)])
+        parameters = [(name, nn.Parameter(place(it.detach()))) for name, it in named(DEVICE)]
+        return history(parameters, mode, steps, **options)
+
+    rules = {"normuon": True, "hyperball": True, "max_grad_norm": 30.0, "offload": "state"}
+    rules |= {"clip_config": {"head_dim": 4}, "logits": [99.0, 200.0 + dist.get_rank(), 0, 1]}
+    assert run("queued", 6, **rules) == run("plain", 6, **rules)
+    if DEVICE == "cuda":
+        assert run("replayed", 6, **rules) == run("plain", 6, **rules)
+        assert run("replayed", 100, max_grad_norm=30.0) == run("plain", 100, max_grad_norm=30.0)
+        for name, value in {"time_limit": 60, "own_communicator": True}.items():
+            with pytest.raises(RuntimeError, match=f"{name} cannot be captured"):
+                run("replayed", 6, **{name: value})
+
+
+def capturable_ranks_that_differ_take_no_step():
+    def built():
+        parameters, rate = named(DEVICE), torch.tensor(0.01, device=DEVICE)
+        group = dist.new_group()
+        optimizer = Muon(parameters, lr=rate, capturable=True, process_group=group)
+        train(optimizer, parameters, [0])
+        return optimizer, parameters, rate
+
+    optimizer, parameters, rate = built()
+    optimizer.param_groups[0]["momentum"] = 2
+    with pytest.raises(ValueError, match="momentum"):
+        optimizer.step()
+    # All have refused alike, so they can go on.
+    optimizer.param_groups[0]["momentum"] = 0.9
+    optimizer.step()
+    before = [bits(it) for _, it in parameters]
+    rate.mul_(1 + dist.get_rank())
+    with pytest.raises(RuntimeError, match="ranks disagree: they had other rates"):
+        optimizer.step()
+        torch.cuda.synchronize()
+        dist.barrier()
+        optimizer.synchronize()
+    assert [bits(it) for _, it in parameters] == before
+
+    if DEVICE == "cpu":
+        optimizer, parameters, _ = built()
+        optimizer.param_groups[0]["momentum"] = [0.9, 2][dist.get_rank()]
+        with pytest.raises(
+            (RuntimeError, ValueError), match=["refused", "momentum"][dist.get_rank()]
+        ):
+            optimizer.step()
+
+
 CASES = [
     accelerate_with_ddp_resumes,
     torchtitans_container_resumes,
@@ -387,6 +460,9 @@ CASES = [
     signals_between_exchanges_find_everything_of_one_step,
     a_function_gives_one_ranks_bits_and_its_failure_reaches_all,
     a_stage_that_trains_nothing_of_a_clipped_group_keeps_in_step,
+    overlapped_offload_under_fsdp2_changes_no_bit,
+    capturable_steps_equal_plain_ones,
+    capturable_ranks_that_differ_take_no_step,
     # Last, as `Trainer` sets accelerate up anew.
     trainer_with_ddp_resumes_with_its_state_on_the_host,
 ]

@@ -6,7 +6,7 @@ pub enum Report {
     /// Where the bytes go: the jobs `memory`, `host` and `pinning`.
     Memory,
     /// Where the time goes: `orthogonalize`, `step`, `offload`, `timeline`, `layout`, `segments`,
-    /// `doctor`.
+    /// `doctor`, `training-step`.
     Timing,
     /// Which cases give the same bits: the job `parity`.
     Parity,
@@ -20,9 +20,16 @@ impl Report {
     pub(crate) fn jobs(self) -> &'static [&'static str] {
         match self {
             Self::Memory => &["memory", "host", "pinning"],
-            Self::Timing => {
-                &["orthogonalize", "step", "offload", "timeline", "layout", "segments", "doctor"]
-            }
+            Self::Timing => &[
+                "orthogonalize",
+                "step",
+                "offload",
+                "timeline",
+                "layout",
+                "segments",
+                "doctor",
+                "training-step",
+            ],
             Self::Parity => &["parity"],
             Self::Quality => &["quality", "ranking"],
             Self::Training => &["training"],

@@ -8,9 +8,6 @@ use crate::plan::{Plan, Queue};
 use crate::transport::{Exchange, ProcessGroup, Transport};
 use crate::{Device, Error, Ledger, Memory, Result, Tensor};
 
-/// What the guard leaves in its word if every gradient is good.
-pub(crate) const NO_BAD_TENSOR: u32 = ProcessGroup::NO_VERDICT;
-
 /// A plan that is ready to run on one engine.
 pub(crate) struct Program {
     pub plan: Plan,
@@ -32,7 +29,7 @@ pub(crate) struct Engine {
     workspace: Workspace,
     /// What was asked for. An allocator may give more on one rank than on another.
     asked_bytes: [usize; Arena::COUNT],
-    cuda: Option<cuda::Runner>,
+    pub(super) cuda: Option<cuda::Runner>,
 }
 
 impl Engine {
@@ -68,14 +65,31 @@ impl Engine {
     /// Compiles and allocates, so that running does neither. The exchange arena is left to
     /// [`Self::prepare_exchanges`].
     pub fn prepare(&mut self, plan: Plan) -> Result<Program> {
+        self.require_no_capture()?;
         let launches =
             self.cuda.as_mut().map(|runner| runner.prepare(&plan, &self.kernels)).transpose()?;
+        self.reserve(&plan).map(|()| Program { plan, launches })
+    }
+
+    /// Allocates whatever the plan lacks of the scratch and the staging ring.
+    pub fn reserve(&mut self, plan: &Plan) -> Result<()> {
         for arena in [Arena::Scratch, Arena::Staging] {
-            if self.lacks(&plan, arena) {
+            if self.lacks(plan, arena) {
+                self.require_no_capture()?;
                 self.replace(arena, plan.bytes(arena), self.device.allocate(plan.bytes(arena))?);
             }
         }
-        Ok(Program { plan, launches })
+        Ok(())
+    }
+
+    fn require_no_capture(&self) -> Result<()> {
+        let can_capture = self.cuda.as_ref().is_some_and(|runner| runner.table.decision.is_some());
+        if can_capture && self.device.is_capturing()? {
+            let reason = "this step needs a new plan, which cannot be made in a CUDA graph; first take \
+                a step outside it, with gradients for the same parameters and any logits";
+            return Err(Error::option("capturable", reason));
+        }
+        Ok(())
     }
 
     fn lacks(&self, plan: &Plan, arena: Arena) -> bool {
@@ -91,11 +105,9 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives back what [`Self::prepare`] took. No earlier program may run after this.
-    pub fn release(&mut self) {
-        for arena in [Arena::Scratch, Arena::Staging] {
-            self.replace(arena, 0, Memory::empty(&self.device));
-        }
+    /// Gives an arena back. A program that uses it must [`Self::reserve`] before it runs again.
+    pub fn release(&mut self, arena: Arena) {
+        self.replace(arena, 0, Memory::empty(&self.device));
     }
 
     fn replace(&mut self, arena: Arena, asked_bytes: usize, memory: Memory) {
@@ -115,7 +127,7 @@ impl Engine {
 pub(crate) struct Run<'a> {
     pub engine: &'a mut Engine,
     program: &'a Program,
-    bindings: Bindings<'a>,
+    pub(super) bindings: Bindings<'a>,
 }
 
 impl Run<'_> {
@@ -123,9 +135,23 @@ impl Run<'_> {
         self.engine.cuda.as_ref().zip(self.program.launches.as_ref())
     }
 
+    pub fn plan(&self) -> &Plan {
+        &self.program.plan
+    }
+
+    /// The memory that it uses and that a later plan may replace.
+    pub fn workspace(&self) -> impl Iterator<Item = &Memory> {
+        self.engine.workspace.iter().chain(self.program.launches.iter().map(|it| &it.tables))
+    }
+
+    /// Whether it needs larger exchanges than the programs before it.
+    pub fn lacks_exchanges(&self) -> bool {
+        self.engine.lacks(&self.program.plan, Arena::Exchange)
+    }
+
     /// As [`Engine::prepare_exchanges`], for a program that may need more than those before it.
     pub fn prepare_exchanges(self, world: &ProcessGroup) -> Result<Self> {
-        if !self.engine.lacks(&self.program.plan, Arena::Exchange) {
+        if !self.lacks_exchanges() {
             return Ok(self);
         }
         self.engine.prepare_exchanges(&self.program.plan, world)?;
@@ -138,13 +164,13 @@ impl Run<'_> {
         let (Engine { device, workspace, .. }, bindings) = (&*self.engine, &self.bindings);
         let bound = &Bound { device, bindings, workspace, verdict: Some(verdict) };
         if !self.program.plan.grad_norm.is_empty() {
-            device.write(self.engine.arena(Arena::Scratch), 0, &[0; SquareSum::BYTES])?;
+            device.fill_range(self.engine.arena(Arena::Scratch), 0..SquareSum::BYTES, 0)?;
         }
         let guard = || match self.on_gpu() {
             Some((runner, launches)) => runner.guard(launches, bound),
             None => self.program.plan.first_pass().try_for_each(|work| work.run(bound)),
         };
-        let traced = || device.traced(device, Queue::Compute, || ("guard", None), guard);
+        let traced = || device.traced((device, Queue::Compute), "guard", || None, guard);
         device.borrow(bindings.memories().chain(workspace).chain([verdict]), traced)
     }
 

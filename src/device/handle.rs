@@ -75,6 +75,10 @@ impl Device {
         self.stream.as_ref().map(Stream::gpu)
     }
 
+    pub(crate) fn is_capturing(&self) -> Result<bool> {
+        self.stream.as_ref().map_or(Ok(false), Stream::is_capturing)
+    }
+
     /// The same place, with a stream of its own.
     pub(crate) fn fork(&self, high_priority: bool) -> Result<Self> {
         let stream = self.gpu().map(|gpu| Stream::new(gpu, high_priority)).transpose()?;
@@ -155,6 +159,6 @@ pub(super) type Owner = Box<dyn Send + Sync>;
 #[derive(Default)]
 pub(super) struct History {
     pub changes: u64,
-    /// The ends of reads on other streams.
+    /// The ends of its uses on other streams.
     pub reads: Vec<Arc<Event>>,
 }

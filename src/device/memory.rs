@@ -147,7 +147,7 @@ impl Memory {
         lock(&self.0.history).changes
     }
 
-    /// Says that another stream reads the bytes until this event.
+    /// Says that another stream uses the bytes until this event.
     pub(crate) fn read_until(&self, end: &Arc<Event>) {
         let reads = &mut lock(&self.0.history).reads;
         reads.retain(|read| read.is_done() != Ok(true));
@@ -156,10 +156,27 @@ impl Memory {
 
     /// Makes `device`, which is about to write the bytes, wait for those reads.
     pub(crate) fn begin_change(&self, device: &Device) -> Result<()> {
-        let mut history = lock(&self.0.history);
-        history.changes += 1;
-        history.reads.retain(|read| read.is_done() != Ok(true));
-        history.reads.iter().try_for_each(|read| device.wait_for(Some(read)))
+        lock(&self.0.history).changes += 1;
+        self.follow_other_streams(device)
+    }
+
+    fn follow_other_streams(&self, device: &Device) -> Result<()> {
+        let reads = &mut lock(&self.0.history).reads;
+        reads.retain(|read| read.is_done() != Ok(true));
+        reads.iter().try_for_each(|read| device.wait_for(Some(read)))
+    }
+
+    /// Waits until no queued work uses the bytes.
+    fn await_device(&self) -> Result<()> {
+        self.follow_other_streams(self.device()).and_then(|()| self.device().synchronize())
+    }
+
+    /// The first word of pinned memory as it is now, which queued kernels may still change.
+    pub(crate) fn peek(&self) -> Result<u32> {
+        let Some(start) = self.host_pointer(&(0..size_of::<u32>()))? else { return Ok(0) };
+        let _shared = self.0.host_access.read().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the word is in bounds, aligned and on the host, and a GPU writes it in one piece.
+        Ok(unsafe { start.cast::<u32>().read_volatile() })
     }
 
     pub(crate) fn address_of(&self, range: &Range<usize>) -> Result<u64> {
@@ -179,7 +196,7 @@ impl Memory {
     ) -> Result<T> {
         let Some(start) = self.host_pointer(&range)? else { return Ok(look(&[])) };
         let _shared = self.0.host_access.read().unwrap_or_else(PoisonError::into_inner);
-        self.device().synchronize()?;
+        self.await_device()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps writers out, a GPU too.
         Ok(look(unsafe { std::slice::from_raw_parts(start, range.len()) }))
     }
@@ -192,7 +209,7 @@ impl Memory {
     ) -> Result<()> {
         let Some(start) = self.host_pointer(&range)? else { return Ok(()) };
         let _exclusive = self.0.host_access.write().unwrap_or_else(PoisonError::into_inner);
-        self.device().synchronize()?;
+        self.await_device()?;
         // SAFETY: the range is in bounds and on the host, and the lock keeps everyone else out.
         change(unsafe { std::slice::from_raw_parts_mut(start, range.len()) });
         Ok(())

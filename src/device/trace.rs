@@ -1,4 +1,4 @@
-//! Notes when each operation of a plan starts and ends.
+//! Notes when each operation of a plan starts and ends, for our timelines and for NVIDIA's profilers.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -6,6 +6,14 @@ use std::time::Instant;
 use super::driver::Event;
 use crate::plan::Queue;
 use crate::{Error, Result};
+
+/// Runs `work` inside an NVTX range, by which Nsight shows and selects the kernels that it launches.
+pub(crate) fn in_range<T>(name: &'static str, work: impl FnOnce() -> T) -> T {
+    nvtx::range_push!("{name}");
+    let result = work();
+    nvtx::range_pop!();
+    result
+}
 
 pub(crate) type Trace = Arc<Mutex<Vec<Traced>>>;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::driver::Stream;
-use super::trace::{Moment, Traced};
+use super::trace::{Moment, Traced, in_range};
 use super::{Device, Memory};
 use crate::plan::Queue;
 use crate::util::lock;
@@ -48,12 +48,15 @@ impl Device {
     }
 
     pub(crate) fn fill(&self, memory: &Memory, byte: u8) -> Result<()> {
-        let all = 0..memory.len();
+        self.fill_range(memory, 0..memory.len(), byte)
+    }
+
+    pub(crate) fn fill_range(&self, memory: &Memory, range: Range<usize>, byte: u8) -> Result<()> {
         match self.stream_to(memory) {
-            _ if all.is_empty() => Ok(()),
+            _ if range.is_empty() => Ok(()),
             // SAFETY: `locate` checks the range.
-            Some(stream) => unsafe { stream.fill(self.locate(memory, &all)?, all.len(), byte) },
-            None => memory.with_host_mut(all, |bytes| bytes.fill(byte)),
+            Some(stream) => unsafe { stream.fill(self.locate(memory, &range)?, range.len(), byte) },
+            None => memory.with_host_mut(range, |bytes| bytes.fill(byte)),
         }
     }
 
@@ -100,17 +103,17 @@ impl Device {
         stream.timestamp().map(Moment::Stream)
     }
 
-    /// Issues work on `stream`, and notes it if this device has a trace. `label` gives a name and a detail.
+    /// Issues work on `stream` inside an NVTX range of that name, and notes it if this device has a trace.
     pub(crate) fn traced(
         &self,
-        stream: &Self,
-        queue: Queue,
-        label: impl FnOnce() -> (&'static str, Option<String>),
+        (stream, queue): (&Self, Queue),
+        name: &'static str,
+        detail: impl FnOnce() -> Option<String>,
         work: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Some(trace) = &self.trace else { return work() };
-        let ((name, detail), start) = (label(), stream.now()?);
-        work()?;
+        let Some(trace) = &self.trace else { return in_range(name, work) };
+        let (detail, start) = (detail(), stream.now()?);
+        in_range(name, work)?;
         let end = stream.now()?;
         lock(trace).push(Traced { queue, name, detail, start, end });
         Ok(())

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub struct Ledger {
     /// Momentum, moments and master weights that are on the device.
     pub state_bytes: usize,
-    /// The ring that offloaded state passes through.
+    /// The ring that offloaded state passes through, and any of that state that has been fetched.
     pub staging_bytes: usize,
     /// The matrices being iterated.
     pub scratch_bytes: usize,

@@ -3,9 +3,9 @@
 use crate::rule::StateBuffer;
 use crate::{Error, Result, Tensor};
 
-/// One tensor's state on this rank. Each view but NorMuon's is shaped like the weight. It shares the optimizer's
-/// memory, which for offloaded state is pinned: the next step changes it. Switching offload leaves
-/// earlier views behind, and their memory is not given back until they are dropped.
+/// One tensor's state on this rank. Each view shares the optimizer's memory, which for offloaded state
+/// is pinned: the next step changes it. Switching offload leaves earlier views behind, and their
+/// memory is not given back until they are dropped.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct State {
@@ -30,8 +30,8 @@ impl State {
 
     /// The buffers that the tensor has, each under its name in a checkpoint.
     ///
-    /// NorMuon's is `variance_rows` or `variance_long`. It has the axes of a stack, which are sharded
-    /// as the weight's are, and then one that is whole, for all the lines of a stored matrix.
+    /// Most are shaped like the weight. One with a value for each line has the axes of a stack, which
+    /// are sharded as the weight's are, and then one that is whole, for all the lines of a stored matrix.
     pub fn buffers(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
         self.all.iter().map(|(buffer, tensor)| (buffer.name, tensor))
     }

@@ -6,6 +6,7 @@ use crate::{Device, Memory, Offload, Result, Tensor};
 
 pub(crate) struct Store {
     pub states: Vec<State>,
+    pub map: StateMap,
     /// In the order of [`Bank`].
     pub banks: [Memory; Bank::ALL.len()],
 }
@@ -58,7 +59,8 @@ impl Store {
             };
             State::new(locations.iter().map(view).collect::<Result<_>>()?, 0)
         };
-        Ok(Self { states: map.locations.iter().map(state).collect::<Result<_>>()?, banks })
+        let states = map.locations.iter().map(state).collect::<Result<_>>()?;
+        Ok(Self { states, map: map.clone(), banks })
     }
 
     pub fn clear(&self) -> Result<()> {

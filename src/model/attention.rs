@@ -109,11 +109,11 @@ impl Heads {
 pub(crate) struct HeadRows {
     pub tensor: usize,
     pub rows: Range<usize>,
-    layer: usize,
+    pub layer: usize,
     /// The query heads whose largest logit gives the factor.
-    heads: Vec<usize>,
+    pub heads: Vec<usize>,
     /// The rows take all of the factor, not its square root.
-    rotary: bool,
+    pub rotary: bool,
 }
 
 impl HeadRows {
@@ -124,9 +124,18 @@ impl HeadRows {
 
     pub fn factor(&self, logits: &[&[f32]], threshold: f64) -> f32 {
         let logits = self.heads.iter().map(|&head| logits[self.layer][head]);
-        let gamma = threshold / logits.fold(threshold, |largest, logit| largest.max(logit.into()));
-        (if self.rotary { gamma } else { gamma.sqrt() }) as f32
+        qk_clip_factor(logits, threshold, self.rotary)
     }
+}
+
+/// From the largest of these logits. Unless it `is_whole`, it is the square root.
+pub(crate) fn qk_clip_factor(
+    logits: impl Iterator<Item = f32>,
+    threshold: f64,
+    is_whole: bool,
+) -> f32 {
+    let gamma = threshold / logits.fold(threshold, |largest, logit| largest.max(logit.into()));
+    (if is_whole { gamma } else { gamma.sqrt() }) as f32
 }
 
 impl QkClip {

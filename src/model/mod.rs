@@ -7,8 +7,8 @@ mod route;
 mod routing;
 mod split;
 
-pub(crate) use attention::HeadRows;
 pub use attention::{Attention, Heads, QkClip, Rows};
+pub(crate) use attention::{HeadRows, qk_clip_factor};
 pub use kind::{Kind, Reason};
 pub use route::Route;
 pub(crate) use route::{Matrices, Matrix};

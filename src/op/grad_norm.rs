@@ -80,7 +80,8 @@ impl Item for GradNorm {
 pub(crate) struct SquareSum([u128; WORDS]);
 
 impl SquareSum {
-    /// Of the words that the kernel adds to.
+    /// That the kernel adds to.
+    pub const WORDS: usize = WORDS;
     pub const BYTES: usize = WORDS * size_of::<u64>();
 
     /// The highest of the kernel's words that are not zero, each with its number in its top bits. That
@@ -119,6 +120,11 @@ impl SquareSum {
         let highest = self.0[..PLACES].iter().rposition(|&digits| digits != 0);
         highest.unwrap_or(0).saturating_sub(KEPT - 1)
     }
+}
+
+/// What gradients are multiplied by, as in PyTorch's `clip_grad_norm_`.
+pub(crate) fn clip_factor(max_norm: f64, norm: f64) -> f32 {
+    (max_norm / (norm + 1e-6)).min(1.0) as f32
 }
 
 fn power_of_two(exponent: i32) -> f64 {

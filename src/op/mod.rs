@@ -4,6 +4,7 @@
 
 mod abi;
 mod access;
+mod decision;
 mod elementwise;
 mod host;
 mod launch;
@@ -13,6 +14,7 @@ mod scalars;
 mod work;
 
 mod adamw;
+mod ballot;
 mod copy;
 mod function;
 mod grad_norm;
@@ -33,12 +35,15 @@ mod sum_squares;
 mod transfer;
 mod transpose;
 mod update;
+mod upload;
+mod verdict;
 
 use std::ops::Range;
 
 pub use transfer::Message;
 pub(crate) use {abi::*, access::*, elementwise::*, host::*, launch::*, operation::*, place::*};
 pub(crate) use {adamw::*, copy::*, guard::*, masters::*, momentum::*, normalise::*, norms::*};
+pub(crate) use {ballot::*, decision::*, upload::*, verdict::*};
 pub(crate) use {function::*, scalars::*, scale_lines::*, transpose::*, work::*};
 pub(crate) use {grad_norm::*, hyperball::*, hyperball_update::*, line_sums::*, normuon::*};
 pub(crate) use {product::*, qk_clip::*, reduce::*, sum_squares::*, transfer::*, update::*};

@@ -50,6 +50,10 @@ impl Item for NorMuon {
         all.bytes(WRITE, Arena::Scratch, self.factors, self.lines.count() * size_of::<f32>());
     }
 
+    fn stepped_tensor(&self) -> Option<usize> {
+        Some(self.tensor)
+    }
+
     fn run(&self, host: &dyn Host) -> Result<()> {
         let ([beta2, gain], length) = (host.options(self.tensor).stage, self.lines.length() as f64);
         let sums: Vec<f64> = host.read_values(self.sums, self.lines.count())?;

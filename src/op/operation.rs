@@ -72,6 +72,11 @@ pub(crate) trait Item: Clone + 'static {
         None
     }
 
+    /// The tensor whose weight or state it changes. Its kernel does nothing if that one is skipped.
+    fn stepped_tensor(&self) -> Option<usize> {
+        self.state().map(|state| state.span.tensor)
+    }
+
     /// The same on a narrower span. An item that uses state must provide this.
     fn narrow(&self, _span: Span) -> Self {
         self.clone()
@@ -94,7 +99,9 @@ impl<T: Item> Operation for Vec<T> {
     }
 
     fn run(&self, host: &dyn Host) -> Result<()> {
-        self.iter().try_for_each(|item| item.run(host))
+        let is_skipped = |tensor| host.options(tensor).is_skipped();
+        let mut running = self.iter().filter(|item| !item.stepped_tensor().is_some_and(is_skipped));
+        running.try_for_each(|item| item.run(host))
     }
 
     fn launch(&self, tables: &mut Tables, ops: Range<usize>) -> Option<Launch> {

@@ -22,13 +22,47 @@ cuda_struct! {
     }
 }
 
+cuda_struct! {
+    /// What the scalars that depend on the rate or the step's number are worked out from.
+    pub(crate) struct Rates {
+        lr: f64,
+        weight_decay: f64,
+        /// The rate is divided by this one's bias correction. A rule without one has 0.
+        beta1: f64,
+        beta2: f64,
+        /// Where in [`StepScalars::rule`] the root of that one's goes, or else [`NO_INDEX`].
+        correction_word: u64,
+    }
+}
+
+/// Stands for an index that is absent.
+pub(crate) const NO_INDEX: u64 = u64::MAX;
+
+impl Rates {
+    /// `step` is 1 on a tensor's first step.
+    pub fn write(&self, step: u64, scalars: &mut StepScalars) {
+        // By squaring, from the highest bit, because `pow` differs between platforms.
+        let bias = |beta: f64| {
+            let bits = (0..=step.ilog2()).rev().map(|bit| step >> bit & 1 == 1);
+            1.0 - bits
+                .fold(1.0, |power, set| if set { power * power * beta } else { power * power })
+        };
+        scalars.lr = self.lr / bias(self.beta1);
+        scalars.decay = (1.0 - self.lr * self.weight_decay) as f32;
+        if let Some(word) = scalars.rule.get_mut(self.correction_word as usize) {
+            *word = (bias(self.beta2).sqrt() as f32).to_bits();
+        }
+    }
+}
+
 impl StepScalars {
-    pub fn new<T: CudaType>(lr: f64, decay: f64, guard_limit: f32, own: T) -> Self {
+    pub fn new<T: CudaType>(rates: Rates, step: u64, guard_limit: f32, own: T) -> Self {
         const { assert!(size_of::<T>() <= 4 * RULE_WORDS) };
-        let mut rule = [0; RULE_WORDS];
-        bytemuck::bytes_of_mut(&mut rule)[..size_of::<T>()]
+        let mut scalars = Self { guard_limit, ..bytemuck::Zeroable::zeroed() };
+        bytemuck::bytes_of_mut(&mut scalars.rule)[..size_of::<T>()]
             .copy_from_slice(bytemuck::bytes_of(&own));
-        Self { lr, decay: decay as f32, guard_limit, rule, follow_weights: 0 }
+        rates.write(step, &mut scalars);
+        scalars
     }
 
     /// The struct that [`Self::new`] was given.
@@ -45,7 +79,7 @@ cuda_struct! {
         /// Where the rank's block lies in the whole tensor. The CUDA backend fills these two in.
         origin: u64,
         strides: u32,
-        /// What each gradient is multiplied by as it is read.
+        /// What each gradient is multiplied by as it is read, or else [`StepOptions::SKIPPED`].
         gradient_factor: f32,
         cautious: u32,
         stochastic: u32,
@@ -68,21 +102,33 @@ impl Default for StepOptions {
 }
 
 impl StepOptions {
+    /// No factor is negative. This one tells the kernels to leave the tensor as it is.
+    pub const SKIPPED: f32 = -1.0;
+
+    /// A tensor's key for stochastic rounding, before the step's number is mixed in.
+    pub fn rounding_base(options: &Options, name: &str) -> u64 {
+        if !options.stochastic_rounding {
+            return 0;
+        }
+        // A wrapper such as DDP adds to a name, and must not change the bits.
+        let name = parts(name).join(".");
+        let name = name.trim_start_matches("module.").bytes();
+        name.fold(mix(options.rounding_seed), |key, byte| mix(key ^ u64::from(byte)))
+    }
+
     /// `step` is 1 on the tensor's first step.
     pub fn new(options: &Options, name: &str, step: u64) -> Self {
-        // A wrapper such as DDP adds to a name, and must not change the bits.
-        let key = || {
-            let name = parts(name).join(".");
-            let name = name.trim_start_matches("module.").bytes();
-            mix(name.fold(mix(options.rounding_seed), |key, byte| mix(key ^ u64::from(byte)))
-                ^ step)
-        };
+        let key = || mix(Self::rounding_base(options, name) ^ step);
         Self {
             rounding_key: if options.stochastic_rounding { key() } else { 0 },
             cautious: options.cautious_weight_decay.into(),
             stochastic: options.stochastic_rounding.into(),
             ..Self::default()
         }
+    }
+
+    pub fn is_skipped(&self) -> bool {
+        self.gradient_factor < 0.0
     }
 
     /// W·decay, unless decay is cautious and the update moves W away from zero.

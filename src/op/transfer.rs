@@ -67,3 +67,43 @@ impl Operation for WriteBack {
         self.0.iter().for_each(|transfer| transfer.accesses(false, all));
     }
 }
+
+/// All of one offloaded buffer, and its bytes in the pinned pool.
+#[derive(Clone, Debug)]
+pub(crate) struct StateCopy {
+    pub tensor: usize,
+    pub role: Role,
+    pub len: usize,
+    pub pinned: Range<usize>,
+}
+
+impl StateCopy {
+    fn accesses(&self, fetches: bool, all: &mut Accesses) {
+        all.span(fetches, &Span::new(self.tensor, 0..self.len), self.role);
+        all.0.push(Access { buffer: Buffer::Pinned, range: self.pinned.clone(), writes: !fetches });
+    }
+}
+
+/// Between steps, from the pinned pool to the tensors' own slots.
+#[derive(Clone, Debug)]
+pub(crate) struct Prefetch(pub Vec<StateCopy>);
+
+impl Operation for Prefetch {
+    const NAME: &'static str = "prefetch";
+
+    fn accesses(&self, all: &mut Accesses) {
+        self.0.iter().for_each(|copy| copy.accesses(true, all));
+    }
+}
+
+/// Between steps, from the tensors' own slots to the pinned pool.
+#[derive(Clone, Debug)]
+pub(crate) struct Evict(pub Vec<StateCopy>);
+
+impl Operation for Evict {
+    const NAME: &'static str = "evict";
+
+    fn accesses(&self, all: &mut Accesses) {
+        self.0.iter().for_each(|copy| copy.accesses(false, all));
+    }
+}

@@ -46,6 +46,10 @@ macro_rules! operations {
         pub(crate) fn kernels() -> Vec<(Variant, Vec<StructLayout>)> {
             let mut all = vec![$((Variant::elementwise(<$type>::NAME), <$type>::layouts())),+];
             all.retain(|(_, layouts)| !layouts.is_empty());
+            let decision = [Decision::layouts(), Ballot::layouts(), Status::layouts()].concat();
+            let decision = [decision, TensorRates::layouts(), ClipRule::layouts()].concat();
+            let others = [(BALLOT, decision.clone()), (VERDICT, decision), (UPLOAD, Upload::layouts())];
+            all.extend(others.map(|(name, layouts)| (Variant::elementwise(name), layouts)));
             all
         }
     };
@@ -75,6 +79,8 @@ operations! {
     Exchange(Messages),
     Fetch(Fetch),
     WriteBack(WriteBack),
+    Prefetch(Prefetch),
+    Evict(Evict),
 }
 
 /// Of the structs that kernels reach through their bindings, or share.

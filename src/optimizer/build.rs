@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::function::Function;
-use super::{Group, Optimizer, Rank, fingerprint};
+use super::{Group, Optimizer, Rank, fingerprint, try_kernels};
 use crate::backend::Arithmetic;
 use crate::transport::{ProcessGroup, Transport};
 use crate::{Device, QkClip, Result, Settings};
@@ -18,15 +18,26 @@ pub struct Builder {
     transport: Option<Arc<dyn Transport>>,
     guard_group: Option<Arc<dyn Transport>>,
     defers: bool,
+    is_capturable: bool,
+    tries_kernels: bool,
     function: Option<Box<Function>>,
 }
 
 impl Optimizer {
     /// Starts an optimizer whose weights are on this device, and whose work goes on its stream.
     pub fn builder(device: &Device) -> Builder {
-        let (device, groups, settings) = (device.clone(), Vec::new(), Settings::default());
-        let (clip, transport, guard_group, function) = (None, None, None, None);
-        Builder { device, groups, settings, clip, transport, guard_group, defers: false, function }
+        Builder {
+            device: device.clone(),
+            groups: Vec::new(),
+            settings: Settings::default(),
+            clip: None,
+            transport: None,
+            guard_group: None,
+            defers: false,
+            is_capturable: false,
+            tries_kernels: true,
+            function: None,
+        }
     }
 }
 
@@ -71,11 +82,23 @@ impl Builder {
         Self { function: Some(function), ..self }
     }
 
+    /// Makes it step by [`Optimizer::queue_step`]. It is for the Python package, and not part of the API.
+    #[doc(hidden)]
+    pub fn capturable(self) -> Self {
+        Self { is_capturable: true, ..self }
+    }
+
+    /// For a caller that has checked any edited kernels, or is about to compare their results itself.
+    pub(crate) fn trusting_kernels(self) -> Self {
+        Self { tries_kernels: false, ..self }
+    }
+
     /// Reserves state and workspace and compiles the kernels. If one rank fails, or ranks differ in
     /// tensors, layout, options or tensor cores, every rank gets an error that says how.
     pub fn build(self) -> Result<Optimizer> {
-        let Self { device, groups, mut settings, clip, transport, guard_group, defers, function } =
+        let Self { device, groups, mut settings, clip, transport, guard_group, function, .. } =
             self;
+        settings.capturable = self.is_capturable;
         settings.calls_function = function.is_some();
         settings.inexact |= function.is_some();
         let world = ProcessGroup::new(&device, transport);
@@ -86,7 +109,13 @@ impl Builder {
         let (world, guard_group) = (world?, guard_group?);
 
         let built = Rank::new(&device, groups, settings, clip, &world).and_then(|mut rank| {
-            if !defers {
+            for options in rank.table.options.iter().filter(|_| self.tries_kernels) {
+                if let Some(finding) = try_kernels(&device, options, &rank.settings)? {
+                    eprintln!("orthostep: {finding}, so checkpoints are marked inexact");
+                    rank.settings.inexact = true;
+                }
+            }
+            if !self.defers {
                 rank.allocate_state()?;
             }
             let lines = match world.size() {
@@ -105,6 +134,7 @@ impl Builder {
         ProcessGroup::fail_together(guard_group.iter().chain([&world]));
         let rank = rank?;
         let (inexact, broken, grad_norm) = (rank.settings.inexact, None, None);
-        Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm, function })
+        let captured = Default::default();
+        Ok(Optimizer { rank, world, guard_group, broken, inexact, grad_norm, function, captured })
     }
 }

@@ -27,7 +27,7 @@ pub(super) fn at_start(rank: &Rank, arithmetic: String) -> Vec<String> {
     }
     lines.extend(settings! {
         workspace_bytes, guard, product, mode, chunk_size, warmup_step,
-        offload, staging_bytes, inexact, follow_weights, calls_function
+        offload, staging_bytes, inexact, follow_weights, calls_function, capturable
     });
     lines.extend(clip.iter().map(|clip| format!("QK-clip at {}", clip.threshold)));
     let layers = clip.iter().flat_map(|clip| &clip.layers);

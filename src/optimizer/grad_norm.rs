@@ -42,8 +42,3 @@ impl GlobalNorm {
         self.0.iter().fold(SquareSum::default(), |sum, (_, own)| sum.add(own)).root()
     }
 }
-
-/// What gradients are multiplied by, as in PyTorch's `clip_grad_norm_`.
-pub(super) fn clip_factor(max_norm: f64, norm: f64) -> f32 {
-    (max_norm / (norm + 1e-6)).min(1.0) as f32
-}

@@ -1,6 +1,9 @@
 //! The optimizer.
 
+mod bind;
 mod build;
+mod capturable;
+mod fetched;
 mod fingerprint;
 mod function;
 mod grad_norm;
@@ -13,6 +16,9 @@ mod rank;
 mod saving;
 mod snapshot;
 mod step;
+mod trial;
+
+use std::collections::BTreeMap;
 
 pub use build::Builder;
 pub use group::Group;
@@ -20,6 +26,7 @@ pub use orthogonalizer::Orthogonalizer;
 use rank::Rank;
 pub use snapshot::Snapshot;
 pub use step::Outcome;
+pub use trial::try_kernels;
 
 use crate::plan::TensorSpec;
 use crate::transport::ProcessGroup;
@@ -38,6 +45,8 @@ pub struct Optimizer {
     inexact: bool,
     grad_norm: Option<f64>,
     function: Option<Box<function::Function>>,
+    /// By address, the workspace and tables that CUDA graphs use. A later plan must not free them.
+    captured: BTreeMap<u64, Memory>,
 }
 
 impl Optimizer {
@@ -55,10 +64,7 @@ impl Optimizer {
         let unknown = || Error::option("group", format!("{group} is not one of the {count}"));
         let old = table.options.get_mut(group).ok_or_else(unknown)?;
         programs.engine.kernels.sources.require_options(&options)?;
-        if options.clone().with_state_of(old) != options {
-            let names = "momentum type, master weights, normuon and its axis";
-            return Err(Error::option(names, "they are fixed when the optimizer is built"));
-        }
+        options.require_state_of(old)?;
         if !TensorSpec::plan_alike(old, &options) {
             programs.forget();
             let start = |group| table.groups.partition_point(|&other| other < group);
@@ -85,8 +91,9 @@ impl Optimizer {
     pub fn set_steps(&mut self, name: &str, steps: u64) -> Result<()> {
         crate::error::require("steps", steps, steps < 1 << 63, "below 2^63")?;
         self.allocate_state()?;
-        self.rank.store.states[self.rank.table.require(name)?].steps = steps;
-        Ok(())
+        let tensor = self.rank.table.require(name)?;
+        self.rank.store.states[tensor].steps = steps;
+        self.rank.decider.iter().try_for_each(|decider| decider.set_steps(tensor, steps))
     }
 
     /// Says where parameters' weights now are, once the caller has moved them. Each keeps its device,
@@ -117,6 +124,8 @@ impl Optimizer {
         let mut ledger = self.rank.programs.ledger();
         ledger.table_bytes +=
             self.world.bytes() + self.guard_group.as_ref().map_or(0, ProcessGroup::bytes);
+        ledger.table_bytes += self.rank.decider.as_ref().map_or(0, |decider| decider.bytes());
+        ledger.staging_bytes += self.fetched_bytes();
         ledger.with_state(self.rank.store.banks.each_ref().map(Memory::len))
     }
 

@@ -1,4 +1,6 @@
-//! Switches offload between steps.
+//! Offload between steps: switching it, and moving its state while the caller computes.
+
+use itertools::Itertools;
 
 use super::{Optimizer, Rank};
 use crate::memory::Store;
@@ -28,10 +30,48 @@ impl Optimizer {
         rank.plan_again(world).ok();
         Err(error)
     }
+
+    /// Starts to bring these parameters' offloaded state to the device, after the work on the
+    /// optimizer's stream so far and beside what follows. Steps then use it there, with the same bits,
+    /// until its write-back begins. This concerns this rank alone, and the host does not wait.
+    ///
+    /// The call takes one allocation, and changes nothing if that fails. Give the device a caching
+    /// [`Allocator`](crate::Allocator), since the built-in one waits for the GPU whenever it frees.
+    /// Meanwhile the views of [`Self::state`] are current only after [`Self::synchronize`], and must
+    /// not be written. Saving and loading need no care.
+    pub fn begin_fetch(&mut self, names: &[&str]) -> Result<()> {
+        let tensors = self.rank.tensors_named(names)?;
+        self.allocate_state()?;
+        let Rank { fetched, store, programs, .. } = &mut self.rank;
+        fetched.begin_fetch(&tensors, store, &programs.engine.device)
+    }
+
+    /// Starts to take what steps have made of their fetched state back to the host, in the same way.
+    pub fn begin_write_back(&mut self, names: &[&str]) -> Result<()> {
+        let tensors = self.rank.tensors_named(names)?;
+        self.rank.fetched.begin_write_back(&tensors, &self.rank.store)
+    }
+
+    /// Makes the optimizer's stream wait for that, which it begins if need be. Each allocation of
+    /// [`Self::begin_fetch`] is freed with the last of its parameters. The host does not wait.
+    pub fn finish_write_back(&mut self, names: &[&str]) -> Result<()> {
+        self.rank.write_back(&self.rank.tensors_named(names)?)
+    }
+
+    /// The bytes of offloaded state that are on the device.
+    pub fn fetched_bytes(&self) -> usize {
+        self.rank.fetched.bytes()
+    }
 }
 
 impl Rank {
+    fn tensors_named(&self, names: &[&str]) -> Result<Vec<usize>> {
+        let tensors = names.iter().map(|name| self.table.require(name));
+        tensors.process_results(|tensors| tensors.unique().collect())
+    }
+
     fn move_state(&mut self, offload: Offload) -> Result<()> {
+        self.write_back_all()?;
         let (device, table, old) = (&self.programs.engine.device, &self.table, Some(&self.store));
         if self.has_state() {
             self.store =

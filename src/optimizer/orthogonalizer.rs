@@ -1,9 +1,10 @@
 //! The iteration alone, for those who write their own optimizer.
 
 use super::programs::Programs;
+use super::trial::try_kernels;
 use crate::backend::{Bindings, Engine, KernelConfig};
 use crate::plan::plan_orthogonalize;
-use crate::{DType, Device, Error, Iteration, Result, Route, Settings, Tensor};
+use crate::{DType, Device, Error, Iteration, Options, Result, Route, Settings, Tensor};
 
 /// Orthogonalises batches of matrices exactly as a step does, and keeps its plans and workspace.
 pub struct Orthogonalizer {
@@ -16,6 +17,19 @@ pub struct Orthogonalizer {
 impl Orthogonalizer {
     /// Of the settings, only the workspace and the kernels matter here.
     pub fn new(device: &Device, iteration: Iteration, settings: Settings) -> Result<Self> {
+        let options = Options { iteration: iteration.clone(), ..Options::default() };
+        if let Some(finding) = try_kernels(device, &options, &settings)? {
+            eprintln!("orthostep: {finding}");
+        }
+        Self::trusting_kernels(device, iteration, settings)
+    }
+
+    /// For a caller that has checked any edited kernels.
+    pub(crate) fn trusting_kernels(
+        device: &Device,
+        iteration: Iteration,
+        settings: Settings,
+    ) -> Result<Self> {
         Self::with_kernels(device, iteration, KernelConfig::load(&settings)?, settings)
     }
 

@@ -1,6 +1,7 @@
 //! An engine with the programs that it ran most recently.
 
 use crate::backend::{Bindings, Engine, Program, Run};
+use crate::op::Arena;
 use crate::plan::Plan;
 use crate::transport::ProcessGroup;
 use crate::{Error, Ledger, Result};
@@ -22,7 +23,10 @@ impl<Key: Clone + PartialEq> Programs<Key> {
     /// Makes this the program that [`Self::bind`] takes, planning it unless it is kept.
     pub fn select(&mut self, key: &Key, plan: impl FnOnce() -> Result<Plan>) -> Result<()> {
         match self.recent.iter().rposition(|(other, _)| other == key) {
-            Some(position) => self.recent[position..].rotate_left(1),
+            Some(position) => {
+                self.engine.reserve(&self.recent[position].1.plan)?;
+                self.recent[position..].rotate_left(1);
+            }
             None => {
                 let program = self.engine.prepare(plan()?)?;
                 self.recent.drain(..self.recent.len().saturating_sub(KEPT - 1));
@@ -50,7 +54,8 @@ impl<Key: Clone + PartialEq> Programs<Key> {
     /// Also gives back the scratch and the staging ring.
     pub fn release(&mut self) {
         self.forget();
-        self.engine.release();
+        self.engine.release(Arena::Scratch);
+        self.engine.release(Arena::Staging);
     }
 
     pub fn product_kernels(&self) -> Vec<String> {

@@ -3,12 +3,13 @@
 use bytemuck::Zeroable;
 
 use super::Group;
+use super::fetched::Fetched;
 use super::parameters::ParameterTable;
 use super::programs::Programs;
-use crate::backend::{Bindings, Engine, KernelConfig};
+use crate::backend::{Bindings, ClipTables, Decider, Engine, KernelConfig};
 use crate::memory::Store;
 use crate::model::HeadRows;
-use crate::op::{FollowWeights, Move, Role, Span, StepScalars, Work, spans};
+use crate::op::{Arena, ClipRule, FollowWeights, Move, Role, Span, StepScalars, Work, spans};
 use crate::plan::{Plan, Request, Schedule};
 use crate::transport::ProcessGroup;
 use crate::{Device, QkClip, Result, Settings};
@@ -19,8 +20,19 @@ pub(super) struct Rank {
     pub settings: Settings,
     pub clip: Option<QkClip>,
     pub head_rows: Vec<HeadRows>,
-    /// By which tensors have a gradient, which are irregular, and whether the step clips.
-    pub programs: Programs<(Vec<bool>, Vec<usize>, bool)>,
+    pub programs: Programs<PlanKey>,
+    pub fetched: Fetched,
+    /// Only if steps are capturable.
+    pub decider: Option<Decider>,
+}
+
+/// What can differ between two steps' plans, while the options stay.
+#[derive(Clone, PartialEq)]
+pub(super) struct PlanKey {
+    present: Vec<bool>,
+    irregular: Vec<usize>,
+    fetched: Vec<usize>,
+    has_qk_clip: bool,
 }
 
 impl Rank {
@@ -37,10 +49,17 @@ impl Rank {
         let head_rows = clip.as_ref().map_or(Ok(Vec::new()), |clip| clip.head_rows(find))?;
         let (kernels, tensors) = (KernelConfig::load(&settings)?, table.specs.len());
         table.options.iter().try_for_each(|options| kernels.sources.require_options(options))?;
-        let programs = Programs::new(Engine::new(device, kernels, tensors, head_rows.len())?);
+        let mut engine = Engine::new(device, kernels, tensors, head_rows.len())?;
+        let decider = settings.capturable.then(|| {
+            let clip = clip.as_ref().map(|clip| clip_tables(clip, &head_rows, &table));
+            let counts = [world.size(), tensors, table.options.len()];
+            Decider::new(&mut engine, counts, clip.unwrap_or_default())
+        });
+        let (decider, fetched) = (decider.transpose()?, Fetched::default());
+        let programs = Programs::new(engine);
         // Planning checks the routes, so it comes before the state is allocated.
         let store = Store::new(device, (&[], &[]), table.rank, settings.offload, None)?;
-        let mut rank = Self { table, store, settings, clip, head_rows, programs };
+        let mut rank = Self { table, store, settings, clip, head_rows, programs, fetched, decider };
         rank.plan_again(world).map(|()| rank)
     }
 
@@ -75,12 +94,35 @@ impl Rank {
         let is_irregular = |&tensor: &usize| {
             regular[tensor] == Some(false) || !self.table.weights[tensor].is_regular()
         };
-        let key = (present, (0..regular.len()).filter(is_irregular).collect::<Vec<_>>(), clipped);
+        let irregular = (0..regular.len()).filter(is_irregular).collect();
+        let key =
+            PlanKey { present, irregular, fetched: self.fetched.tensors(), has_qk_clip: clipped };
+        let PlanKey { present, irregular, fetched, .. } = &key;
         let (tensors, settings, world_size) = (&self.table.specs, &self.settings, world.size());
         let clip = if clipped { self.head_rows.as_slice() } else { &[] };
-        let request =
-            Request { tensors, present: &key.0, irregular: &key.1, clip, settings, world_size };
-        self.programs.select(&key, || Ok(Schedule::new(request)?.plan(world.rank())))
+        let request = Request { tensors, present, irregular, clip, settings, world_size };
+        let plan = || Ok(Schedule::new(request)?.plan_with_fetched(world.rank(), fetched));
+        self.programs.select(&key, plan)
+    }
+
+    /// Takes these tensors' fetched state back to the host, and frees it.
+    pub fn write_back(&mut self, tensors: &[usize]) -> Result<()> {
+        self.fetched.begin_write_back(tensors, &self.store)?;
+        self.fetched.free_leaving(tensors)
+    }
+
+    /// Whatever writes to the pinned pool must do this first.
+    pub fn write_back_all(&mut self) -> Result<()> {
+        self.write_back(&self.fetched.tensors())
+    }
+
+    /// Once a step has been launched. If all its state was fetched, it had larger batches than the
+    /// ring allows, and their scratch must not stay to add to the caller's peak.
+    pub fn note_step(&mut self) {
+        self.fetched.note_step();
+        if self.store.map.is_all_in(&self.fetched.tensors()) {
+            self.programs.engine.release(Arena::Scratch);
+        }
     }
 
     /// For a step with every gradient.
@@ -123,4 +165,21 @@ impl Rank {
         let program = engine.prepare(Plan::of(work(all)))?;
         engine.bind(&program, bindings)?.execute(None)
     }
+}
+
+/// The layers' logits lie end to end.
+fn clip_tables(clip: &QkClip, head_rows: &[HeadRows], table: &ParameterTable) -> ClipTables {
+    let mut tables = ClipTables { threshold: clip.threshold, ..ClipTables::default() };
+    let mut starts = Vec::new();
+    for layer in &clip.layers {
+        starts.push(tables.logit_tensors.len());
+        let query = table.find(&layer.query.tensor).unwrap_or_default() as u32;
+        tables.logit_tensors.extend(std::iter::repeat_n(query, layer.heads.query_heads()));
+    }
+    for HeadRows { layer, heads, rotary, .. } in head_rows {
+        let (first, count) = (tables.logits.len() as u32, heads.len() as u32);
+        tables.rules.push(ClipRule { first, count, is_whole: u32::from(*rotary) });
+        tables.logits.extend(heads.iter().map(|head| (starts[*layer] + head) as u32));
+    }
+    tables
 }

@@ -34,7 +34,7 @@ impl Optimizer {
     /// The built-in rules may have changed since the save. A tensor that they routed takes the route
     /// that it was saved with, and earlier views of any [`State`](crate::State) are then left behind.
     pub fn load(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let allocated = self.allocate_state();
+        let allocated = self.allocate_state().and_then(|()| self.rank.write_back_all());
         let (folder, ranks, rank) = (folder.as_ref(), self.ranks(), &self.rank);
         let rerouted =
             ranks.all.together(allocated.and_then(|()| rank.with_saved_routes(folder)))?;
@@ -57,7 +57,7 @@ impl Optimizer {
     /// Replaces the weights alone, and widens them into their master copies. The state, its step counts
     /// and the options stay, and need not be like the checkpoint's.
     pub fn load_weights(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let allocated = self.allocate_state();
+        let allocated = self.allocate_state().and_then(|()| self.rank.write_back_all());
         self.ranks().all.together(allocated)?;
         let reader =
             Reader::open(folder.as_ref(), &self.rank.held(), LoadScope::Weights, self.ranks())?;
@@ -70,6 +70,7 @@ impl Optimizer {
     /// or the next step would undo that. With [`Settings::follow_weights`](crate::Settings) only a
     /// reader of the master copies needs it, and elements that were not written keep their precision.
     pub fn refresh_masters(&mut self) -> Result<()> {
+        self.rank.write_back_all()?;
         let rank = &self.rank;
         if rank.settings.follow_weights { rank.follow_weights() } else { rank.fill_masters() }
     }

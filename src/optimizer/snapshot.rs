@@ -57,7 +57,7 @@ impl Optimizer {
     /// Goes back to a snapshot of this rank under this layout, whatever its backend and offload mode.
     /// Any other is refused and changes nothing. Every rank must restore its own.
     pub fn restore(&mut self, snapshot: &Snapshot) -> Result<()> {
-        self.allocate_state()?;
+        self.allocate_state().and_then(|()| self.rank.write_back_all())?;
         let (own, groups) =
             (self.descriptions(), |count: usize| format!("{count} groups and no more tensors"));
         let theirs = snapshot.tensors.iter().map(|copied| copied.description.clone());

@@ -1,12 +1,14 @@
 //! One step, in six phases: check and bind, guard, agree, clip, launch, count.
 
+use super::bind::bindings;
+use super::fetched::Fetched;
 use super::fingerprint::AtStep;
 use super::function::Calls;
-use super::grad_norm::{GlobalNorm, clip_factor};
+use super::grad_norm::GlobalNorm;
 use super::{Optimizer, Rank};
-use crate::backend::{Bindings, NO_BAD_TENSOR, Run};
-use crate::op::{Role, StepOptions, StepScalars};
-use crate::plan::Bank;
+use crate::backend::Run;
+use crate::device::trace::in_range;
+use crate::op::{NO_BAD_TENSOR, clip_factor};
 use crate::transport::{Fingerprint, Posted, Prepared, ProcessGroup};
 use crate::{Error, QkClip, Result, Tensor};
 
@@ -71,15 +73,17 @@ impl Optimizer {
         step(&mut parts, Some(&error)).err().unwrap_or(error)
     }
 
-    /// Waits for the steps so far, and reports a rank that failed while they ran.
+    /// Waits for the steps so far, and reports a rank that failed while they ran. The host's copy of
+    /// any [fetched](Self::begin_fetch) state is brought up to date.
     pub fn synchronize(&self) -> Result<()> {
+        self.rank.fetched.flush(&self.rank.store)?;
         self.rank.programs.engine.device.synchronize()?;
         self.world.check().map_err(|error| stopped_part_way(&error))
     }
 }
 
 fn step(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
-    run_phases(parts, refusal).inspect_err(|_| {
+    in_range("orthostep", || run_phases(parts, refusal)).inspect_err(|_| {
         let groups = parts.iter().flat_map(|(it, ..)| it.guard_group.iter().chain([&it.world]));
         ProcessGroup::fail_together(groups)
     })
@@ -91,7 +95,7 @@ fn run_phases(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     // A rank whose checks fail goes on as far as the agreement, which is how the others learn of it.
     let steps: Vec<Step> = parts.iter_mut().map(|part| Step::bind(part, refusal)).collect();
     let guarded: Vec<_> = steps.iter().map(Step::guard).collect();
-    let (mut steps, verdict) = agree(steps, guarded)?;
+    let (mut steps, verdict) = in_range("agree", || agree(steps, guarded))?;
     let skipped = verdict?;
     let launched = global_norm(&steps).and_then(|norm| {
         steps = steps.drain(..).map(|step| step.clip(norm)).collect();
@@ -113,6 +117,7 @@ fn run_phases(parts: &mut [Arguments], refusal: Option<&Error>) -> Verdict {
     for ((optimizer, ..), stepped) in parts.iter_mut().zip(stepped) {
         let states = optimizer.rank.store.states.iter_mut().zip(stepped);
         states.for_each(|(state, stepped)| state.steps += u64::from(stepped));
+        optimizer.rank.note_step();
     }
     Ok(None)
 }
@@ -170,6 +175,7 @@ struct Step<'a> {
     /// The program with its buffers, or why this rank cannot run it.
     run: Result<Run<'a>>,
     fingerprint: AtStep<'a>,
+    fetched: &'a Fetched,
     /// The first tensor whose layer has a logit that cannot be used, or else [`NO_BAD_TENSOR`].
     bad_logit: u32,
     checks_gradients: bool,
@@ -187,29 +193,15 @@ impl<'a> Step<'a> {
     fn bind((optimizer, gradients, logits): &'a mut Arguments, refusal: Option<&Error>) -> Self {
         let (Optimizer { rank, world, guard_group, broken, grad_norm, function, .. }, logits) =
             (&mut **optimizer, *logits);
+        let counts = logits.map(|layers| layers.iter().map(|layer| layer.len()).collect());
         let checked =
-            refusal.map_or_else(|| rank.check(gradients, logits, world), |it| Err(it.clone()));
+            refusal.map_or_else(|| rank.check(gradients, counts, world), |it| Err(it.clone()));
         let present = checked.iter().flatten().map(Option::is_some).collect();
-        let Rank { table, store, settings, clip, head_rows, programs } = rank;
+        let Rank { table, store, settings, clip, head_rows, programs, fetched, .. } = rank;
 
-        let (mut bindings, mut bad_logit) = (Bindings::default(), NO_BAD_TENSOR);
-        bindings.pinned = Some(&store.banks[Bank::Pinned as usize]);
-        for (tensor, gradient) in checked.iter().flatten().enumerate() {
-            let state = &store.states[tensor];
-            // Kernels find offloaded state in the staging ring.
-            let resident = state.all.iter().filter(|(_, buffer)| !buffer.memory().is_pinned());
-            let buffers = resident.map(|(declared, buffer)| (declared.role, buffer));
-            let buffers = buffers.chain([(Role::Weight, &table.weights[tensor])]);
-            let (spec, options) = (&table.specs[tensor], table.options_of(tensor));
-            let scalars = (spec.rule.scalars)(options, state.steps + 1);
-            let scalars = StepScalars { follow_weights: settings.follow_weights.into(), ..scalars };
-            bindings.push(buffers.chain(gradient.map(|it| (Role::Gradient, it))), scalars);
-            let stage =
-                spec.stages.iter().find_map(|it| it.scalars).map_or([0.0; 2], |it| it(options));
-            let own =
-                StepOptions { stage, ..StepOptions::new(options, &spec.name, state.steps + 1) };
-            bindings.describe(own, &table.blocks[tensor], &spec.shape);
-        }
+        let given = checked.as_deref().unwrap_or_default();
+        let mut bindings = bindings((table, settings), (store, fetched), given);
+        let mut bad_logit = NO_BAD_TENSOR;
         if let (Ok(_), Some(clip), Some(logits)) = (&checked, &*clip, logits) {
             let QkClip { threshold, layers, .. } = clip;
             let factors = head_rows.iter().map(|rows| rows.factor(logits, *threshold));
@@ -222,6 +214,7 @@ impl<'a> Step<'a> {
         Self {
             run: checked.and_then(|_| programs.bind(bindings)),
             fingerprint: AtStep { table, present, logits },
+            fetched,
             bad_logit,
             checks_gradients: settings.guard,
             world,
@@ -281,6 +274,7 @@ impl<'a> Step<'a> {
         let run = self.run.as_ref().map_err(Clone::clone)?;
         let mut weights = self.fingerprint.table.weights.iter();
         weights.try_for_each(|weight| weight.memory().begin_change(&run.engine.device))?;
+        self.fetched.join()?;
         match &self.calls {
             Some(calls) => run.execute_calling(self.world.transport(), &|d, u| calls.call(d, u)),
             None => run.execute(self.world.transport()),
@@ -293,7 +287,7 @@ impl<'a> Step<'a> {
     }
 }
 
-fn stopped_part_way(cause: &Error) -> Error {
+pub(super) fn stopped_part_way(cause: &Error) -> Error {
     let effect = "a step may have stopped part-way, so weights and state cannot be trusted";
     Error::Transport(format!("{cause}; {effect}"))
 }
@@ -306,37 +300,5 @@ fn share_verdict(bad: Verdict, common: &dyn Fingerprint, group: &ProcessGroup) -
     match group.agree(bad.as_ref().map(|_| common), verdict)? {
         NO_BAD_TENSOR => Ok(None),
         first => Ok(group.share(own.unwrap_or_default())?.into_iter().nth(first as usize)),
-    }
-}
-
-impl Rank {
-    /// Checks the step's arguments and selects its program. Returns each tensor's gradient.
-    fn check<'a>(
-        &mut self,
-        gradients: &[Option<&'a Tensor>],
-        logits: Logits,
-        world: &ProcessGroup,
-    ) -> Result<Vec<Option<&'a Tensor>>> {
-        self.allocate_state()?;
-        let gradients = self.table.gradients(gradients, &self.programs.engine.device)?;
-        if let Some(logits) = logits {
-            let refuse = |reason: &str| Error::option("logits", reason);
-            let clip =
-                self.clip.as_ref().ok_or(refuse("the optimizer was built without QK-clip"))?;
-            let heads: Vec<usize> = clip.layers.iter().map(|it| it.heads.query_heads()).collect();
-            let given: Vec<usize> = logits.iter().map(|layer| layer.len()).collect();
-            if given != heads {
-                let reason = format!(
-                    "the layers have {heads:?} query heads, but {given:?} logits were given"
-                );
-                return Err(refuse(&reason));
-            }
-        }
-        // Kernels that release 0.1 exported do not follow the weights themselves.
-        if self.settings.follow_weights && !self.programs.engine.kernels.sources.has("masters") {
-            self.follow_weights()?;
-        }
-        let regular: Vec<_> = gradients.iter().map(|it| it.map(Tensor::is_regular)).collect();
-        self.select(&regular, logits.is_some(), world).map(|()| gradients)
     }
 }

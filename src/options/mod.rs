@@ -202,6 +202,15 @@ impl Options {
         Self { momentum_type, master_weights, normuon, normuon_axis, ..self }
     }
 
+    /// Refuses a change to any of those.
+    pub(crate) fn require_state_of(&self, old: &Self) -> Result<()> {
+        if self.clone().with_state_of(old) == *self {
+            return Ok(());
+        }
+        let names = "momentum type, master weights, normuon and its axis";
+        Err(Error::option(names, "they are fixed when the optimizer is built"))
+    }
+
     /// These options, with what a preset sets. Types, the other rules and clipping are not among that.
     pub(crate) fn with_preset(self, preset: Preset) -> Self {
         let own = Self::preset(preset);

@@ -87,7 +87,8 @@ pub struct Settings {
     /// A table from `orthostep tune`. Shapes that are not in it go by the default heuristic.
     pub tuning: Option<PathBuf>,
     /// A folder from `orthostep kernels export`, whose kernels run in place of the shipped ones.
-    /// Only `orthostep kernels check` can tell whether they keep the bits.
+    /// Unless they are `inexact`, they are first tried on a few small tensors. If they change a bit there,
+    /// standard error says so, and they count as `inexact`. `orthostep kernels check` is more thorough.
     ///
     /// They are trusted as a shared library is: nothing can stop them from reading or writing any of
     /// the GPU's memory, or pinned host memory. Give only a folder that you would link against.
@@ -104,6 +105,8 @@ pub struct Settings {
     pub fused: bool,
     /// Whether the builder was given a function to call in place of the iteration.
     pub(crate) calls_function: bool,
+    /// Whether it was told to leave each step's verdict, counts and rates to the device.
+    pub(crate) capturable: bool,
 }
 
 impl Default for Settings {
@@ -123,6 +126,7 @@ impl Default for Settings {
             follow_weights: false,
             fused: true,
             calls_function: false,
+            capturable: false,
         }
     }
 }

@@ -99,15 +99,15 @@ impl Op {
     pub fn queue(&self) -> Queue {
         match self.work {
             Work::Exchange(_) => Queue::Exchange,
-            Work::Fetch(_) => Queue::Fetch,
-            Work::WriteBack(_) => Queue::WriteBack,
+            Work::Fetch(_) | Work::Prefetch(_) => Queue::Fetch,
+            Work::WriteBack(_) | Work::Evict(_) => Queue::WriteBack,
             _ => Queue::Compute,
         }
     }
 }
 
 /// Of every buffer in the workspace.
-pub(super) const ALIGNMENT_BYTES: usize = 256;
+pub(crate) const ALIGNMENT_BYTES: usize = 256;
 
 /// Takes the next free bytes of an arena from `cursor`.
 pub(super) fn reserve(cursor: &mut usize, bytes: usize) -> usize {

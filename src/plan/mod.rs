@@ -30,7 +30,7 @@ mod traffic;
 
 pub(crate) use check::check;
 pub use graph::Queue;
-pub(crate) use graph::{Op, Plan};
+pub(crate) use graph::{ALIGNMENT_BYTES, Op, Plan};
 pub(crate) use orthogonalize::plan_orthogonalize;
 pub(crate) use reduce::plan_reduce;
 pub(crate) use request::{Request, TensorSpec};

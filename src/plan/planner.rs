@@ -12,6 +12,8 @@ use crate::op::Place;
 pub(super) struct Planner<'a> {
     pub schedule: &'a Schedule<'a>,
     pub rank: usize,
+    /// The scratch that a batch may take.
+    pub budget_bytes: usize,
     pub builder: PlanBuilder,
 }
 

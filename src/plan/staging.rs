@@ -17,6 +17,8 @@ const MIN_BUFFER_BYTES: usize = MIN_STAGING_BYTES / 2;
 
 pub(super) struct StagingRing {
     map: StateMap,
+    /// In rising order, the tensors whose state is on the device already, and so is not staged.
+    fetched: Vec<usize>,
     pub buffers: usize,
     buffer_bytes: usize,
 }
@@ -38,7 +40,11 @@ impl StagingRing {
         let bytes = budget_bytes.unwrap_or(usual).min(state_bytes).max(MIN_STAGING_BYTES);
         let buffers = (bytes / GOOD_BUFFER_BYTES).max(GOOD_BUFFERS).min(bytes / MIN_BUFFER_BYTES);
         let buffer_bytes = bytes / buffers / ALIGNMENT_BYTES * ALIGNMENT_BYTES;
-        Some(Self { map, buffers, buffer_bytes })
+        Some(Self { map, fetched: Vec::new(), buffers, buffer_bytes })
+    }
+
+    pub fn passing_over(self, fetched: &[usize]) -> Self {
+        Self { fetched: fetched.into(), ..self }
     }
 
     pub fn bytes(&self) -> usize {
@@ -85,8 +91,9 @@ impl StagingRing {
         let (mut cursor, end) = (buffer * self.buffer_bytes, (buffer + 1) * self.buffer_bytes);
         while let Some((item, mut span)) = waiting.pop() {
             let (StateUse { roles, row_len, .. }, count) = (&uses[item], span.elements.len());
-            let staged =
-                self.map.offloaded(span.tensor).filter(|it| roles.contains(&it.buffer.role));
+            let is_staged = self.fetched.binary_search(&span.tensor).is_err();
+            let staged = self.map.offloaded(span.tensor);
+            let staged = staged.filter(|it| is_staged && roles.contains(&it.buffer.role));
             let element_bytes = staged.clone().map(|it| it.dtype.bytes()).sum();
             let free_bytes = (end - cursor).saturating_sub(roles.len() * ALIGNMENT_BYTES);
             let room = free_bytes.checked_div(element_bytes).unwrap_or(count);

@@ -2,7 +2,7 @@
 
 use super::graph::reserve;
 use super::request::TensorSpec;
-use crate::op::Role;
+use crate::op::{Role, StateCopy};
 use crate::rule::{Extent, StateBuffer};
 use crate::{DType, Offload};
 
@@ -78,5 +78,25 @@ impl StateMap {
     /// The buffers that a tensor keeps on the host.
     pub fn offloaded(&self, tensor: usize) -> impl Iterator<Item = &Location> + Clone {
         self.locations[tensor].iter().filter(|location| location.bank == Bank::Pinned)
+    }
+
+    /// What moving those buffers takes, in the same order.
+    pub fn copies(&self, tensor: usize) -> impl Iterator<Item = StateCopy> {
+        self.offloaded(tensor).map(move |Location { buffer, dtype, shape, start, .. }| {
+            let len = shape.iter().product::<usize>();
+            StateCopy {
+                tensor,
+                role: buffer.role,
+                len,
+                pinned: *start..start + len * dtype.bytes(),
+            }
+        })
+    }
+
+    /// Whether these tensors, in rising order, have all the offloaded state. There must be some.
+    pub fn is_all_in(&self, tensors: &[usize]) -> bool {
+        let has_none = |tensor| self.copies(tensor).all(|copy| copy.len == 0);
+        let is_covered = |tensor| tensors.binary_search(&tensor).is_ok() || has_none(tensor);
+        !tensors.is_empty() && (0..self.locations.len()).all(is_covered)
     }
 }

@@ -18,15 +18,34 @@ use super::planner::Planner;
 use super::schedule::Schedule;
 use super::sections::Round;
 use super::staging::StagingRing;
+use super::state::Bank;
 use super::traffic::{RECEIVED, SENT, Traffic};
 use crate::DType;
 use crate::op::*;
 use crate::rule::{self, Direction, Orthogonalized, Phase, Rule};
 
+/// With no ring to keep its batches small, a step's scratch is at most this share of its state.
+const SCRATCH_SHARE_OF_FETCHED: usize = 4;
+
 impl Schedule<'_> {
     pub fn plan(&self, rank: usize) -> Plan {
-        let ring = StagingRing::new(self.state_map(rank), self.request.settings.staging_bytes);
-        let mut planner = Planner { schedule: self, rank, builder: PlanBuilder::new(ring) };
+        self.plan_with_fetched(rank, &[])
+    }
+
+    /// `fetched` lists in rising order the tensors whose offloaded state is on the device already.
+    /// That changes nothing that other ranks see.
+    pub fn plan_with_fetched(&self, rank: usize, fetched: &[usize]) -> Plan {
+        let (map, settings) = (self.state_map(rank), self.request.settings);
+        let mut budget_bytes = settings.scratch_bytes().saturating_sub(self.exchange_bytes);
+        let ring = if map.is_all_in(fetched) {
+            let share = map.bytes[Bank::Pinned as usize] / SCRATCH_SHARE_OF_FETCHED;
+            budget_bytes = budget_bytes.min(share);
+            None
+        } else {
+            StagingRing::new(map, settings.staging_bytes).map(|ring| ring.passing_over(fetched))
+        };
+        let builder = PlanBuilder::new(ring);
+        let mut planner = Planner { schedule: self, rank, budget_bytes, builder };
         planner.builder.need(Arena::Exchange, self.exchange_bytes);
         planner.pipeline();
         planner.share_line_state();
@@ -128,10 +147,6 @@ impl<'a> Planner<'a> {
         classes
     }
 
-    fn budget_bytes(&self) -> usize {
-        self.schedule.request.settings.scratch_bytes().saturating_sub(self.schedule.exchange_bytes)
-    }
-
     /// Of jobs that need no traffic, iterates those whose passes can be hidden. Returns the others.
     fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
         let Schedule { request, jobs, .. } = self.schedule;
@@ -142,7 +157,7 @@ impl<'a> Planner<'a> {
                 && request.irregular.binary_search(tensor).is_err()
         };
         let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
-        let batches = overlap::batches(self.classes(&regular), self.budget_bytes(), &mut others);
+        let batches = overlap::batches(self.classes(&regular), self.budget_bytes, &mut others);
         let can_fuse = request.settings.fused && !request.settings.calls_function;
         if batches.len() < 2 || !can_fuse || self.builder.ring().is_some() {
             return local.into();
@@ -171,7 +186,7 @@ impl<'a> Planner<'a> {
 
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
     fn iterate(&mut self, traffic: &Traffic) {
-        let (jobs, budget_bytes) = (&self.schedule.jobs, self.budget_bytes());
+        let (jobs, budget_bytes) = (&self.schedule.jobs, self.budget_bytes);
         for (class, alike) in self.classes(&traffic.jobs) {
             let mut done = 0;
             let limit = alike.iter().filter_map(|&job| {

@@ -3,7 +3,7 @@ use std::ops::Range;
 use rstest::rstest;
 
 use super::*;
-use crate::op::{Arena, Move, Place, Role, Slot, Work};
+use crate::op::{Arena, Evict, Move, Place, Prefetch, Role, Slot, Work};
 use crate::{DType, Iteration, Method, Offload, Options, Placement, Route, Settings, Sharding};
 
 fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> {
@@ -111,6 +111,61 @@ fn the_checker_misses_no_dropped_wait_for_the_staging_ring() {
         let mut plans = good.clone();
         plans[0].ops[op].waits.clear();
         assert_caught(&plans, "without waiting for");
+    }
+}
+
+/// Two steps, each between a prefetch of the first tensors and their eviction, with the waits that
+/// `backend::CopyStreams` makes.
+fn two_fetched_steps(fetched: usize) -> Plan {
+    let options = Options { master_weights: true, ..Options::default() };
+    let whole = Sharding::replicated(1).unwrap();
+    let spec =
+        |route| TensorSpec::new("w", &[6, 96, 256], DType::Bf16, route, whole.clone(), &options);
+    let tensors = &[Route::Stack, Route::AdamW, Route::Stack].map(spec);
+    let settings = &Settings { offload: Offload::All, ..Settings::default() };
+    let request = Request {
+        tensors,
+        present: &[true; 3],
+        irregular: &[],
+        clip: &[],
+        settings,
+        world_size: 1,
+    };
+    let schedule = Schedule::new(request).unwrap();
+    let (step, map) =
+        (schedule.plan_with_fetched(0, &Vec::from_iter(0..fetched)), schedule.state_map(0));
+    let copies = Vec::from_iter((0..fetched).flat_map(|tensor| map.copies(tensor)));
+
+    let mut ops: Vec<Op> = Vec::new();
+    let last_of = |ops: &[Op], queue| ops.iter().rposition(|op| op.queue() == queue);
+    for _ in 0..2 {
+        let waits = Vec::from_iter(last_of(&ops, Queue::WriteBack));
+        ops.push(Op { waits, ..Op::new(Work::Prefetch(Prefetch(copies.clone()))) });
+        let first = ops.len();
+        for (index, op) in step.ops.iter().enumerate() {
+            let mut waits = Vec::from_iter(op.waits.iter().map(|wait| wait + first));
+            waits.extend(last_of(&step.ops[..index], op.queue()).is_none().then_some(first - 1));
+            ops.push(Op { waits, ..op.clone() });
+        }
+        let waits = Vec::from_iter(last_of(&ops, Queue::Compute));
+        ops.push(Op { waits, ..Op::new(Work::Evict(Evict(copies.clone()))) });
+    }
+    Plan { ops, ..step }
+}
+
+#[rstest]
+fn copies_between_steps_are_sound_and_need_each_wait(#[values(1, 2, 3)] fetched: usize) {
+    let good = two_fetched_steps(fetched);
+    check(std::slice::from_ref(&good)).unwrap();
+    assert_eq!(good.ops.iter().any(|op| op.work.name() == "fetch"), fetched < 3);
+    let is_copy = |op: usize| matches!(good.ops[op].work, Work::Prefetch(_) | Work::Evict(_));
+    let joins =
+        |op: usize| good.ops[op].is_kernel() && good.ops[op].waits.iter().any(|&it| is_copy(it));
+    let waiting = (1..good.ops.len()).filter(|&op| is_copy(op) || (fetched == 3 && joins(op)));
+    for op in waiting {
+        let mut plan = good.clone();
+        plan.ops[op].waits.clear();
+        assert_caught(&[plan], "without waiting for");
     }
 }
 

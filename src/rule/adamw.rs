@@ -1,7 +1,7 @@
 //! AdamW, for the tensors that are not matrices. One kernel takes the whole step.
 
 use super::declaration::{Direction, Rule, StateBuffer};
-use crate::op::{AdamWScalars, AdamWStep, Role, StepScalars, Work};
+use crate::op::{AdamWScalars, AdamWStep, Rates, Role, StepScalars, Work};
 use crate::{DType, Options};
 
 const MOMENTUM: Role = Role::State(0);
@@ -14,28 +14,32 @@ pub(super) static RULE: Rule = Rule {
         StateBuffer::per_element("momentum", MOMENTUM, |_| DType::F32),
         StateBuffer::per_element("variance", VARIANCE, |_| DType::F32),
     ],
+    rates,
     scalars,
     before_iteration,
     after_iteration: |_| Vec::new(),
 };
 
-fn scalars(options: &Options, step: u64) -> StepScalars {
+fn rates(options: &Options) -> Rates {
     let ((lr, weight_decay), (beta1, beta2)) = (options.adamw_lr_and_decay(), options.adamw.betas);
-    // By squaring, from the highest bit, because `pow` differs between platforms.
-    let bias = |beta: f64| {
-        let bits = (0..=step.ilog2()).rev().map(|bit| step >> bit & 1 == 1);
-        1.0 - bits.fold(1.0, |power, set| if set { power * power * beta } else { power * power })
-    };
+    let correction_word =
+        (std::mem::offset_of!(AdamWScalars, correction) / size_of::<u32>()) as u64;
+    Rates { lr, weight_decay, beta1, beta2, correction_word }
+}
+
+fn scalars(options: &Options, step: u64) -> StepScalars {
+    let (beta1, beta2) = options.adamw.betas;
     let own = AdamWScalars {
         beta1: beta1 as f32,
         gain1: (1.0 - beta1) as f32,
         unused: 0,
         beta2: beta2 as f32,
         gain2: (1.0 - beta2) as f32,
-        correction: bias(beta2).sqrt() as f32,
+        // `Rates::write` fills this in.
+        correction: 0.0,
         eps: options.adamw.eps as f32,
     };
-    StepScalars::new(lr / bias(beta1), 1.0 - lr * weight_decay, GUARD_LIMIT, own)
+    StepScalars::new(rates(options), step, GUARD_LIMIT, own)
 }
 
 fn before_iteration(shards: Vec<Direction>) -> Vec<Work> {

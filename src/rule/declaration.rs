@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::model::Piece;
-use crate::op::{FactorTable, Lines, Place, Role, SUM_BYTES, Span, StepScalars, Work};
+use crate::op::{FactorTable, Lines, Place, Rates, Role, SUM_BYTES, Span, StepScalars, Work};
 use crate::{DType, Options, Route, Sharding};
 
 /// The kernels that work on these shards.
@@ -13,6 +13,8 @@ pub(crate) type Phase<T> = fn(Vec<T>) -> Vec<Work>;
 pub(crate) struct Rule {
     /// The buffers that each of its tensors has, beside any [`MASTER`]. They start as zeros.
     pub state: &'static [StateBuffer],
+    /// Those of its numbers that a device can work out, if the host does not know the rate or the step.
+    pub rates: fn(&Options) -> Rates,
     /// From a group's options and the step's number, which is 1 on a tensor's first step.
     pub scalars: fn(&Options, u64) -> StepScalars,
     /// From gradients to directions. For a tensor with no matrices, this is the whole step.

@@ -1,6 +1,7 @@
 //! How ranks agree. Each sends all others a small record: the guard's verdict, and a digest of
 //! whatever must be the same everywhere. Only when digests differ do they exchange words, to say how.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::{Exchange, Message, Transport};
@@ -51,7 +52,7 @@ pub(crate) struct Posted(Vec<u8>);
 
 impl ProcessGroup {
     /// The highest verdict, which says that all is well.
-    pub const NO_VERDICT: u32 = u32::MAX;
+    pub const NO_VERDICT: u32 = crate::op::NO_BAD_TENSOR;
 
     /// Without a transport, the group is this rank alone.
     pub fn new(device: &Device, transport: Option<Arc<dyn Transport>>) -> Result<Self> {
@@ -207,12 +208,24 @@ impl ProcessGroup {
         self.failure.get_or_init(|| Error::Transport(reason));
     }
 
+    /// Sends the first `len` bytes of the memory to all, and puts the others' after them. The host
+    /// does not wait.
+    pub fn spread(&self, memory: &Memory, len: usize) -> Result<()> {
+        self.queue_all_gather(memory, &vec![len; self.size]).map(drop)
+    }
+
     /// Sends the start of the memory to all, and returns everyone's. `lens` has each rank's length.
     fn all_gather(&self, memory: &Memory, lens: &[usize]) -> Result<Vec<Vec<u8>>> {
+        let places = self.queue_all_gather(memory, lens)?;
+        let all = self.device.read(memory, 0..lens.iter().sum());
+        let all = self.noting_failure(all.and_then(|all| self.check().map(|()| all)))?;
+        Ok(places.into_iter().map(|place| all[place].to_vec()).collect())
+    }
+
+    /// Returns where each rank's bytes will be.
+    fn queue_all_gather(&self, memory: &Memory, lens: &[usize]) -> Result<Vec<Range<usize>>> {
         let own = 0..lens[self.rank()];
-        let Some(transport) = self.transport() else {
-            return Ok(vec![self.device.read(memory, own)?]);
-        };
+        let Some(transport) = self.transport() else { return Ok(vec![own]) };
         let mut end = own.end;
         let place = |(rank, len): (usize, &usize)| {
             if rank == self.rank() {
@@ -230,11 +243,15 @@ impl ProcessGroup {
         let (sends, receives) = (messages(&|_| self.rank()), messages(&|peer| peer));
         let (device, sends, receives) = (&self.device, &sends, &receives);
         self.check_open()?;
-        let all = transport.all_to_all(&Exchange { device, memory, sends, receives });
-        let all = all.and_then(|()| self.device.read(memory, 0..end));
-        let all = all.and_then(|all| transport.check().map(|()| all));
-        let all = all.map_err(|error| self.failure.get_or_init(|| error).clone())?;
-        Ok(places.into_iter().map(|place| all[place].to_vec()).collect())
+        self.noting_failure(transport.all_to_all(&Exchange { device, memory, sends, receives }))?;
+        Ok(places)
+    }
+
+    fn noting_failure<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| match self.transport {
+            Some(_) => self.failure.get_or_init(|| error).clone(),
+            None => error,
+        })
     }
 }
 

@@ -15,6 +15,7 @@ mod digests;
 mod distributed;
 mod doctor;
 mod dtensor;
+mod fetching;
 mod gather;
 mod large;
 mod memory;

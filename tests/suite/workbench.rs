@@ -290,6 +290,28 @@ fn cuda_marks_what_inexact_kernels_touch() {
     }
 }
 
+#[rstest]
+#[case("passes.cuh", "fmaf(-rate,", "fmaf(rate,", true)]
+#[case("adamw.cu", "sqrtf(v[i])", "v[i]", true)]
+#[case("adamw.cu", "// AdamW", "// My AdamW", false)]
+#[ignore = "needs a GPU"]
+fn cuda_marks_edits_that_the_library_finds_inexact(
+    #[case] file: &str,
+    #[case] old: &str,
+    #[case] new: &str,
+    #[case] is_inexact: bool,
+) {
+    use orthostep::*;
+    let (folder, device) = (edited(&[(file, old, new)]), gpu());
+    let weight = Tensor::zeros(&device, DType::F32, &[4, 4]).unwrap();
+    let group = Group::new(Options::default(), vec![Parameter::new("w", &weight)]);
+    let settings = with(|it: &mut Settings| it.kernel_dir = Some(folder.path("k")));
+    let optimizer = Optimizer::builder(&device).settings(settings).group(group).build().unwrap();
+    optimizer.save(folder.path("saved")).unwrap();
+    let manifest: Value = serde_json::from_slice(&folder.read("saved/manifest.json")).unwrap();
+    assert_eq!(manifest["contents"]["inexact"] == true, is_inexact);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_tuning_drops_wrong_candidates_and_saves_a_table_that_loads() {

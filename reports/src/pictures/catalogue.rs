@@ -2,7 +2,7 @@
 
 use super::{
     Picture, doctor, host, layout, memory, offload, parity, peers, pinning, quality, ranking,
-    ranks, segments, timeline, training,
+    ranks, segments, timeline, training, training_step,
 };
 use crate::{
     Records, Report,
@@ -33,6 +33,12 @@ pub fn of(report: Report, records: &Records) -> Vec<Picture> {
             per_subject("layout", select!(records, Layout), |it| vec![&it.workload], layout::draw),
             single("segments", select!(records, Segments), segments::draw),
             single("doctor", select!(records, Doctor), doctor::draw),
+            per_subject(
+                "training-step",
+                select!(records, TrainingStep),
+                |it| vec![&it.workload],
+                training_step::draw,
+            ),
         ],
         Report::Parity => vec![single("parity", select!(records, Parity), parity::draw)],
         Report::Quality => vec![

@@ -102,6 +102,11 @@ pub fn figures(job: &Job) -> Vec<Figure> {
             figure("Matrix width", Plain, it.shape[1].0 as f64),
             figure("GB/s", Plain, it.exchange.as_ref().map(|exchange| exchange.gb_s.0)),
         ],
+        Job::TrainingStep(it) => vec![
+            time(it.ms.0, it.spread_ms),
+            figure("Peak memory", Bytes, it.peak_bytes.0),
+            figure("Reserved memory", Bytes, it.reserved_bytes.0),
+        ],
         Job::Training(it) => vec![
             figure("Final loss", Plain, it.final_loss()),
             figure("Optimizer time", Ms, it.optimizer_ms.0),

@@ -25,6 +25,7 @@ mod speed_ups;
 mod standings;
 mod timeline;
 mod training;
+mod training_step;
 pub mod workloads;
 
 pub use catalogue::of;

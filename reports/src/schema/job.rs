@@ -13,6 +13,7 @@ use super::{
     timeline::Timeline,
     timing::{Kernel, Layout, OffloadTiming, Segments, Timing},
     training::Training,
+    training_step::TrainingStep,
 };
 use crate::drawing::units::{bytes, counted};
 
@@ -63,6 +64,7 @@ jobs! {
     Kernel(Kernel) = "kernel",
     Training(Training) = "training",
     Doctor(Doctor) = "doctor",
+    TrainingStep(TrainingStep) = "training-step",
 }
 
 impl Job {
@@ -76,6 +78,7 @@ impl Job {
             Self::Ranking(ranking) => ranking.check(),
             Self::Training(training) => training.check(),
             Self::Doctor(doctor) => doctor.check(),
+            Self::TrainingStep(step) => step.check(),
             _ => Ok(()),
         }
     }
@@ -110,6 +113,7 @@ impl Job {
             Self::Ranking(it) => [parts![it.input, it.coefficients], it.setting()].concat(),
             Self::Kernel(it) => parts![it.workload, it.kernel, it.build.name()],
             Self::Training(it) => parts![it.model, it.optimizer, format!("seed {}", it.seed)],
+            Self::TrainingStep(it) => parts![it.workload, it.setting],
             Self::Doctor(it) => parts![
                 counted(it.ranks.0, "rank"),
                 counted(it.gpus as usize, "GPU"),

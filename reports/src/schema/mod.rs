@@ -12,6 +12,7 @@ mod record;
 mod timeline;
 mod timing;
 mod training;
+mod training_step;
 
 pub use doctor::Doctor;
 pub use job::Job;
@@ -24,3 +25,4 @@ pub use record::{Environment, Record};
 pub use timeline::{Span, Stream, Timeline, total_ms};
 pub use timing::{Build, Layout, Mode, OffloadTiming, Segments, Timing};
 pub use training::{Training, mean};
+pub use training_step::TrainingStep;

@@ -46,10 +46,7 @@ impl Timeline {
     pub(super) fn check(&self) -> Result<(), String> {
         let (rank, ranks) = (self.rank as usize, self.ranks.0);
         ensure(rank < ranks, format!("rank: expected less than {ranks}, found {rank}"))?;
-        match self.spans.iter().position(|span| span.end_ms.0 < span.start_ms.0) {
-            Some(place) => Err(format!("spans[{place}]: end_ms is before start_ms")),
-            None => Ok(()),
-        }
+        check_spans(&self.spans)
     }
 
     pub fn setting(&self) -> String {
@@ -73,6 +70,13 @@ impl Timeline {
     /// When two or more streams had work.
     pub fn overlap(&self) -> Vec<[f64; 2]> {
         covered(Stream::ALL.into_iter().flat_map(|stream| self.busy(stream)), 2)
+    }
+}
+
+pub(super) fn check_spans(spans: &[Span]) -> Result<(), String> {
+    match spans.iter().position(|span| span.end_ms.0 < span.start_ms.0) {
+        Some(place) => Err(format!("spans[{place}]: end_ms is before start_ms")),
+        None => Ok(()),
     }
 }
 

@@ -257,6 +257,16 @@ pub fn doctor(ranks: u32, gpus: u32, equal: bool) -> Value {
     record("doctor", fields)
 }
 
+pub fn training_step(setting: &str, ms: f64, gib: u64) -> Value {
+    let span = |stream, name, [from, to]: [f64; 2]| json!({"stream": stream, "name": name, "start_ms": from * ms, "end_ms": to * ms});
+    let spans = [span("compute", "forward", [0.0, 0.3]), span("fetch", "fetch", [0.4, 0.9])];
+    let peak = gib << 30;
+    let fields = json!({"workload": "dense-1b", "setting": setting, "ms": ms, "spread_ms": [ms - 1.0, ms + 1.0],
+        "peak_bytes": peak, "reserved_bytes": peak + MIB, "spans": spans,
+        "memory": [[0.0, peak / 4], [0.3 * ms, peak], [ms, peak / 2]]});
+    record("training-step", fields)
+}
+
 /// One small record of each job.
 pub fn one_of_each() -> Vec<Value> {
     vec![
@@ -276,6 +286,7 @@ pub fn one_of_each() -> Vec<Value> {
         kernel("product", "shipped", 0.5),
         training("dense", "orthostep", 0, 1),
         doctor(8, 8, true),
+        training_step("resident", 330.0, 44),
     ]
 }
 
@@ -314,6 +325,8 @@ pub fn full_run() -> Vec<Value> {
         );
     }
     all.extend(candidates());
+    let settings = [("resident", 330.0, 44), ("state", 390.0, 39), ("overlapped", 340.0, 39)];
+    all.extend(settings.map(|(setting, ms, gib)| training_step(setting, ms, gib)));
     all.push(failed_parity("fsdp8", "layers.0.mlp.experts.gate_up_proj"));
     all.extend([doctor(8, 8, true), doctor(4, 1, false), doctor(1, 1, true)]);
     let blown = [("/loss/38", json!(1e9)), ("/loss/39", Value::Null)];

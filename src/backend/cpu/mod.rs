@@ -27,5 +27,5 @@ pub(super) fn execute(plan: &Plan, bound: &Bound, device: &Device, transfer: Mov
     let run =
         |op: &Op| if op.is_kernel() { op.work.run(bound) } else { transfer(device, &op.work) };
     let mut ops = order.into_iter().map(|index| &plan.ops[index]);
-    ops.try_for_each(|op| device.traced(device, op.queue(), || (op.work.name(), None), || run(op)))
+    ops.try_for_each(|op| device.traced((device, op.queue()), op.work.name(), || None, || run(op)))
 }

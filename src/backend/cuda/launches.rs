@@ -19,17 +19,24 @@ pub(crate) struct Launches {
     /// it is still finishing.
     pub(super) dependent: Vec<bool>,
     pub(super) functions: HashMap<Variant, Function>,
-    tables: Memory,
+    pub tables: Memory,
 }
 
 impl Launches {
-    pub fn new(plan: &Plan, kernels: &KernelConfig, device: &Device, gpu: &Gpu) -> Result<Self> {
+    /// Kernels read their scalars before they wait for the kernel before them. So the first must not
+    /// start early if it `follows_verdict`, which writes those.
+    pub fn new(
+        plan: &Plan,
+        kernels: &KernelConfig,
+        (device, gpu): (&Device, &Gpu),
+        follows_verdict: bool,
+    ) -> Result<Self> {
         let mut lowered = Lowering::new(device_info(gpu), kernels).lower(plan)?;
         let mut awaited = vec![false; plan.ops.len()];
         plan.ops.iter().flat_map(|op| &op.waits).for_each(|&wait| awaited[wait] = true);
         // Blocks that start early would sit on the multiprocessors that are left for exchanges. Nor
         // does a kernel overtake an event, which is there for another stream's copy.
-        let (exchanges, mut after_event) = (plan.uses(Queue::Exchange), false);
+        let (exchanges, mut after_event) = (plan.uses(Queue::Exchange), follows_verdict);
         let is_dependent = |Launch { ops, .. }: &Launch| {
             let after_event = std::mem::replace(&mut after_event, awaited[ops.end - 1]);
             !exchanges && !after_event && plan.ops[ops.start].waits.is_empty()

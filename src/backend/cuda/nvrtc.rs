@@ -81,7 +81,7 @@ pub(crate) fn options(variant: &Variant, (major, minor): (u32, u32)) -> Vec<Stri
     // wgmma exists only on the target that is tied to Hopper.
     let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
     let fixed = "--std=c++17 --fmad=false --ftz=false --prec-div=true --prec-sqrt=true";
-    let fixed = fixed.split(' ').chain(["--ptxas-options=-v"]);
+    let fixed = fixed.split(' ').chain(["--ptxas-options=-v", "--generate-line-info"]);
     let target = format!("--gpu-architecture=sm_{major}{minor}{suffix}");
     let definitions = variant.definitions.iter().map(|(name, value)| format!("-D{name}={value}"));
     [target].into_iter().chain(fixed.map(String::from)).chain(definitions).collect()

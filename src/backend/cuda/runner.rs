@@ -30,7 +30,7 @@ impl Runner {
                 *device = compute.fork(queue == Queue::Exchange)?;
             }
         }
-        Launches::new(plan, kernels, compute, gpu)
+        Launches::new(plan, kernels, (compute, gpu), self.table.decision.is_some())
     }
 
     pub fn guard(&self, launches: &Launches, bound: &Bound) -> Result<()> {
@@ -64,11 +64,11 @@ impl Runner {
             queue.stream().zip(lag).map_or(Ok(()), |(stream, (_, time))| stream.pause(time))?;
             // A launch that stands for several operations is issued with the last of them.
             if let Some((launch, &dependent)) = kernels.next_if(|it| it.0.ops.end == index + 1) {
-                let label = || (name, Some(launch.variant.to_string()));
+                let detail = || Some(launch.variant.to_string());
                 let issue = || self.launch(launches, launch, dependent, bound);
-                compute.traced(queue, op.queue(), label, issue)?;
+                compute.traced((queue, op.queue()), name, detail, issue)?;
             } else if !op.is_kernel() {
-                compute.traced(queue, op.queue(), || (name, None), || mover(queue, &op.work))?;
+                compute.traced((queue, op.queue()), name, || None, || mover(queue, &op.work))?;
             }
             if launches.awaited[index] {
                 events.extend(queue.record_event()?.map(|event| (index, event)));

@@ -2,6 +2,7 @@
 
 use bytemuck::{Zeroable, cast_slice};
 
+use super::decision::DecisionKernels;
 use crate::backend::bindings::{Bindings, Workspace};
 use crate::op::{BindingPointers, Role, Slot, StepOptions, StepScalars, Strides, View};
 use crate::{DType, Device, Memory, Result};
@@ -16,12 +17,14 @@ pub(crate) struct BindingTable {
     starts: [usize; 5],
     /// What the device has now.
     contents: Vec<u8>,
+    /// Set if kernels change the table too. It is then written whole each time, by a kernel.
+    pub decision: Option<DecisionKernels>,
 }
 
 impl BindingTable {
     pub fn new(device: &Device, tensors: usize, clip_factors: usize) -> Result<Self> {
         let (starts, bytes) = Self::lay_out(tensors, clip_factors);
-        Ok(Self { memory: device.allocate(bytes)?, starts, contents: Vec::new() })
+        Ok(Self { memory: device.allocate(bytes)?, starts, contents: Vec::new(), decision: None })
     }
 
     /// Where each part starts, and the bytes of the whole.
@@ -87,6 +90,9 @@ impl BindingTable {
         for (start, part) in self.starts.into_iter().zip(parts) {
             contents.resize(start, 0);
             contents.extend_from_slice(part);
+        }
+        if let Some(kernels) = &self.decision {
+            return kernels.upload(&self.memory, &contents);
         }
         if contents != self.contents {
             self.contents.clear();

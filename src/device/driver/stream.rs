@@ -61,6 +61,14 @@ impl Stream {
         self.gpu().enter(|| unsafe { call!(cuStreamSynchronize(self.raw())) })
     }
 
+    /// Whether its work goes into a CUDA graph, instead of running.
+    pub fn is_capturing(&self) -> Result<bool> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is alive, and the pointer is to a live status.
+        self.gpu().enter(|| unsafe { call!(cuStreamIsCapturing(self.raw(), &mut status)) })?;
+        Ok(status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+    }
+
     /// An event that completes with the work queued so far.
     pub fn record_event(&self) -> Result<Event> {
         self.record(CUevent_flags::CU_EVENT_DISABLE_TIMING)

@@ -51,7 +51,7 @@ impl SpeedBench {
             let input = Array::noise(DType::Bf16, &shape, 0, 1.0).upload(device)?;
             let output = Tensor::zeros(device, iteration.operand, &shape)?;
             let mut orthogonalizer =
-                Orthogonalizer::new(device, iteration.clone(), settings.clone())?;
+                Orthogonalizer::trusting_kernels(device, iteration.clone(), settings.clone())?;
             let timing = time(device, || orthogonalizer.run(&input, &output))?;
             (timing, orthogonalizer.workspace_bytes(), orthogonalizer.product_kernels())
         };

@@ -46,7 +46,7 @@ impl<'a> RankWorker<'a> {
         let problem = wholes.problem;
         let (size, placed) = (layout.stage_size(), problem.model.place(layout)?);
         let (stage, mut held) = (rank / size, Vec::new());
-        let mut builder = Optimizer::builder(&device).settings(settings.clone());
+        let mut builder = Optimizer::builder(&device).settings(settings.clone()).trusting_kernels();
         let own = problem.model.tensors.iter().zip(&placed).filter(|it| it.1.stage == stage);
         let mut groups = own.into_group_map_by(|(entry, _)| entry.group);
         for (group, options) in problem.options().iter().enumerate() {

@@ -31,8 +31,7 @@ pub fn dump_kernels(
     let variants = lowered.all().map(|launch| launch.variant.clone()).unique().collect_vec();
     let compiler = Nvrtc::get()?;
     let dump = |variant: &Variant| {
-        let mut options = nvrtc::options(variant, card.capability);
-        options.push("--generate-line-info".into());
+        let options = nvrtc::options(variant, card.capability);
         let compiled = compiler.compile(&kernels.sources, variant, &nvrtc::LAYOUTS, &options)?;
         let name = variant.to_string();
         let words = name.split(|it: char| !it.is_alphanumeric() && it != '_');

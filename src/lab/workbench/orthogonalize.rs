@@ -40,7 +40,8 @@ pub fn orthogonalize_file(
     settings: &Settings,
     kernels: &mut BTreeSet<String>,
 ) -> Result<Vec<(String, Array)>> {
-    let mut orthogonalizer = Orthogonalizer::new(device, iteration.clone(), settings.clone())?;
+    let mut orthogonalizer =
+        Orthogonalizer::trusting_kernels(device, iteration.clone(), settings.clone())?;
     let mut results = Vec::new();
     for (name, _) in file.tensors() {
         let Some(input) = file.array(&name)? else { continue };

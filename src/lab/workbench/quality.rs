@@ -55,7 +55,8 @@ pub fn measure(
             let mut shorter = Iteration { steps, ..iteration.clone() };
             (shorter.method, shorter.operand) = (record.method, record.operand);
             shorter.restarts.iter_mut().for_each(|restarts| restarts.retain(|&at| at < steps));
-            Orthogonalizer::new(device, shorter, settings.clone())?.run(&input, &output)?;
+            Orthogonalizer::trusting_kernels(device, shorter, settings.clone())?
+                .run(&input, &output)?;
             let found = widened(&output.to_f32()?, rows, columns);
             let size = truth::norm(exact.view()).max(f64::MIN_POSITIVE);
             record.error.push(truth::norm((&found - &exact).view()) / size);

@@ -97,8 +97,12 @@ impl Ranking {
         }
         let output = Tensor::zeros(device, DType::F32, &[rows, columns])?;
         for candidate in &mut self.candidates {
-            Orthogonalizer::new(device, candidate.iteration.clone(), settings.clone())?
-                .run(&input, &output)?;
+            Orthogonalizer::trusting_kernels(
+                device,
+                candidate.iteration.clone(),
+                settings.clone(),
+            )?
+            .run(&input, &output)?;
             let found = widened(&output.to_f32()?, rows, columns);
             let distance = truth::norm((&found - &polar).view()) / size;
             let is_sound = distance.is_finite() && largest_singular_value(&found) <= DIVERGED;
