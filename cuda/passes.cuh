@@ -106,15 +106,6 @@ class WarpTreeSum {
   double kept = 0.0;
 };
 
-// A lone warp is idle while it waits for its loads, so bits that it draws then cost no time. The empty
-// statement keeps the compiler from putting that off until they are used.
-DEVICE void draw_while_loading(u64 (&bits)[QUADS], const RandomBits& random, u32 quads_apart) {
-  EACH(q, QUADS) {
-    bits[q] = random.at(q * quads_apart);
-    asm volatile("" : "+l"(bits[q]));
-  }
-}
-
 DEVICE double add_square(double sum, float d) { return fma(double(d), double(d), sum); }
 
 class PassRunner {
@@ -210,17 +201,18 @@ class PassRunner {
     if (options[own.tensor].is_skipped()) return;
     if (view(own, MASTER).address) return update<F32, true>(own, matrix, block);
     if (view(own, WEIGHT).dtype == F32) return update<F32, false>(own, matrix, block);
+    if (options[own.tensor].stochastic) return update<BF16, false, true>(own, matrix, block);
     update<BF16, false>(own, matrix, block);
   }
 
-  template <Type PRECISE, bool HAS_MASTER>
+  // With no branch on the rounding, a warp draws its random bits while it waits for its loads.
+  template <Type PRECISE, bool HAS_MASTER, bool IS_STOCHASTIC = false>
   DEVICE void update(const PassMatrix& own, u32 matrix, u32 block) const {
     const StepScalars& scalars = passes.bindings.scalars[own.tensor];
     const auto [decay, rate] =
         update_factors ? update_factors[matrix] : float2{scalars.decay, float(scalars.lr * own.scale)};
     const bool follows = HAS_MASTER && scalars.follow_weights;
     const float spared = options[own.tensor].cautious ? 1.0f : decay;
-    const bool is_stochastic = PRECISE == BF16 && options[own.tensor].stochastic;
     auto random = random_bits(own, WEIGHT_BITS, block);
     auto precise = in_tensor<PRECISE>(own, HAS_MASTER ? MASTER : WEIGHT, block);
     auto rounded = in_tensor<BF16>(own, WEIGHT, block);
@@ -231,8 +223,6 @@ class PassRunner {
       Quad<OPERAND> u[QUADS];
       EACH(q, QUADS) w[q] = precise.load(32 * q), u[q] = source.load(32 * q);
       EACH(q, QUADS) written[q] = follows ? rounded.load(32 * q) : Quad<BF16>{};
-      u64 bits[QUADS] = {};
-      if (is_stochastic) draw_while_loading(bits, random, 32);
       EACH(q, QUADS) {
         float result[4];
         EACH(i, 4) {
@@ -240,7 +230,8 @@ class PassRunner {
           const float old = is_stale ? written[q][i] : w[q][i];
           result[i] = fmaf(-rate, u[q][i], old * (u[q][i] * old < 0.0f ? spared : decay));
         }
-        is_stochastic ? precise.store_stochastically(32 * q, result, bits[q]) : precise.store(32 * q, result);
+        IS_STOCHASTIC ? precise.store_stochastically(32 * q, result, random.at(32 * q))
+                      : precise.store(32 * q, result);
         if (HAS_MASTER) rounded.store(32 * q, result);
       }
       precise.advance(32 * QUADS), rounded.advance(32 * QUADS), source.advance(32 * QUADS);
@@ -251,19 +242,21 @@ class PassRunner {
   DEVICE void momentum(u32 matrix, u32 block) const {
     const PassMatrix& own = passes.next.matrices[matrix];
     if (options[own.tensor].is_skipped()) return;
-    const bool is_narrow = view(own, FIRST_STATE).dtype == BF16;
-    if (view(own, GRADIENT).dtype == F32) {
-      is_narrow ? momentum<F32, BF16>(own, matrix, block) : momentum<F32, F32>(own, matrix, block);
-    } else {
-      is_narrow ? momentum<BF16, BF16>(own, matrix, block) : momentum<BF16, F32>(own, matrix, block);
-    }
+    view(own, GRADIENT).dtype == F32 ? momentum_from<F32>(own, matrix, block)
+                                     : momentum_from<BF16>(own, matrix, block);
   }
 
-  template <Type GRADIENT_TYPE, Type STATE_TYPE>
+  template <Type GRADIENT_TYPE>
+  DEVICE void momentum_from(const PassMatrix& own, u32 matrix, u32 block) const {
+    if (view(own, FIRST_STATE).dtype == F32) return momentum<GRADIENT_TYPE, F32>(own, matrix, block);
+    if (options[own.tensor].stochastic) return momentum<GRADIENT_TYPE, BF16, true>(own, matrix, block);
+    momentum<GRADIENT_TYPE, BF16>(own, matrix, block);
+  }
+
+  template <Type GRADIENT_TYPE, Type STATE_TYPE, bool IS_STOCHASTIC = false>
   DEVICE void momentum(const PassMatrix& own, u32 matrix, u32 block) const {
     const auto [mu, gain, nesterov] = passes.bindings.scalars[own.tensor].rule_as<MomentumScalars>();
     const float factor = options[own.tensor].gradient_factor;
-    const bool is_stochastic = STATE_TYPE == BF16 && options[own.tensor].stochastic;
     auto random = random_bits(own, MOMENTUM_BITS, block);
     auto gradient = in_tensor<GRADIENT_TYPE>(own, GRADIENT, block);
     auto state = in_tensor<STATE_TYPE>(own, FIRST_STATE, block);
@@ -273,8 +266,6 @@ class PassRunner {
       Quad<GRADIENT_TYPE> g[QUADS];
       Quad<STATE_TYPE> old[QUADS];
       EACH(q, QUADS) g[q] = gradient.load(q * LANES), old[q] = state.load(q * LANES);
-      u64 bits[QUADS] = {};
-      if (is_stochastic) draw_while_loading(bits, random, LANES);
       double sum = 0.0;
       EACH(q, QUADS) {
         float m[4], d[4];
@@ -285,7 +276,8 @@ class PassRunner {
         }
         direction.store(q * LANES, d);
         EACH(i, 4) sum = add_square(sum, Quad<BF16>::of(d[0], d[1], d[2], d[3])[i]);
-        is_stochastic ? state.store_stochastically(q * LANES, m, bits[q]) : state.store(q * LANES, m);
+        IS_STOCHASTIC ? state.store_stochastically(q * LANES, m, random.at(q * LANES))
+                      : state.store(q * LANES, m);
       }
       squares.add_group(group, sum);
       gradient.advance(32), state.advance(32), direction.advance(32), random.advance(32);

@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(3))
   const Weights weights(list.bindings, item.extent, item.span);
   const Elements source(list.bindings, item.extent, item.source);
   const StepScalars rates = list.bindings.scalars[item.span.tensor];
-  const StepOptions options = all_options[item.span.tensor];
+  const StepOptions& options = all_options[item.span.tensor];
   const float rate = float(rates.lr * item.scale);
   follow_previous_kernel();
   if (options.is_skipped()) return;

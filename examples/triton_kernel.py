@@ -15,8 +15,8 @@ TILE, DEPTH = 128, 64
 @triton.jit  # type: ignore[misc]
 def _product(
     a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, alpha: float, beta: float,
-    rows: int, columns: int, depth: int, b_down: int, b_across: int,
-    TILE: tl.constexpr, DEPTH: tl.constexpr,
+    rows: tl.constexpr, columns: tl.constexpr, depth: tl.constexpr,
+    b_down: tl.constexpr, b_across: tl.constexpr, TILE: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of D = alpha·A·B + beta·C. Only B may have strides."""
     matrix = tl.program_id(2).to(tl.int64)

@@ -119,15 +119,18 @@ class Engines:
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False
         self.time_limit = config.time_limit
-        # The only partition, if steps are capturable.
-        self.capturable = next((it for it in self.partitions if it.numbers is not None), None)
         # How many of the steps that its device has skipped have been reported.
         self._skips_read = 0
         self.has_stepped = self.is_in_a_graph = False
         if not defers_state:
             self.allocate_state(state)
         # NCCL must close while the interpreter and the driver are still whole.
-        self.close = weakref.finalize(self, _clear, self.partitions, self.states)
+        self.close = weakref.finalize(self, _close, self.partitions, self.states)
+
+    @property
+    def capturable(self) -> Partition | None:
+        """The only partition, if steps are capturable."""
+        return next((it for it in self.partitions if it.numbers is not None), None)
 
     def allocate_state(self, state: State) -> None:
         if self.has_state:
@@ -330,6 +333,9 @@ def _only_the_first(errors: list[Exception]) -> Exception:
     return errors.pop()
 
 
-def _clear(*lists: list[Any]) -> None:
-    for items in lists:
-        items.clear()
+def _close(partitions: list[Partition], states: list[Any]) -> None:
+    for partition in partitions:
+        # Others may still hold the partition itself.
+        vars(partition).clear()
+    partitions.clear()
+    states.clear()

@@ -2,9 +2,10 @@
 
 import threading
 import warnings
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -99,6 +100,9 @@ class Lifecycle:
         self._warn_of_graphs()
         self.engines, self.owners = engines, _by_name(groups)
         self.is_pending &= engines is None
+        if engines is not None:
+            # At exit this comes just before they close.
+            weakref.finalize(engines, _catch_up_at_exit, weakref.ref(self), weakref.ref(engines))
 
     def note_added(self, added: Sequence[Member], groups: Sequence[Group]) -> None:
         """Builds the engines now if ranks share parameters, and else leaves that for later.
@@ -221,6 +225,14 @@ class Lifecycle:
                 "again from zero; load a saved state after sharding, not before",
                 stacklevel=2,
             )
+
+
+def _catch_up_at_exit(owner: weakref.ref[Lifecycle], built: weakref.ref[Engines]) -> None:
+    """A later handler may still save the state, from what the host has of it."""
+    lifecycle, engines = owner(), built()
+    if lifecycle is not None and engines is not None and engines.is_ahead_of_the_host:
+        with suppress(RuntimeError, ValueError), lifecycle.exclusive():
+            lifecycle.synchronize()
 
 
 def _by_name(groups: Sequence[Group]) -> dict[str, Tensor]:

@@ -49,8 +49,7 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
             if MOMENTUM in entry:
                 entry[MOMENTUM] *= gains[member.group]
             state[member.parameter] = entry
-    for own, change in zip(groups, changes, strict=True):
-        change_options(own, change, keeps_rate=engines.capturable is not None)
+    change_options(groups, changes, keeps_rates=engines.capturable is not None)
     pairs = zip(groups, theirs, strict=True)
     if any(entries.values()) and any(
         it.get("normuon") and not was.get("normuon") for it, was in pairs
@@ -58,12 +57,17 @@ def load(saved: Mapping[str, Any], engines: Engines, groups: list[Group], state:
         warnings.warn("the state is from before normuon, whose sizes start at zero", stacklevel=2)
 
 
-def change_options(group: Group, change: Group, keeps_rate: bool) -> None:
-    """With `keeps_rate`, a rate that is a tensor stays that tensor, which a CUDA graph may read."""
-    rate = group["lr"]
-    group.update(change)
-    if keeps_rate and isinstance(rate, Tensor):
-        group["lr"] = rate.fill_(float(group["lr"]))
+def change_options(groups: Sequence[Group], changes: Sequence[Group], keeps_rates: bool) -> None:
+    """With `keeps_rates`, a rate that is a tensor stays that tensor, which a graph may read."""
+    filled: dict[Tensor, float] = {}
+    for group, change in zip(groups, changes, strict=True):
+        rate = group["lr"]
+        group.update(change)
+        if keeps_rates and isinstance(rate, Tensor):
+            value = float(group["lr"])
+            # Groups that share a tensor may have been saved with different rates.
+            own = rate if filled.setdefault(rate, value) == value else rate.clone()
+            group["lr"] = own.fill_(value)
 
 
 def option_changes(theirs: Sequence[Group], groups: Sequence[Group]) -> list[Group]:

@@ -7,7 +7,7 @@ from collections import deque
 import torch
 from torch.cuda import Event
 
-_PROBE_BYTES = 32 << 20
+PROBE_BYTES = 16 << 20
 
 
 def allocated_bytes(device: torch.device) -> int:
@@ -22,8 +22,7 @@ class ForwardTimer:
 
     def __init__(self, device: torch.device, layers: int) -> None:
         self.device = device
-        # Until a forward has been timed, nothing is known to fit.
-        self.bytes_in_a_forward = 0.0 if device.type == "cuda" else math.inf
+        self._ms = 0.0
         self._start: Event | None = None
         self._spans: deque[tuple[Event, Event]] = deque(maxlen=layers)
         self._unread: list[tuple[Event, Event]] = []
@@ -41,8 +40,19 @@ class ForwardTimer:
         self._unread = self._unread or list(self._spans)[len(self._spans) - layers :]
         self._spans.clear()
         if self._unread and all(end.query() for _, end in self._unread):
-            ms = sum(start.elapsed_time(end) for start, end in self._unread)
-            self.bytes_in_a_forward, self._unread = ms * _link_bytes_per_ms(self.device), []
+            self._ms = sum(start.elapsed_time(end) for start, end in self._unread)
+            self._unread = []
+
+    def bytes_in_a_forward(self) -> float:
+        """Until a forward and the link have been timed, nothing is known to fit."""
+        try:
+            return (
+                self._ms * _link_bytes_per_ms(self.device)
+                if self.device.type == "cuda"
+                else math.inf
+            )
+        except torch.OutOfMemoryError:
+            return 0
 
     def _now(self) -> Event | None:
         return _timestamp(self.device) if self.device.type == "cuda" else None
@@ -57,11 +67,11 @@ def _timestamp(device: torch.device) -> Event:
 @functools.cache
 def _link_bytes_per_ms(device: torch.device) -> float:
     """From the GPU to the host. This alone waits, once in a process."""
-    target = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+    target = torch.empty(PROBE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
     source, marks = torch.empty_like(target, device=device), [_timestamp(device)]
     for _ in range(4):
         target.copy_(source, non_blocking=True)
         marks.append(_timestamp(device))
     marks[-1].synchronize()
     times = (float(a.elapsed_time(b)) for a, b in zip(marks, marks[1:], strict=False))
-    return _PROBE_BYTES / min(times)
+    return PROBE_BYTES / min(times)

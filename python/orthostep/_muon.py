@@ -281,6 +281,14 @@ class Muon(torch.optim.Optimizer):
             if isinstance(rate, Tensor) and (position or is_adamw):
                 # Schedulers write to a tensor in place, once for each group.
                 group["lr"] = rate.clone()
+            usual = self.defaults["lr"]
+            if (
+                config.settings.capturable
+                and isinstance(usual, Tensor)
+                and not isinstance(rate, Tensor)
+            ):
+                # Replays could not follow a schedule for this group otherwise.
+                group["lr"] = torch.tensor(rate, dtype=torch.float64, device=usual.device)
             _native.check_options(options_of(self.defaults | group))
             # The inherited method would search every earlier group, which `Taken` spares it.
             earlier, self.param_groups = self._groups, []
@@ -497,8 +505,8 @@ class Muon(torch.optim.Optimizer):
             votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
             rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
         if options_only and not rebuilds:
-            for group, change in zip(groups, _loading.option_changes(theirs, groups), strict=True):
-                _loading.change_options(group, change, keeps_rate=config.settings.capturable)
+            changes = _loading.option_changes(theirs, groups)
+            _loading.change_options(groups, changes, keeps_rates=config.settings.capturable)
             lifecycle.config, self.param_groups[:] = config, groups
             return
         if rebuilds:

@@ -12,7 +12,7 @@ import torch
 
 from ._engines import Engines
 from ._lifecycle import Lifecycle
-from ._meters import ForwardTimer, allocated_bytes
+from ._meters import PROBE_BYTES, ForwardTimer, allocated_bytes
 from ._pieces import Piece, cut, offloaded_state
 
 # A step whose state is all fetched takes up to a quarter as much again for its scratch.
@@ -56,7 +56,8 @@ class Pacer:
         self.bytes_at_step = 0
 
     def is_for(self, lifecycle: Lifecycle) -> bool:
-        return lifecycle.engines is self.engines and self.engines.offload == self.mode
+        engines = self.engines
+        return lifecycle.engines is engines and engines.offload == self.mode and engines.close.alive
 
     def before_layer(self, layer: int, is_training: bool) -> None:
         """The copies run one layer ahead of the waits, so the link is never idle."""
@@ -127,10 +128,11 @@ class Pacer:
             return 0, "no layer ran its hooks, as inside torch.compile"
         if self.budget_bytes is not None:
             return self.budget_bytes, "budget_bytes allows no more"
-        in_time = self.timer.bytes_in_a_forward
+        in_room = (self._limit_bytes() - self.bytes_at_step) / _WITH_SCRATCH
+        # Timing the link must not raise the peak either, and less than its probe takes no time.
+        in_time = self.timer.bytes_in_a_forward() if in_room > PROBE_BYTES else math.inf
         if in_time * _WORTH_A_WAIT >= self.total_bytes:
             in_time = math.inf
-        in_room = (self._limit_bytes() - self.bytes_at_step) / _WITH_SCRATCH
         return min(
             (in_room, "more would raise the peak"), (in_time, "forward is too short for more")
         )

@@ -1,5 +1,6 @@
 """A run with a schedule and two bad gradients, in plain steps or in capturable ones."""
 
+import gc
 import math
 import warnings
 
@@ -37,6 +38,8 @@ def history(parameters, mode, steps, logits=None, **options):
         if given is not None:
             given[0].mul_(1.03125)
         if mode == "replayed" and step == 1:
+            # Freeing an earlier optimizer's pinned memory would end the capture.
+            gc.collect()
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 optimizer.step(qk_logits=given)

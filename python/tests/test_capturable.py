@@ -1,6 +1,7 @@
 """Steps that the host does not wait for, and their replays from a CUDA graph."""
 
 import copy
+import gc
 import math
 
 import pytest
@@ -84,6 +85,14 @@ def test_a_load_keeps_the_tensor_that_a_graph_reads_its_rate_from(device):
     optimizer.load_state_dict(Muon(named(device), lr=0.25).state_dict())
     assert optimizer.param_groups[0]["lr"] is rate and rate.item() == 0.25
 
+    def halves(*rates):
+        own = named(device, {"a": (2, 2), "b": (2, 2)})
+        return [{"params": [it], "lr": rate} for it, rate in zip(own, rates, strict=True)]
+
+    optimizer = Muon(halves(rate, rate), capturable=True)
+    optimizer.load_state_dict(Muon(halves(0.5, 0.125)).state_dict())
+    assert [it["lr"].item() for it in optimizer.param_groups] == [0.5, 0.125]
+
 
 def test_a_bad_rate_skips_its_step_and_is_an_error_by_the_next_wait(device):
     parameters, rate = named(device), torch.tensor(0.01, device=device)
@@ -119,6 +128,7 @@ def test_the_host_does_not_wait(gpu):
 
 
 def capture(work):
+    gc.collect()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         torch.ones(1, device="cuda")
         work()
@@ -140,7 +150,7 @@ def test_what_cannot_be_captured_is_refused_by_name(gpu):
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(RuntimeError, match="scheduler of group 0 .* as a tensor"):
         capture(optimizer.step)
-    with pytest.raises(ValueError, match="wte.weight and other are not"):
+    with pytest.raises(ValueError, match="wq.weight and other are not"):
         Muon(parameters + named("cpu", {"other": (2, 2)}), capturable=True).step()
 
 

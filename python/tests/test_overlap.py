@@ -4,7 +4,10 @@ import copy
 import gc
 import io
 import math
+import subprocess
+import sys
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -282,3 +285,18 @@ def test_with_no_memory_for_a_prefetch_the_ring_takes_over(gpu, monkeypatch):
     optimizer.zero_grad()
     assert 0 < hidden_share(optimizer) < 0.5 and "no memory for more" in optimizer.summary()
     assert trained(model, optimizer, steps=range(4, STEPS)) == trained(*build(gpu))
+
+
+def test_a_handler_at_exit_saves_current_state():
+    program = """
+import atexit
+atexit.register(lambda: print(found[0] == ending(optimizer, model.named_parameters())))
+from test_overlap import *
+found = [trained(*build("cpu", capturable=True))]
+model, optimizer = build("cpu", capturable=True)
+optimizer.overlap_offload(model)
+for step in range(STEPS):
+    plain(model, optimizer, step)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parent)
+    assert printed.split() == [b"True"]

@@ -434,13 +434,11 @@ def capturable_ranks_that_differ_take_no_step():
         optimizer.synchronize()
     assert [bits(it) for _, it in parameters] == before
 
-    if DEVICE == "cpu":
-        optimizer, parameters, _ = built()
-        optimizer.param_groups[0]["momentum"] = [0.9, 2][dist.get_rank()]
-        with pytest.raises(
-            (RuntimeError, ValueError), match=["refused", "momentum"][dist.get_rank()]
-        ):
-            optimizer.step()
+    optimizer, parameters, _ = built()
+    optimizer.param_groups[0]["momentum"] = [0.9, 2][dist.get_rank()]
+    with pytest.raises((RuntimeError, ValueError), match=["refused", "momentum"][dist.get_rank()]):
+        optimizer.step()
+        optimizer.synchronize()
 
 
 CASES = [

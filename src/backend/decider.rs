@@ -86,6 +86,8 @@ impl Decider {
         engine.cuda.iter_mut().for_each(|runner| runner.table.decision = kernels.clone());
         let fault = device.allocate_pinned(size_of::<u32>())?;
         device.fill(&fault, 0)?;
+        // Freeing pinned memory waits for the GPU, which would end any capture that is under way then.
+        std::mem::forget(kernels.is_some().then(|| fault.clone()));
         Ok(Self {
             device: device.clone(),
             kernels,

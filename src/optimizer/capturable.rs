@@ -4,12 +4,15 @@
 //! factors, and its kernels do nothing to the tensors in a step that is skipped. These calls are for the
 //! Python package, and not part of the API.
 
+use std::time::Duration;
+
 use super::bind::bindings;
 use super::fingerprint::AtStep;
 use super::parameters::{Gradient, ParameterTable};
 use super::step::stopped_part_way;
 use super::{Optimizer, Rank};
 use crate::backend::Decider;
+use crate::device::driver::Event;
 use crate::device::trace::in_range;
 use crate::op::{Fault, NO_INDEX, StepOptions, TensorRates};
 use crate::transport::Fingerprint;
@@ -67,6 +70,13 @@ impl Optimizer {
     /// the guard skip the last, if one did, and how many it has skipped.
     #[doc(hidden)]
     pub fn read_back(&mut self) -> Result<(Option<String>, u64)> {
+        // After a fault, exchanges may be queued that no other rank answers. Reporting it ends them.
+        let end =
+            self.rank.programs.engine.device.record_event()?.filter(|_| self.world.size() > 1);
+        while end.as_ref().map_or(Ok(true), Event::is_done) == Ok(false) {
+            self.check_earlier_steps()?;
+            std::thread::sleep(Duration::from_micros(50));
+        }
         let (status, counts) = decider(&self.rank)?.read()?;
         self.check_earlier_steps()?;
         let states = self.rank.store.states.iter_mut();
