@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 import orthostep
 
-WARM_UP, ROUNDS = 5, 50
+WARM_UP, ROUNDS = 5, 80
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES: dict[str, dict[str, Any]] = {
     "max_grad_norm": {"max_grad_norm": 1.0},

@@ -88,7 +88,7 @@ def measure(name: str, model: Any, optimizer: torch.optim.Optimizer) -> dict[str
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    warm_up, timed = (2, 4) if name == PEER else (WARM_UP, TIMED)
+    warm_up, timed = (1, 3) if name == PEER else (WARM_UP, TIMED)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(warm_up + timed)]
     for mark in marks:
         step()
@@ -96,12 +96,14 @@ def measure(name: str, model: Any, optimizer: torch.optim.Optimizer) -> dict[str
     torch.cuda.synchronize()
     times = [start.elapsed_time(end) for start, end in pairwise(marks)][-timed:]
     low, *_, high = statistics.quantiles(times, n=10, method="inclusive")
+    print(f"{name}: {statistics.median(times):.1f} ms", file=sys.stderr)
     return {
         "ms": round(statistics.median(times), 2),
         "spread_ms": [round(low, 2), round(high, 2)],
         "peak_bytes": torch.cuda.max_memory_allocated(),
         "reserved_bytes": torch.cuda.max_memory_reserved(),
-        **trace.record(step, model.model.layers),
+        # The peer takes so long that the others could not be seen on one axis with it.
+        **({} if name == PEER else trace.record(step, model.model.layers)),
     }
 
 
@@ -118,7 +120,7 @@ def main() -> None:
     }
 
     def show(name: str, *setting: Any) -> None:  # noqa: ANN401
-        record = {"format": 1, "job": "training-step", "workload": "llama-1.1b", "setting": name}
+        record = {"format": 1, "job": "training-step", "workload": "llama-1100m", "setting": name}
         record |= measure(name, *setting)
         print(json.dumps(record | {"environment": environment}), flush=True)
 

@@ -16,20 +16,20 @@ class DeviceNumbers:
     @torch.inference_mode(False)
     def __init__(self, engine: _native.Engine, device: torch.device) -> None:
         rates, self.logits, status = (borrow(it, device) for it in engine.device_numbers())
-        self.rates, self.grad_norm = list(rates.view(torch.float64)), status[0]
+        self.rates, self.grad_norm = rates.view(torch.float64).split(1), status[0]
         self.device = device
 
     def has_rate_of(self, group: Group) -> bool:
         """Whether the engine reads the group's rate on the device."""
         rate = group["lr"]
-        return isinstance(rate, Tensor) and rate.device == self.device and rate.numel() == 1
+        return isinstance(rate, Tensor) and rate.device == self.device and rate.shape in ((), (1,))
 
     def take_rates(self, groups: Sequence[Group]) -> list[bool]:
         """Says which of the engine's groups have such a rate. A graph repeats these copies."""
         taken = [self.has_rate_of(group) for group in groups]
         for target, group, is_taken in zip(self.rates, groups, taken, strict=True):
             if is_taken:
-                target.copy_(group["lr"].reshape(()))
+                target.copy_(group["lr"])
         return taken
 
     def require_replayable(self, index: int, group: Group) -> None:

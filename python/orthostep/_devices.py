@@ -60,6 +60,7 @@ class DeviceContext:
             _load_nvrtc()
             self.home = torch.cuda.current_stream(device)
             self.stream = torch.cuda.Stream(device) if capturable else self.home
+            self._event = torch.cuda.Event()
             allocate = functools.partial(_allocate, self.home)
             self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocate)
         else:
@@ -76,18 +77,24 @@ class DeviceContext:
         if self.stream is None or self.home is None:
             yield
             return
-        others = {torch.cuda.current_stream(self.device)}
+        current = torch.cuda.current_stream(self.device)
+        others = [current]
         if not (is_step and self.is_capturable and is_capturing(self.device)):
             require_no_capture(self.device)
-            others.add(self.home)
-        others.discard(self.stream)
+            others += [self.home] if self.home != current else []
+        others = [it for it in others if it != self.stream]
         for other in others:
-            self.stream.wait_stream(other)
+            self._order(other, self.stream)
         try:
             yield
         finally:
             for other in others:
-                other.wait_stream(self.stream)
+                self._order(self.stream, other)
+
+    def _order(self, earlier: torch.cuda.Stream, later: torch.cuda.Stream) -> None:
+        """As `wait_stream`, which would make a new event each time."""
+        self._event.record(earlier)
+        self._event.wait(later)
 
 
 _first_process = functools.cache(os.getpid)

@@ -17,6 +17,8 @@ Group = dict[str, Any]
 
 _USUAL_STEPS: int = _native.preset("default")["ns_steps"]
 
+_ROW_TYPES = list, tuple
+
 
 def _floats(values: Sequence[Any], count: int) -> list[float]:
     if len(values) != count:
@@ -27,7 +29,7 @@ def _floats(values: Sequence[Any], count: int) -> list[float]:
 def _table(table: str | Sequence[Any]) -> object:
     if isinstance(table, str):
         return table
-    if all(isinstance(row, list | tuple) for row in table):
+    if all(isinstance(row, _ROW_TYPES) for row in table):
         return [_floats(row, 3) for row in table]
     return _floats(table, 3)
 

@@ -17,7 +17,7 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import ParameterState
-from ._tensors import View, gradient_view, relocated, unwrapped, view
+from ._tensors import View, gradient_view, relocated, type_and_shape, unwrapped, view
 
 
 class Partition:
@@ -94,7 +94,7 @@ class Partition:
             return True
         self.located = now
         return all(
-            (weight.device, new.dtype, new.shape) == (self.context.device, old.dtype, old.shape)
+            weight.device == self.context.device and type_and_shape(new) == type_and_shape(old)
             for weight, new, old in zip(weights, now, self.bound, strict=True)
         )
 

@@ -1,5 +1,6 @@
 """One parameter's state: PyTorch's views of the engine's memory."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -31,6 +32,7 @@ class ParameterState:
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
         # The entry has no tensors until the engine has state and `take_views` is called.
         self.addresses: list[int] = []
+        self._blocks: list[Tensor] = []
 
     def take_views(self) -> None:
         keys = _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS
@@ -39,6 +41,7 @@ class ParameterState:
             self.entry[keys[name]] = _tensors.adopt(buffers.pop(name), self.parameter)
         for name, buffer in buffers.items():
             self.entry[name] = _tensors.adopt(buffer, self.parameter, per_line=True)
+        self._blocks = [local(it) for key, it in self.entry.items() if key != STEP]
         self.addresses = self._addresses()
 
     def count_steps(self) -> None:
@@ -56,12 +59,12 @@ class ParameterState:
 
     def _addresses(self) -> list[int]:
         """They change if the caller gives a view other storage, as `share_memory_` does."""
-        return [local(it).data_ptr() for key, it in self.entry.items() if key != STEP]
+        return list(map(Tensor.data_ptr, self._blocks))
 
     def is_published(self, entry: Mapping[str, Any] | None) -> bool:
         return (
             entry is not None
-            and all(entry.get(key) is it for key, it in self.entry.items())
+            and all(map(operator.is_, map(entry.get, self.entry), self.entry.values()))
             and self.addresses == self._addresses()
         )
 

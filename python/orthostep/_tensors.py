@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,19 +13,14 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from . import _native
 
 TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+# A step looks at every weight and gradient, so these usual types take short cuts.
+_PLAIN = Tensor, torch.nn.Parameter
 TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
-class View(NamedTuple):
-    """Where a tensor's elements are. The address and the bytes are those of the whole storage."""
-
-    storage: torch.UntypedStorage
-    address: int
-    bytes: int
-    dtype: str
-    offset: int
-    shape: Sequence[int]
-    strides: Sequence[int]
+# Where a tensor's elements are: its storage, that storage's address and bytes, and then its own
+# type, offset, shape and strides. A named tuple would take as long to make as all of these.
+View = tuple[torch.UntypedStorage, int, int, str, int, Sequence[int], Sequence[int]]
 
 
 def is_trained(parameter: Tensor) -> bool:
@@ -43,6 +37,8 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
     A wrapper that does not hold exactly one tensor like itself is returned as it is.
     """
+    if type(tensor) in _PLAIN:
+        return tensor
     block = local(tensor)
     while _is_wrapper(block):
         # `__tensor_flatten__` comes second, as torchao's waits for the GPU.
@@ -69,18 +65,23 @@ def _tensors_like(wrapper: Tensor, attributes: Sequence[str]) -> list[Tensor]:
 
 def view(tensor: Tensor) -> View:
     """Of a tensor that `require_plain` has passed."""
-    storage, dtype = tensor.untyped_storage(), TYPE_NAMES.get(tensor.dtype, "")
-    if not tensor.numel():
+    storage, shape = tensor.untyped_storage(), tensor.shape
+    dtype, strides = TYPE_NAMES.get(tensor.dtype, ""), tensor.stride()
+    if 0 in shape:
         # An empty shard's address is arbitrary, and must not make it look tied to another.
-        return View(storage, 0, 0, dtype, 0, tensor.shape, tensor.stride())
-    where = storage, storage.data_ptr(), storage.nbytes()
-    return View(*where, dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        return storage, 0, 0, dtype, 0, shape, strides
+    offset: int = tensor.storage_offset()  # type: ignore[assignment]
+    return storage, storage.data_ptr(), storage.nbytes(), dtype, offset, shape, strides
 
 
 def relocated(old: View) -> View:
     """The same elements, wherever a resize has since left their storage."""
-    storage = old.storage
-    return old._replace(address=storage.data_ptr(), bytes=storage.nbytes()) if old.bytes else old
+    storage, _, size = old[:3]
+    return (storage, storage.data_ptr(), storage.nbytes(), *old[3:]) if size else old
+
+
+def type_and_shape(of: View) -> tuple[str, Sequence[int]]:
+    return of[3], of[5]
 
 
 def require_dense(what: str, tensor: Tensor) -> None:
@@ -149,6 +150,8 @@ def gradient_view(name: str, weight: Tensor) -> View | None:
     gradient = weight.grad
     if gradient is None:
         return None
+    if type(gradient) is Tensor and type(weight) in _PLAIN and _is_usual(gradient, weight):
+        return view(gradient)
     if isinstance(weight, DTensor):
         if not isinstance(gradient, DTensor) or gradient.device_mesh != weight.device_mesh:
             raise TypeError(f"the gradient of {name} must be a DTensor on its parameter's mesh")
@@ -166,6 +169,15 @@ def gradient_view(name: str, weight: Tensor) -> View | None:
         raise ValueError(f"the gradient of {name} is on {gradient.device}, not {block.device}")
     # Empty shards of one tensor do not always have the same shape.
     return view(gradient.resolve_neg() if gradient.numel() or block.numel() else block)
+
+
+def _is_usual(gradient: Tensor, weight: Tensor) -> bool:
+    return (
+        gradient.layout is torch.strided
+        and gradient.dtype in TYPE_NAMES
+        and gradient.device == weight.device
+        and not (gradient.is_nested or gradient.is_neg() or 0 in weight.shape)
+    )
 
 
 class _DeviceBytes:

@@ -123,6 +123,10 @@ impl Engine {
         py.detach(|| self.optimizer.finish_write_back(&names)).or_raise()
     }
 
+    fn set_early_write_back(&mut self, names: Vec<String>) -> PyResult<()> {
+        self.optimizer.set_early_write_back(&borrowed(&names)).or_raise()
+    }
+
     fn fetched_bytes(&self) -> usize {
         self.optimizer.fetched_bytes()
     }

@@ -9,10 +9,11 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from launching import share_the_device
-from support import ending, feed, named, noise, train
+from support import bits, ending, feed, named, noise, train
 from torch import nn
 
 from orthostep import Muon
@@ -60,6 +61,32 @@ def lost():
         (optimizer or build(parameters)).step()
     except RuntimeError as error:
         note(error=str(error), seconds=time.monotonic() - started)
+        raise
+
+
+def differs():
+    """With capturable, which does not wait to hear of it."""
+    parameters, rate = named(DEVICE), torch.tensor(0.01, device=DEVICE)
+    optimizer = Muon(parameters, lr=rate, capturable=True, process_group=dist.group.WORLD)
+    train(optimizer, parameters, [0])
+    group = optimizer.param_groups[0]
+    group["momentum"] = 2
+    with pytest.raises(ValueError, match="momentum"):
+        optimizer.step()
+    # All have refused alike, so they can go on.
+    group["momentum"] = 0.9
+    optimizer.step()
+    optimizer.synchronize()
+    before = [bits(it) for _, it in parameters]
+    if RANK == 1 and SETTINGS["in"] == "rate":
+        rate.mul_(2)
+    elif RANK == 1:
+        group["momentum"] = 2
+    try:
+        optimizer.step()
+        optimizer.synchronize()
+    except (RuntimeError, ValueError) as error:
+        note(error=str(error), is_unchanged=[bits(it) for _, it in parameters] == before)
         raise
 
 
@@ -120,6 +147,6 @@ if __name__ == "__main__":
         int(os.environ["WORLD_SIZE"]),
         RANK,
     )
-    {"paused": paused, "lost": lost, "captures": captures}[sys.argv[3]]()
+    {"paused": paused, "lost": lost, "differs": differs, "captures": captures}[sys.argv[3]]()
     dist.barrier()
     dist.destroy_process_group()

@@ -146,6 +146,17 @@ def test_a_graph_is_captured_right_after_a_step(path, tmp_path):
     assert found == ([0, 0], [{"captures": 200}] * 2)
 
 
+@pytest.mark.parametrize("path", ["gloo", ON_A_GPU[0]])
+@pytest.mark.parametrize(
+    ("part", "words"), [("rate", ["disagree"] * 2), ("option", ["were refused", "momentum"])]
+)
+def test_capturable_ranks_that_differ_take_no_step_and_all_raise(path, part, words, tmp_path):
+    statuses, notes = launch(path, "differs", tmp_path, variables=RAISING, **{"in": part})
+    assert statuses == [1, 1]
+    for own, word in zip(notes, words, strict=True):
+        assert word in own["error"] and own["is_unchanged"]
+
+
 def test_the_watchdog_aborts_a_link_that_is_stuck():
     """The link is a stand-in for NCCL's, whose exchange only an abort can end."""
     aborted = threading.Event()

@@ -125,8 +125,11 @@ def test_state_leaves_during_forward_and_returns_during_backward(device):
     total, loss = fetched(), model(0)
     assert fetched() == 0
     loss.backward()
-    assert forward == sorted(forward, reverse=True) and forward[0] == total > 2 * forward[-1] > 0
-    assert backward == sorted(backward) and backward[-1] == total > 2 * backward[0] > 0
+    assert (
+        forward == sorted(forward, reverse=True)
+        and forward[0] == total > forward[2] > forward[3] == 0
+    )
+    assert backward == sorted(backward) and backward[0] == 0 < backward[1] < backward[-1] == total
 
 
 def test_it_can_be_switched_between_any_two_steps(device):
@@ -263,7 +266,8 @@ def test_by_default_it_does_not_raise_the_peak(gpu, rows):
         return torch.cuda.max_memory_allocated(), overlaps and hidden_share(optimizer)
 
     (usual, _), (overlapped, hidden) = peak(overlaps=False), peak(overlaps=True)
-    assert overlapped <= usual
+    # Each further plan has its tables.
+    assert overlapped <= usual + (64 << 10)
     assert {1 << 15: hidden == 1, 1 << 9: hidden < 1}.get(rows, hidden > 0)
 
 
@@ -285,6 +289,17 @@ def test_with_no_memory_for_a_prefetch_the_ring_takes_over(gpu, monkeypatch):
     optimizer.zero_grad()
     assert 0 < hidden_share(optimizer) < 0.5 and "no memory for more" in optimizer.summary()
     assert trained(model, optimizer, steps=range(4, STEPS)) == trained(*build(gpu))
+
+
+def test_the_step_writes_back_what_forward_has_no_time_for(device, monkeypatch):
+    monkeypatch.setattr("orthostep._pacer.PROBE_BYTES", 0)
+    monkeypatch.setattr("orthostep._meters.LayerTimer.link_bytes", lambda _: 20_000)
+    model, optimizer = build(device)
+    optimizer.overlap_offload(model, budget_bytes=1 << 30)
+    for step in range(STEPS):
+        plain(model, optimizer, step)
+    assert 0 < optimizer._overlap._pacer.early_bytes < optimizer._overlap._pacer.total_bytes
+    assert ending(optimizer, model.named_parameters()) == trained(*build(device))
 
 
 def test_a_handler_at_exit_saves_current_state():

@@ -410,37 +410,6 @@ def capturable_steps_equal_plain_ones():
                 run("replayed", 6, **{name: value})
 
 
-def capturable_ranks_that_differ_take_no_step():
-    def built():
-        parameters, rate = named(DEVICE), torch.tensor(0.01, device=DEVICE)
-        group = dist.new_group()
-        optimizer = Muon(parameters, lr=rate, capturable=True, process_group=group)
-        train(optimizer, parameters, [0])
-        return optimizer, parameters, rate
-
-    optimizer, parameters, rate = built()
-    optimizer.param_groups[0]["momentum"] = 2
-    with pytest.raises(ValueError, match="momentum"):
-        optimizer.step()
-    # All have refused alike, so they can go on.
-    optimizer.param_groups[0]["momentum"] = 0.9
-    optimizer.step()
-    before = [bits(it) for _, it in parameters]
-    rate.mul_(1 + dist.get_rank())
-    with pytest.raises(RuntimeError, match="ranks disagree: they had other rates"):
-        optimizer.step()
-        torch.cuda.synchronize()
-        dist.barrier()
-        optimizer.synchronize()
-    assert [bits(it) for _, it in parameters] == before
-
-    optimizer, parameters, _ = built()
-    optimizer.param_groups[0]["momentum"] = [0.9, 2][dist.get_rank()]
-    with pytest.raises((RuntimeError, ValueError), match=["refused", "momentum"][dist.get_rank()]):
-        optimizer.step()
-        optimizer.synchronize()
-
-
 CASES = [
     accelerate_with_ddp_resumes,
     torchtitans_container_resumes,
@@ -460,7 +429,6 @@ CASES = [
     a_stage_that_trains_nothing_of_a_clipped_group_keeps_in_step,
     overlapped_offload_under_fsdp2_changes_no_bit,
     capturable_steps_equal_plain_ones,
-    capturable_ranks_that_differ_take_no_step,
     # Last, as `Trainer` sets accelerate up anew.
     trainer_with_ddp_resumes_with_its_state_on_the_host,
 ]

@@ -158,10 +158,14 @@ impl Decider {
         }
     }
 
-    /// A fault of any step that the device has come to, once. The host waits only if there is one.
-    pub fn take_fault(&self) -> Result<Option<Fault>> {
-        let fault = Fault::from_repr(self.fault.peek()?);
-        fault.map_or(Ok(()), |_| self.device.fill(&self.fault, 0)).map(|()| fault)
+    /// A fault of any step that the device has come to. The host does not wait.
+    pub fn fault(&self) -> Result<Option<Fault>> {
+        self.fault.peek().map(Fault::from_repr)
+    }
+
+    /// This waits for the device.
+    pub fn forget_fault(&self) -> Result<()> {
+        self.device.fill(&self.fault, 0)
     }
 
     /// Waits for the status and each tensor's count.

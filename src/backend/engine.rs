@@ -3,7 +3,7 @@
 use super::bindings::{Bindings, Bound, Workspace};
 use super::config::KernelConfig;
 use super::{cpu, cuda};
-use crate::op::{Arena, Fetch, FunctionCall, Matrices, Slot, SquareSum, Work, WriteBack};
+use crate::op::{Arena, Evict, Fetch, FunctionCall, Matrices, Slot, SquareSum, Work, WriteBack};
 use crate::plan::{Plan, Queue};
 use crate::transport::{Exchange, ProcessGroup, Transport};
 use crate::{Device, Error, Ledger, Memory, Result, Tensor};
@@ -218,6 +218,10 @@ impl Run<'_> {
             Work::WriteBack(WriteBack(transfers)) => transfers.iter().try_for_each(|transfer| {
                 let staged = transfer.staging..transfer.staging + transfer.pinned.len();
                 device.copy(pinned()?, transfer.pinned.start, staging, staged)
+            }),
+            Work::Evict(Evict(copies)) => copies.iter().try_for_each(|copy| {
+                let buffer = self.bindings.get(copy.tensor, copy.role)?;
+                device.copy(pinned()?, copy.pinned.start, buffer.memory(), buffer.byte_range())
             }),
             Work::Function(FunctionCall { count, d, u }) => {
                 function(&self.view(d, *count)?, &self.view(u, *count)?)

@@ -96,7 +96,7 @@ impl Operation for Prefetch {
     }
 }
 
-/// Between steps, from the tensors' own slots to the pinned pool.
+/// From the tensors' own slots to the pinned pool, between steps or at the end of one.
 #[derive(Clone, Debug)]
 pub(crate) struct Evict(pub Vec<StateCopy>);
 

@@ -116,7 +116,7 @@ impl Optimizer {
         }
         // A GPU's fault is left for a later call, as the other ranks may have launched by now.
         if (must_stop || device.stream().is_none())
-            && let Some(fault) = decider.take_fault()?
+            && let Some(fault) = decider.fault()?
         {
             return Ok(Some(fault));
         }
@@ -134,8 +134,9 @@ impl Optimizer {
         if self.rank.programs.engine.device.is_capturing()? {
             return Ok(());
         }
-        self.world.check().map_err(|error| self.give_up(&error))?;
-        decider(&self.rank)?.take_fault()?.map_or(Ok(()), |fault| Err(self.report(fault)))
+        // A rank that has seen a fault gives up its transport, so the fault is the cause to name.
+        decider(&self.rank)?.fault()?.map_or(Ok(()), |fault| Err(self.report(fault)))?;
+        self.world.check().map_err(|error| self.give_up(&error))
     }
 
     /// Ranks learn of a fault at different steps, so several cannot go on after one.
@@ -154,9 +155,9 @@ impl Optimizer {
         };
         if self.world.size() > 1 {
             self.world.abort(&error);
-            self.broken = Some(error.clone());
+            return self.broken.insert(error).clone();
         }
-        error
+        decider(&self.rank).and_then(Decider::forget_fault).err().unwrap_or(error)
     }
 
     fn give_up(&mut self, error: &Error) -> Error {

@@ -1,6 +1,6 @@
 //! The offloaded state that is on the device between steps. The pinned pool stays its home.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::backend::{CopyStreams, PendingCopy};
@@ -14,6 +14,8 @@ pub(super) struct Fetched {
     /// Made for the first fetch.
     streams: Option<CopyStreams>,
     tensors: BTreeMap<usize, FetchedState>,
+    /// The tensors that a step writes back itself, if it finds them fetched.
+    pub early: BTreeSet<usize>,
 }
 
 struct FetchedState {
@@ -47,7 +49,7 @@ impl Fetched {
         buffers.map(|(_, buffer)| buffer.byte_range().len()).sum()
     }
 
-    /// Takes one allocation for those of these distinct tensors that are not on the device yet.
+    /// Of those of these distinct tensors that are not on the device yet.
     pub fn begin_fetch(&mut self, tensors: &[usize], store: &Store, device: &Device) -> Result<()> {
         self.free_leaving(tensors)?;
         let is_wanted = |&tensor: &usize| {
@@ -58,16 +60,8 @@ impl Fetched {
         if copies.is_empty() {
             return Ok(());
         }
-        let room = |bytes: usize| bytes.next_multiple_of(ALIGNMENT_BYTES);
-        let memory = device.allocate(copies.iter().map(|copy| room(copy.pinned.len())).sum())?;
-        let mut end = 0;
-        let mut place = |Location { buffer, dtype, shape, .. }: &Location| {
-            let view = Tensor::view(&memory, *dtype, end / dtype.bytes(), shape, None)?;
-            end += room(view.len() * dtype.bytes());
-            Ok((buffer.role, view))
-        };
-        let states = wanted.iter().map(|&it| store.map.offloaded(it).map(&mut place).collect());
-        let states = states.collect::<Result<Vec<Vec<_>>>>()?;
+        let states = wanted.iter().map(|&tensor| allocate(tensor, store, device));
+        let states = states.collect::<Result<Vec<_>>>()?;
 
         let streams = match &mut self.streams {
             Some(streams) => streams,
@@ -116,9 +110,12 @@ impl Fetched {
         self.tensors.values().try_for_each(|state| state.copy.join())
     }
 
-    /// Once a step has been launched on all of it.
-    pub fn note_step(&mut self) {
+    /// Once a step has been launched on all of it, which writes back the `evicted` tensors itself.
+    pub fn note_step(&mut self, evicted: impl Iterator<Item = usize>) {
         self.tensors.values_mut().for_each(|state| state.phase = Phase::Changed);
+        for tensor in evicted {
+            self.tensors.entry(tensor).and_modify(|state| state.phase = Phase::Unchanged);
+        }
     }
 
     /// `None` if none of these tensors has changed.
@@ -135,4 +132,18 @@ impl Fetched {
         let op = Op::new(Work::Evict(Evict(copies)));
         streams.begin(op, sources, &store.banks[Bank::Pinned as usize]).map(Some)
     }
+}
+
+/// Room for a tensor's offloaded buffers. One allocation for several tensors would be larger than the
+/// blocks that activations leave in a caching allocator.
+fn allocate(tensor: usize, store: &Store, device: &Device) -> Result<Vec<(Role, Tensor)>> {
+    let room = |bytes: usize| bytes.next_multiple_of(ALIGNMENT_BYTES);
+    let bytes = store.map.copies(tensor).map(|copy| room(copy.pinned.len())).sum();
+    let (memory, mut end) = (device.allocate(bytes)?, 0);
+    let place = |Location { buffer, dtype, shape, .. }: &Location| {
+        let view = Tensor::view(&memory, *dtype, end / dtype.bytes(), shape, None)?;
+        end += room(view.len() * dtype.bytes());
+        Ok((buffer.role, view))
+    };
+    store.map.offloaded(tensor).map(place).collect()
 }

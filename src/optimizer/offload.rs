@@ -35,7 +35,7 @@ impl Optimizer {
     /// optimizer's stream so far and beside what follows. Steps then use it there, with the same bits,
     /// until its write-back begins. This concerns this rank alone, and the host does not wait.
     ///
-    /// The call takes one allocation, and changes nothing if that fails. Give the device a caching
+    /// Each takes an allocation, and if one fails, nothing is fetched. Give the device a caching
     /// [`Allocator`](crate::Allocator), since the built-in one waits for the GPU whenever it frees.
     /// Meanwhile the views of [`Self::state`] are current only after [`Self::synchronize`], and must
     /// not be written. Saving and loading need no care.
@@ -52,10 +52,17 @@ impl Optimizer {
         self.rank.fetched.begin_write_back(&tensors, &self.rank.store)
     }
 
-    /// Makes the optimizer's stream wait for that, which it begins if need be. Each allocation of
-    /// [`Self::begin_fetch`] is freed with the last of its parameters. The host does not wait.
+    /// Makes the optimizer's stream wait for that, which it begins if need be, and frees their memory on
+    /// the device. The host does not wait.
     pub fn finish_write_back(&mut self, names: &[&str]) -> Result<()> {
         self.rank.write_back(&self.rank.tensors_named(names)?)
+    }
+
+    /// Has each later step copy these parameters' fetched state to the host itself, as soon as it is done
+    /// with it. Their write-back then has nothing left to do. These replace any that were named before.
+    pub fn set_early_write_back(&mut self, names: &[&str]) -> Result<()> {
+        self.rank.fetched.early = self.rank.tensors_named(names)?.into_iter().collect();
+        Ok(())
     }
 
     /// The bytes of offloaded state that are on the device.

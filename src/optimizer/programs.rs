@@ -42,6 +42,10 @@ impl<Key: Clone + PartialEq> Programs<Key> {
         self.engine.bind(program, bindings)
     }
 
+    pub fn selected(&self) -> Option<&Plan> {
+        self.recent.last().map(|(_, program)| &program.plan)
+    }
+
     pub fn prepare_exchanges(&mut self, world: &ProcessGroup) -> Result<()> {
         let Some((_, program)) = self.recent.last() else { return Ok(()) };
         self.engine.prepare_exchanges(&program.plan, world)

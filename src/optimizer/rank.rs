@@ -32,6 +32,7 @@ pub(super) struct PlanKey {
     present: Vec<bool>,
     irregular: Vec<usize>,
     fetched: Vec<usize>,
+    early: Vec<usize>,
     has_qk_clip: bool,
 }
 
@@ -95,13 +96,14 @@ impl Rank {
             regular[tensor] == Some(false) || !self.table.weights[tensor].is_regular()
         };
         let irregular = (0..regular.len()).filter(is_irregular).collect();
-        let key =
-            PlanKey { present, irregular, fetched: self.fetched.tensors(), has_qk_clip: clipped };
-        let PlanKey { present, irregular, fetched, .. } = &key;
+        let fetched = self.fetched.tensors();
+        let early = fetched.iter().copied().filter(|it| self.fetched.early.contains(it)).collect();
+        let key = PlanKey { present, irregular, fetched, early, has_qk_clip: clipped };
+        let PlanKey { present, irregular, fetched, early, .. } = &key;
         let (tensors, settings, world_size) = (&self.table.specs, &self.settings, world.size());
         let clip = if clipped { self.head_rows.as_slice() } else { &[] };
         let request = Request { tensors, present, irregular, clip, settings, world_size };
-        let plan = || Ok(Schedule::new(request)?.plan_with_fetched(world.rank(), fetched));
+        let plan = || Ok(Schedule::new(request)?.plan_with_fetched(world.rank(), fetched, early));
         self.programs.select(&key, plan)
     }
 
@@ -119,7 +121,7 @@ impl Rank {
     /// Once a step has been launched. If all its state was fetched, it had larger batches than the
     /// ring allows, and their scratch must not stay to add to the caller's peak.
     pub fn note_step(&mut self) {
-        self.fetched.note_step();
+        self.fetched.note_step(self.programs.selected().into_iter().flat_map(Plan::evicted));
         if self.store.map.is_all_in(&self.fetched.tensors()) {
             self.programs.engine.release(Arena::Scratch);
         }

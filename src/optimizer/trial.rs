@@ -15,8 +15,8 @@ use crate::{DType, Device, Options, Parameter, Result, Route, Settings, Tensor};
 /// The first two are batches that hide each other's passes. Then come ragged tiles, the shapes of the
 /// resident and the thin kernel, and a vector for AdamW.
 const TENSORS: [(&[usize], DType); 6] = [
-    (&[4, 512, 1024], DType::F32),
-    (&[4, 1024, 512], DType::Bf16),
+    (&[70, 256, 256], DType::F32),
+    (&[70, 256, 320], DType::Bf16),
     (&[3, 300, 456], DType::F32),
     (&[5, 72, 200], DType::Bf16),
     (&[3, 24, 600], DType::F32),

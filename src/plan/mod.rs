@@ -8,6 +8,7 @@ mod check;
 mod chunks;
 mod class;
 mod distribution;
+mod evict;
 mod graph;
 mod job;
 mod limits;

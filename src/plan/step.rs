@@ -29,12 +29,12 @@ const SCRATCH_SHARE_OF_FETCHED: usize = 4;
 
 impl Schedule<'_> {
     pub fn plan(&self, rank: usize) -> Plan {
-        self.plan_with_fetched(rank, &[])
+        self.plan_with_fetched(rank, &[], &[])
     }
 
     /// `fetched` lists in rising order the tensors whose offloaded state is on the device already.
-    /// That changes nothing that other ranks see.
-    pub fn plan_with_fetched(&self, rank: usize, fetched: &[usize]) -> Plan {
+    /// The step evicts the `early` ones among them. Neither changes anything that other ranks see.
+    pub fn plan_with_fetched(&self, rank: usize, fetched: &[usize], early: &[usize]) -> Plan {
         let (map, settings) = (self.state_map(rank), self.request.settings);
         let mut budget_bytes = settings.scratch_bytes().saturating_sub(self.exchange_bytes);
         let ring = if map.is_all_in(fetched) {
@@ -42,7 +42,8 @@ impl Schedule<'_> {
             budget_bytes = budget_bytes.min(share);
             None
         } else {
-            StagingRing::new(map, settings.staging_bytes).map(|ring| ring.passing_over(fetched))
+            StagingRing::new(map.clone(), settings.staging_bytes)
+                .map(|ring| ring.passing_over(fetched))
         };
         let builder = PlanBuilder::new(ring);
         let mut planner = Planner { schedule: self, rank, budget_bytes, builder };
@@ -51,6 +52,7 @@ impl Schedule<'_> {
         planner.share_line_state();
         planner.clip();
         planner.first_pass();
+        planner.builder.plan.evict_early(&map, early);
         planner.builder.plan
     }
 }

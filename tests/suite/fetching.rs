@@ -62,6 +62,7 @@ fn any_order_of_calls_changes_no_bit_however_late_the_copies_are(device: &Device
         let late = late.with_allocator(Arc::new(Keeping(Default::default())));
         let mut optimizer = build(&late, if seed < 4 { Offload::All } else { Offload::State });
         let (mut resident, gradients) = (build(device, Offload::None), random(&late, 1));
+        optimizer.set_early_write_back(&NAMES[..seed as usize % 3 * 2]).unwrap();
         let mut most_bytes = 0;
         for choice in noise(&[40], seed).values().into_iter().map(|it| it.to_bits() as usize >> 4) {
             let names = &NAMES[choice % 3..][..1 + choice / 3 % (4 - choice % 3)];
@@ -79,6 +80,33 @@ fn any_order_of_calls_changes_no_bit_however_late_the_copies_are(device: &Device
         }
         assert!(most_bytes > 0 && bits(&optimizer) == bits(&resident), "seed {seed}");
     }
+}
+
+/// On an H100, product kernels run these matrices' momentum beside their tiles.
+#[test]
+#[ignore = "needs a GPU"]
+fn cuda_writes_back_early_only_what_a_fused_pass_has_finished() {
+    let (device, names) = (gpu(), Vec::from_iter((0..96).map(|index| format!("w{index}"))));
+    let gradient = noise(&[768, 1024], 1).upload(&device).unwrap();
+    let zeros = |name: &String| {
+        Parameter::new(name, &Tensor::zeros(&device, DType::F32, gradient.shape()).unwrap())
+    };
+    let group = Group::new(Options::default(), names.iter().map(zeros).collect());
+    let settings = with(|it: &mut Settings| {
+        (it.offload, it.product) = (Offload::State, ProductKernel::Tile128x256)
+    });
+    let mut optimizer =
+        Optimizer::builder(&device).settings(settings).group(group).build().unwrap();
+    let all = Vec::from_iter(names.iter().map(String::as_str));
+    optimizer.set_early_write_back(&all).and_then(|()| optimizer.begin_fetch(&all)).unwrap();
+    step(&mut optimizer, &vec![gradient.clone(); names.len()]);
+    let expected = gradient.to_bytes().unwrap();
+    assert!(
+        names
+            .iter()
+            .all(|it| optimizer.state(it).unwrap().momentum.to_bytes() == Ok(expected.clone()))
+    );
+    assert_says(optimizer.product_kernels().concat(), &["with passes"]);
 }
 
 fn saving_and_loading_need_no_care(device: &Device) {

@@ -41,9 +41,13 @@ pub fn draw(entries: &[Entry<TrainingStep>]) -> Canvas {
     let title = format!("A whole training step of {}", short_name(&steps[0].workload));
     let mut page = Page::of_one_run(&title, &finding(&steps), &origin);
     table(&mut page, &steps);
-    let time = Axis::linear(0.0, largest(steps.iter().map(|it| it.end_ms())), Unit::Ms);
-    memory(&mut page, &steps, time);
-    streams(&mut page, &steps, time);
+    let coloured = steps.into_iter().zip(CURVES.into_iter().cycle());
+    let traced = Vec::from_iter(coloured.filter(|(step, _)| step.end_ms() > 0.0));
+    if !traced.is_empty() {
+        let time = Axis::linear(0.0, largest(traced.iter().map(|it| it.0.end_ms())), Unit::Ms);
+        memory(&mut page, &traced, time);
+        streams(&mut page, &Vec::from_iter(traced.iter().map(|it| it.0)), time);
+    }
     let method = "All figures are measured. Times are medians, with their 10th and 90th \
                   percentiles, and memory is by PyTorch's allocator. The charts are of one more \
                   step, under a profiler. Each level of a curve is the peak between two layers.";
@@ -84,14 +88,14 @@ fn table(page: &mut Page, steps: &[&TrainingStep]) {
     page.table(&panels, &[Group { name: String::new(), details: Vec::new(), rows }]);
 }
 
-fn memory(page: &mut Page, steps: &[&TrainingStep], time: Axis) {
+fn memory(page: &mut Page, steps: &[(&TrainingStep, Colour)], time: Axis) {
     page.section("Device memory over time", "");
     let height = (LEGEND_PITCH * steps.len() as f64).max(220.0);
     let y_range = [page.y + 8.0, page.y + 8.0 + height];
-    let most = largest(steps.iter().flat_map(|it| &it.memory).map(|point| point.1.0));
+    let most = largest(steps.iter().flat_map(|it| &it.0.memory).map(|point| point.1.0));
     let axes = [time, Axis::linear(0.0, most, Unit::Bytes)];
     let mut chart = Chart::new(Area::new(TIME_X, y_range), axes, "", "");
-    for (step, &colour) in steps.iter().zip(CURVES.iter().cycle()) {
+    for &(step, colour) in steps {
         let levels = step.memory.array_windows();
         let curve = levels.flat_map(|[from, to]| [(from.0.0, to.1.0), (to.0.0, to.1.0)]);
         chart.series(Some(&step.setting), Pen::Line, colour, curve.collect());

@@ -29,7 +29,7 @@ fn each_report_writes_its_pictures_and_nothing_else() {
     let drawn = names(REPORTS.into_iter().flat_map(|it| draw(it, &all, &folder).unwrap()));
     let expected = "doctor host layout-dense-1b memory-moe-30b offload orthogonalize parity \
                     pinning quality-decaying ranking-gradients ranks-moe-30b segments step \
-                    timeline-dense-1b-fsdp1-state training";
+                    timeline-dense-1b-fsdp1-state training-step-dense-1b training";
     assert_eq!(drawn, Vec::from_iter(expected.split(' ').map(|name| format!("{name}.png"))));
     assert_eq!(names(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path())), drawn);
 }
