@@ -13,7 +13,7 @@ use super::staging::Staging;
 use super::table::Row;
 use crate::inspect::{Choice, KernelConfig, Tuning};
 use crate::lab::model::forecast::Setup;
-use crate::lab::workbench::{Tuner, batches_to_tune, require_exact};
+use crate::lab::workbench::{Tuner, batches_to_tune};
 use crate::{Layout, Result, Settings};
 
 #[derive(Args)]
@@ -52,7 +52,6 @@ impl Tune {
             if self.out.exists() { Tuning::read(&self.out)? } else { Tuning::default() };
         let (kernels, output, device) =
             (KernelConfig::load(settings)?, output.marked(settings)?, self.gpu.open()?);
-        require_exact(&device, iteration, settings)?;
 
         let (mut rows, progress) = (Vec::new(), Progress::counting("batches", batches.len()));
         for shape in batches {

@@ -86,15 +86,13 @@ fn any_order_of_calls_changes_no_bit_however_late_the_copies_are(device: &Device
 #[test]
 #[ignore = "needs a GPU"]
 fn cuda_writes_back_early_only_what_a_fused_pass_has_finished() {
-    let (device, names) = (gpu(), Vec::from_iter((0..96).map(|index| format!("w{index}"))));
-    let gradient = noise(&[768, 1024], 1).upload(&device).unwrap();
+    let (device, names) = (gpu(), Vec::from_iter((0..2048).map(|index| format!("w{index}"))));
+    let gradient = noise(&[256, 320], 1).upload(&device).unwrap();
     let zeros = |name: &String| {
         Parameter::new(name, &Tensor::zeros(&device, DType::F32, gradient.shape()).unwrap())
     };
     let group = Group::new(Options::default(), names.iter().map(zeros).collect());
-    let settings = with(|it: &mut Settings| {
-        (it.offload, it.product) = (Offload::State, ProductKernel::Tile128x256)
-    });
+    let settings = with(|it: &mut Settings| it.offload = Offload::State);
     let mut optimizer =
         Optimizer::builder(&device).settings(settings).group(group).build().unwrap();
     let all = Vec::from_iter(names.iter().map(String::as_str));

@@ -56,15 +56,19 @@ pub fn draw(entries: &[Entry<TrainingStep>]) -> Canvas {
 
 fn finding(steps: &[&TrainingStep]) -> String {
     let first = steps[0];
-    let lead =
-        format!("{} takes {} and {}.", first.setting, ms(first.ms.0), bytes(first.peak_bytes.0));
+    let lead = format!(
+        "With \"{}\", a step takes {} and {}.",
+        first.setting,
+        ms(first.ms.0),
+        bytes(first.peak_bytes.0)
+    );
     let savers = steps.iter().filter(|it| it.peak_bytes.0 < first.peak_bytes.0);
     savers.min_by(|a, b| a.ms.0.total_cmp(&b.ms.0)).map_or(lead.clone(), |best| {
         let (slower, saved) =
             (times(best.ms.0, first.ms.0), first.peak_bytes.0 - best.peak_bytes.0);
         let name = &best.setting;
         format!(
-            "{lead} The fastest with less memory is {name}: {slower} the time, and {} less.",
+            "{lead} The fastest with less memory is \"{name}\": {slower} the time, and {} less.",
             bytes(saved)
         )
     })
