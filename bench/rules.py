@@ -4,8 +4,7 @@
     rules.py time [NAME]      steps of one of workloads.json's models, with and without each option
     rules.py compare FOLDER   three steps on weights.safetensors and grads-1 to 3.safetensors
 
-The optimizers take turns in a shuffled order, in two ways. With a step each, all run at one clock.
-With several back to back, as `orthostep bench step` takes them, the card's power sets each one's.
+The optimizers take one step each in a shuffled order, so that the card's clock affects all alike.
 """
 
 import importlib
@@ -16,6 +15,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,7 @@ from torch import Tensor, nn
 
 import orthostep
 
-# For each way: the steps of a turn that are not timed, those that are, and the rounds.
-WAYS = {"single steps": (0, 1, 60), "back to back": (1, 7, 16)}
+WARM_UP, ROUNDS = 5, 80
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES: dict[str, dict[str, Any]] = {
     "max_grad_norm": {"max_grad_norm": 1.0},
@@ -62,35 +61,25 @@ def time_rules(workload: str) -> None:
         theirs = importlib.import_module("dion").NorMuon(wide, nesterov=True)
         rivals["dion normuon"] = theirs, "normuon"
 
-    optimizers = {name: optimizer for name, (optimizer, _) in rivals.items()}
-    for way, counts in WAYS.items():
-        times = in_turns(optimizers, *counts)
-        for name, (_, base) in rivals.items():
-            ratios = [own / other for own, other in zip(times[name], times[base], strict=True)]
-            low, ratio, high = (round(it, 4) for it in statistics.quantiles(ratios))
-            ms = round(statistics.median(times[name]), 3)
-            figures = {"ms": ms, "over": base, "ratio": ratio, "quartiles": [low, high]}
-            show(job="rule", workload=workload, rule=name, way=way, **figures)
-
-
-def in_turns(
-    optimizers: dict[str, torch.optim.Optimizer], untimed: int, timed: int, rounds: int
-) -> dict[str, list[float]]:
-    """Each one's mean time of a step in each round, after two rounds to warm up."""
-    shuffled, turns = random.Random(0).sample, []
-    for _ in range(2 + rounds):
-        for name in shuffled(list(optimizers), len(optimizers)):
-            marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-            for steps, mark in zip((untimed, timed), marks, strict=True):
-                for _ in range(steps):
-                    optimizers[name].step()
-                mark.record()
-            turns.append((name, *marks))
+    shuffled = random.Random(0).sample
+    turns = [name for _ in range(WARM_UP + ROUNDS) for name in shuffled(list(rivals), len(rivals))]
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
+    marks[0].record()
+    for name, mark in zip(turns, marks[1:], strict=True):
+        rivals[name][0].step()
+        mark.record()
     torch.cuda.synchronize()
-    times: dict[str, list[float]] = {name: [] for name in optimizers}
-    for name, start, end in turns[2 * len(optimizers) :]:
-        times[name].append(start.elapsed_time(end) / timed)
-    return times
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for name, (start, end) in list(zip(turns, pairwise(marks), strict=True))[
+        -ROUNDS * len(rivals) :
+    ]:
+        times[name].append(start.elapsed_time(end))
+    for name, (_, base) in rivals.items():
+        ratios = [own / other for own, other in zip(times[name], times[base], strict=True)]
+        low, ratio, high = (round(it, 4) for it in statistics.quantiles(ratios))
+        ms = round(statistics.median(times[name]), 3)
+        figures = {"ms": ms, "over": base, "ratio": ratio, "quartiles": [low, high]}
+        show(job="rule", workload=workload, rule=name, **figures)
 
 
 def compare(folder: Path) -> None:

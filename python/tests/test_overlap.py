@@ -15,6 +15,7 @@ from layered import Layered, hidden_share
 from support import bits, ending
 
 from orthostep import Muon
+from orthostep._pieces import Piece
 
 STEPS = 6
 
@@ -271,24 +272,22 @@ def test_by_default_it_does_not_raise_the_peak(gpu, rows):
     assert {1 << 15: hidden == 1, 1 << 9: hidden < 1}.get(rows, hidden > 0)
 
 
-def test_with_no_memory_for_a_prefetch_the_ring_takes_over(gpu, monkeypatch):
-    model, optimizer = build(gpu)
+def test_with_no_memory_for_a_prefetch_the_ring_takes_over(device, monkeypatch):
+    model, optimizer = build(device)
     optimizer.overlap_offload(model, budget_bytes=1 << 30)
     trained(model, optimizer, steps=range(3))
-    loss, empty, allowed = model(3), torch.empty, iter([True] * 12)
+    begin_fetch = Piece.begin_fetch
 
-    def scarce(*arguments, **options):
-        if options.get("dtype") == torch.uint8 and not next(allowed, False):
+    def only_the_first(piece):
+        if piece.start:
             raise torch.OutOfMemoryError("planted")
-        return empty(*arguments, **options)
+        begin_fetch(piece)
 
     with monkeypatch.context() as patch:
-        patch.setattr(torch, "empty", scarce)
-        loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
+        patch.setattr(Piece, "begin_fetch", only_the_first)
+        plain(model, optimizer, 3)
     assert 0 < hidden_share(optimizer) < 1 and "no memory for more" in optimizer.summary()
-    assert trained(model, optimizer, steps=range(4, STEPS)) == trained(*build(gpu))
+    assert trained(model, optimizer, steps=range(4, STEPS)) == trained(*build(device))
 
 
 def test_the_step_writes_back_what_forward_has_no_time_for(device, monkeypatch):
