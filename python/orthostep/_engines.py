@@ -119,8 +119,8 @@ class Engines:
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False
         self.time_limit = config.time_limit
-        # How many of the steps that its device has skipped have been reported.
-        self._skips_read = 0
+        # What was last reported of capturable steps: the verdict, and how many were skipped.
+        self._reported: tuple[str | None, int] | None = None
         self.has_stepped = self.is_in_a_graph = False
         if not defers_state:
             self.allocate_state(state)
@@ -162,6 +162,7 @@ class Engines:
         for partition in self.partitions:
             partition.rebind_weights()
         if replaced := [it for it in self.states if not it.is_published(state.get(it.parameter))]:
+            self._read_counts(state)
             self.write([it.prepare(state.get(it.parameter, {})) for it in replaced], state)
 
     def write(self, writes: Sequence[Callable[[], None]], state: State) -> None:
@@ -202,19 +203,25 @@ class Engines:
     def read_back(self, state: State) -> tuple[str | None, int] | None:
         """Waits for capturable steps, and shows their counts in `state`.
 
-        Returns the last one's verdict, and how many were skipped since the last call.
+        If there is news, returns the last verdict, and how many were skipped since the last call.
         """
+        found, before = self._read_counts(state), self._reported
+        if found is None or found == before:
+            return None
+        self._reported = found
+        return found[0], found[1] - (before[1] if before else 0)
+
+    def _read_counts(self, state: State) -> tuple[str | None, int] | None:
         if self.capturable is None or not self.has_stepped:
             return None
         with self._in_order():
-            skipped, total = self.capturable.engine.read_back()
+            found = self.capturable.engine.read_back()
         for own in self.states:
             entry = state.get(own.parameter, {})
             # A count that the caller has written is left for the next step to take in.
             if STEP in own.entry and entry.get(STEP) is own.entry[STEP]:
                 entry[STEP] = own.read_steps()
-        news, self._skips_read = total - self._skips_read, total
-        return skipped, news
+        return found
 
     def refresh_masters(self) -> None:
         with self._in_order():
@@ -275,7 +282,7 @@ class Engines:
             self.catch_up(state)
             self._require_clip(logits)
             for partition in self.partitions:
-                partition.follow_options(groups)
+                partition.follow_options(groups, state)
         except Exception as error:
             return [error]
         return []

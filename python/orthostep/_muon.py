@@ -401,7 +401,7 @@ class Muon(torch.optim.Optimizer):
     ) -> OffloadOverlap:
         """Lets offloaded state leave during the model's forward, and return during its backward.
 
-        It takes as much as fits under the training step's peak, and as forward has time for. With
+        It takes as much as fits under the training step's peak, and as backward has time for. With
         `budget_bytes` it takes that much instead. The result's `remove`, or another call, ends it.
         """
         with self._lifecycle.exclusive():

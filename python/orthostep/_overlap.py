@@ -98,7 +98,7 @@ class OffloadOverlap:
         pacer = self._pacer
         if not self._hooks or self._lifecycle.offload == "none":
             return ""
-        if pacer is None or not pacer.is_for(self._lifecycle):
+        if pacer is None or not pacer.is_for(self._lifecycle) or not pacer.limit:
             return "\noverlap: nothing is hidden yet"
         hidden, total = pacer.hidden_bytes, pacer.total_bytes
         line = f"\noverlap: the last step had {hidden:,} of {total:,} bytes fetched ahead"

@@ -16,7 +16,7 @@ from ._function import FunctionHolder, call_in_step
 from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
-from ._state import ParameterState
+from ._state import STEP, Entry, ParameterState
 from ._tensors import View, gradient_view, relocated, type_and_shape, unwrapped, view
 
 
@@ -103,7 +103,7 @@ class Partition:
             self.engine.move_weights(self.located)
             self.bound = self.located
 
-    def follow_options(self, groups: Sequence[Group]) -> None:
+    def follow_options(self, groups: Sequence[Group], state: Mapping[Tensor, Entry]) -> None:
         has_new_rules = False
         for number, (index, old) in enumerate(self.options.items()):
             group = groups[index]
@@ -116,6 +116,9 @@ class Partition:
                 has_new_rules |= new["rules"] != old["rules"]
         if has_new_rules:
             self._count_steps(groups)
+            # An entry that lacked its new count would be taken for one that the caller has reset.
+            for own in (it for it in self.states if STEP in it.entry):
+                state[own.parameter].setdefault(STEP, own.entry[STEP])
 
     def _count_steps(self, groups: Sequence[Group]) -> None:
         """Stochastic rounding draws by the step's number, so Muon's state must then show it too."""

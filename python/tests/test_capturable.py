@@ -78,6 +78,37 @@ def test_each_tensor_counts_its_own_steps_and_either_mode_resumes_the_other(devi
     assert found([True, False]) == found([False, True]) == expected
 
 
+@pytest.mark.parametrize("change", ["a rule", "a tensor"])
+def test_a_change_between_steps_keeps_the_counts(device, change):
+    def found(capturable):
+        parameters = named(device)
+        optimizer = Muon(parameters, capturable=capturable, momentum_dtype=BF16)
+        entry = optimizer.state[parameters[-1][1]]
+        train(optimizer, parameters, range(2))
+        if change == "a rule":
+            optimizer.param_groups[0]["stochastic_rounding"] = True
+        else:
+            entry["exp_avg"] = torch.zeros_like(entry["exp_avg"])
+        train(optimizer, parameters, range(2, 5))
+        return ending(optimizer, parameters)
+
+    assert found(capturable=True) == found(capturable=False)
+
+
+def test_skips_are_counted_however_seldom_they_are_read(device):
+    parameters = named(device)
+    optimizer = Muon(parameters, capturable=True)
+    for bad in (True, False, True, True):
+        feed(parameters, 0)
+        parameters[1][1].grad[0] *= math.nan if bad else 1
+        optimizer.step()
+    assert (optimizer.skipped, optimizer.skipped_steps) == (parameters[1][0], 3)
+    optimizer.skipped, optimizer.skipped_steps = None, 0
+    assert optimizer.skipped is None
+    optimizer.step()
+    assert (optimizer.skipped, optimizer.skipped_steps) == (parameters[1][0], 1)
+
+
 def test_a_load_keeps_the_tensor_that_a_graph_reads_its_rate_from(device):
     parameters, rate = named(device), torch.tensor(0.5, device=device)
     optimizer = Muon(parameters, lr=rate, capturable=True)

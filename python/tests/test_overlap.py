@@ -143,6 +143,7 @@ def test_it_can_be_switched_between_any_two_steps(device):
             assert not any(it._forward_hooks or it._forward_pre_hooks for it in model.modules())
             assert "overlap" not in optimizer.summary()
         plain(model, optimizer, step)
+        assert not optimizer.summary().endswith(": ")
     assert hidden_share(optimizer) == 1
     assert ending(optimizer, model.named_parameters()) == trained(*build(device), steps=range(8))
 
