@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ._kinds import Kind, kinds_by_name, kinds_of, refuse_sparse
-from ._options import Group
+from ._options import Group, operand_name, steps_of, type_name
 from ._router import Member, Router, Source
 
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
@@ -27,6 +28,17 @@ class Grouping:
     decay_norms_and_biases: bool = True
     # As the caller gave it, since a group's own table may call for another number.
     ns_steps: int | None = None
+
+    def spelled_out(self, given: Group, is_inexact: bool) -> Group:
+        """The group with its types by name, and with the options that follow from its others."""
+        group = given | {"inexact": True} if is_inexact else dict(given)
+        if "momentum_dtype" in group:
+            group["momentum_dtype"] = type_name(group["momentum_dtype"])
+        if "ns_operand" in group:
+            group["ns_operand"] = operand_name(group["ns_operand"])
+        if "ns_coefficients" in group and self.ns_steps is None:
+            group.setdefault("ns_steps", steps_of(group["ns_coefficients"]))
+        return group
 
     def divide(self, group: Group, router: Router, defaults: Group) -> list[Group]:
         """A group for each rate and decay, so that schedulers reach them all."""
@@ -62,6 +74,18 @@ class Grouping:
             stacklevel=2,
         )
         return {}
+
+
+def give_own_rate(group: Group, position: int, usual: float | Tensor, capturable: bool) -> None:
+    """`position` is the group's among those that one was divided into."""
+    rate = group.get("lr", usual)
+    is_adamw = group.get("use_muon") is False and "lr" not in group
+    if isinstance(rate, Tensor) and (position or is_adamw):
+        # Schedulers write to a tensor in place, once for each group.
+        group["lr"] = rate.clone()
+    if capturable and isinstance(usual, Tensor) and not isinstance(rate, Tensor):
+        # Replays could not follow a schedule for this group otherwise.
+        group["lr"] = torch.tensor(rate, dtype=torch.float64, device=usual.device)
 
 
 def with_parameters(group: Group, named: Named) -> Group:

@@ -13,23 +13,30 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from . import _loading, _native, _saved_routes
+from . import _loading, _native, _restoring, _saved_routes
 from ._checkpoint_routes import Checkpoint, restore_from
 from ._checks import Taken, check_added, check_settings
 from ._clip import Logits
 from ._deferred import DeferredState, awaits_accelerate
 from ._devices import Settings, outside_graphs
-from ._empty_groups import as_the_caller_needs, with_empty_groups
-from ._engines import EngineConfig, Engines, State
+from ._empty_groups import as_the_caller_needs
+from ._engines import EngineConfig, State
 from ._following import Follower
 from ._function import Function, FunctionHolder, require_function
-from ._groups import KINDS_KEY, Grouping, Params, as_groups, name_all, with_parameters
+from ._groups import (
+    KINDS_KEY,
+    Grouping,
+    Params,
+    as_groups,
+    give_own_rate,
+    name_all,
+    with_parameters,
+)
 from ._kinds import kinds_by_name
 from ._legacy_routes import from_legacy_pickle
 from ._lifecycle import Lifecycle
-from ._options import Group, check_keys, defaults_of, operand_name, options_of, steps_of, type_name
+from ._options import Group, check_keys, defaults_of, operand_name, options_of, type_name
 from ._overlap import OffloadOverlap
-from ._ranks import Sharding
 from ._router import Router
 from ._summary import summary
 from ._warnings import UNNAMED, WarnOnce
@@ -266,29 +273,10 @@ class Muon(torch.optim.Optimizer):
         if kinds := {**by_name, **given.pop(KINDS_KEY, {}), **by_shape}:
             router = replace(router, kinds={**router.kinds, **kinds})
             self._lifecycle.config = replace(config, router=router)
-        if config.function is not None:
-            given["inexact"] = True
-        if "momentum_dtype" in given:
-            given["momentum_dtype"] = type_name(given["momentum_dtype"])
-        if "ns_operand" in given:
-            given["ns_operand"] = operand_name(given["ns_operand"])
-        if "ns_coefficients" in given and self._grouping.ns_steps is None:
-            given.setdefault("ns_steps", steps_of(given["ns_coefficients"]))
+        given = self._grouping.spelled_out(given, is_inexact=config.function is not None)
         groups = self._grouping.divide(with_parameters(given, named), router, self.defaults)
         for position, group in enumerate(groups):
-            rate = group.get("lr", self.defaults["lr"])
-            is_adamw = group.get("use_muon") is False and "lr" not in group
-            if isinstance(rate, Tensor) and (position or is_adamw):
-                # Schedulers write to a tensor in place, once for each group.
-                group["lr"] = rate.clone()
-            usual = self.defaults["lr"]
-            if (
-                config.settings.capturable
-                and isinstance(usual, Tensor)
-                and not isinstance(rate, Tensor)
-            ):
-                # Replays could not follow a schedule for this group otherwise.
-                group["lr"] = torch.tensor(rate, dtype=torch.float64, device=usual.device)
+            give_own_rate(group, position, self.defaults["lr"], config.settings.capturable)
             _native.check_options(options_of(self.defaults | group))
             # The inherited method would search every earlier group, which `Taken` spares it.
             earlier, self.param_groups = self._groups, []
@@ -482,45 +470,9 @@ class Muon(torch.optim.Optimizer):
             changed = before(self, saved)
             saved = saved if changed is None else changed
         with self._lifecycle.exclusive():
-            self._load(saved)
+            _restoring.restore(self._lifecycle, self.param_groups, saved, self._state_by_position)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
-
-    def _load(self, saved: Mapping[str, Any]) -> None:
-        lifecycle = self._lifecycle
-        lifecycle.read_back()
-        theirs = with_empty_groups(_loading.saved_groups(saved), self.param_groups)
-        saved = {**saved, "param_groups": theirs}
-        config, members = lifecycle.config, lifecycle.members(self.param_groups)
-        restored = _saved_routes.restore(theirs, self.param_groups, members, config.router)
-        groups, router = restored or (self.param_groups, config.router)
-        config, entries = replace(config, router=router), saved["state"]
-        is_own = isinstance(entries, DeferredState) and entries.is_unread(self._state_by_position)
-        options_only = lifecycle.is_blank and (is_own or not entries)
-        rebuilds = restored is not None
-        if options_only and lifecycle.engines is None:
-            rebuilds = False
-        elif config.guard_group is not None and members:
-            # Building is collective, so if one pipeline stage must, all do.
-            votes = torch.tensor([int(rebuilds)], device=members[0].parameter.device)
-            rebuilds = bool(Sharding.over(config.guard_group).all_reduce_max(votes))
-        if options_only and not rebuilds:
-            changes = _loading.option_changes(theirs, groups)
-            _loading.change_options(groups, changes, keeps_rates=config.settings.capturable)
-            lifecycle.config, self.param_groups[:] = config, groups
-            return
-        if rebuilds:
-            state: State = {}
-            lifecycle.synchronize()
-            engines = Engines(config, groups, state, lifecycle.promised)
-            _loading.load(saved, engines, groups, state)
-            lifecycle.config, self.param_groups[:] = config, groups
-            lifecycle.adopt(engines, groups)
-            lifecycle.state.clear()
-            lifecycle.state.update(state)
-        else:
-            _loading.load(saved, lifecycle.current(groups), groups, lifecycle.state)
-        lifecycle.has_history = True
 
     def load_routes(self, checkpoint: Checkpoint, key: str | None = None) -> None:
         """Takes the routes and groups of a torch.distributed.checkpoint, so that it can be loaded.

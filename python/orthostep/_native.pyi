@@ -5,7 +5,7 @@ from ._clip import Layer
 from ._devices import Settings
 from ._links import Link
 from ._ranks import Axis
-from ._tensors import View
+from ._views import View
 
 _ParameterSpec: TypeAlias = tuple[str, View, str, Sequence[int], Sequence[Axis], Sequence[int]]
 _StepArguments: TypeAlias = tuple[Engine, Sequence[View | None], Sequence[Sequence[float]] | None]

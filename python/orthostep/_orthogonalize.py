@@ -15,7 +15,8 @@ from . import _native
 from ._devices import DeviceContext, Settings, outside_graphs
 from ._edited import changes_the_bits
 from ._options import defaults_of, options_of
-from ._tensors import TYPE_NAMES, require_plain, view
+from ._tensors import TYPE_NAMES, require_plain
+from ._views import views
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -60,7 +61,7 @@ def orthogonalize(
             changes_the_bits(whole.device, [group], Settings(kernel_dir=kernel_dir))
             context, orthogonalizer = _build(whole.device, options, os.fspath(kernel_dir))
         with context.in_order():
-            orthogonalizer.run(view(whole), view(result))
+            orthogonalizer.run(*views([whole, result]))
     if not isinstance(tensor, DTensor):
         return result
     mesh = tensor.device_mesh

@@ -17,7 +17,7 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import STEP, Entry, ParameterState
-from ._tensors import View, gradient_view, relocated, type_and_shape, unwrapped, view
+from ._views import View, gradient_views, relocated, type_and_shape, weight_views
 
 
 class Partition:
@@ -44,9 +44,10 @@ class Partition:
         self.context, self.peers = DeviceContext(device, settings.capturable), peers
         indices = dict.fromkeys([*(member.group for member, _ in members), *idle])
         self.options = {index: options_of(groups[index]) for index in indices}
-        # Where the engine has the weights, and where they were last seen.
-        self.bound = self.located = [view(unwrapped(member.parameter)) for member, _ in members]
         own = [member for member, _ in members]
+        self.names, self.weights = [it.name for it in own], [it.parameter for it in own]
+        # Where the engine has the weights, and where they were last seen.
+        self.bound = self.located = weight_views(self.weights)[1]
         clip = Clip.find(clip_config, own, everyone) if clip_config else None
         self.clip = clip if clip and clip.layers else None
 
@@ -87,15 +88,14 @@ class Partition:
 
     def locate_weights(self) -> bool:
         """Weights may move, as FSDP2's do. False if one has another device, type or shape."""
-        weights = [unwrapped(it.parameter) for it in self.states]
-        now = [view(it) for it in weights]
+        blocks, now = weight_views(self.weights)
         if now == self.bound:
             self.located = self.bound
             return True
         self.located = now
         return all(
-            weight.device == self.context.device and type_and_shape(new) == type_and_shape(old)
-            for weight, new, old in zip(weights, now, self.bound, strict=True)
+            block.device == self.context.device and type_and_shape(new) == type_and_shape(old)
+            for block, new, old in zip(blocks, now, self.bound, strict=True)
         )
 
     def rebind_weights(self) -> None:
@@ -127,14 +127,7 @@ class Partition:
                 own.count_steps()
 
     def gradients(self, errors: list[Exception]) -> list[View | None]:
-        """Goes on after a bad one, since a later one may need a collective."""
-        views = []
-        for own in self.states:
-            try:
-                views.append(gradient_view(own.name, own.parameter))
-            except Exception as error:
-                errors.append(error)
-        return views
+        return gradient_views(self.names, self.weights, self.context.device, errors)
 
     def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
         largest = self._largest_logits(given, errors)

@@ -1,4 +1,4 @@
-"""Checks PyTorch's tensors, and describes them to the engine and back."""
+"""Checks PyTorch's tensors, and makes tensors over the engine's memory."""
 
 import ctypes
 import dataclasses
@@ -6,21 +6,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from . import _native
 
 TYPE_NAMES = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
-# A step looks at every weight and gradient, so these usual types take short cuts.
-_PLAIN = Tensor, torch.nn.Parameter
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
-
-
-# Where a tensor's elements are: its storage, that storage's address and bytes, and then its own
-# type, offset, shape and strides. A named tuple would take as long to make as all of these.
-View = tuple[torch.UntypedStorage, int, int, str, int, Sequence[int], Sequence[int]]
 
 
 def is_trained(parameter: Tensor) -> bool:
@@ -37,7 +30,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
     A wrapper that does not hold exactly one tensor like itself is returned as it is.
     """
-    if type(tensor) in _PLAIN:
+    if type(tensor) in PLAIN_TYPES:
         return tensor
     block = local(tensor)
     while _is_wrapper(block):
@@ -61,27 +54,6 @@ def _tensors_like(wrapper: Tensor, attributes: Sequence[str]) -> list[Tensor]:
     return [
         it for it in values if isinstance(it, Tensor) and (it.shape, it.dtype, it.device) == kind
     ]
-
-
-def view(tensor: Tensor) -> View:
-    """Of a tensor that `require_plain` has passed."""
-    storage, shape = tensor.untyped_storage(), tensor.shape
-    dtype, strides = TYPE_NAMES.get(tensor.dtype, ""), tensor.stride()
-    if 0 in shape:
-        # An empty shard's address is arbitrary, and must not make it look tied to another.
-        return storage, 0, 0, dtype, 0, shape, strides
-    offset: int = tensor.storage_offset()  # type: ignore[assignment]
-    return storage, storage.data_ptr(), storage.nbytes(), dtype, offset, shape, strides
-
-
-def relocated(old: View) -> View:
-    """The same elements, wherever a resize has since left their storage."""
-    storage, _, size = old[:3]
-    return (storage, storage.data_ptr(), storage.nbytes(), *old[3:]) if size else old
-
-
-def type_and_shape(of: View) -> tuple[str, Sequence[int]]:
-    return of[3], of[5]
 
 
 def require_dense(what: str, tensor: Tensor) -> None:
@@ -143,41 +115,6 @@ def _require_same_values(what: str, wrapper: Tensor, inner: Tensor) -> None:
                 f"{what} is a {type(wrapper).__name__} whose values are not those of the tensor "
                 "that it wraps, so it cannot be stepped in place"
             )
-
-
-def gradient_view(name: str, weight: Tensor) -> View | None:
-    """This rank's part of the gradient."""
-    gradient = weight.grad
-    if gradient is None:
-        return None
-    if type(gradient) is Tensor and type(weight) in _PLAIN and _is_usual(gradient, weight):
-        return view(gradient)
-    if isinstance(weight, DTensor):
-        if not isinstance(gradient, DTensor) or gradient.device_mesh != weight.device_mesh:
-            raise TypeError(f"the gradient of {name} must be a DTensor on its parameter's mesh")
-        if gradient.placements != weight.placements:
-            # Tensor parallelism leaves some gradients partial.
-            gradient = gradient.redistribute(placements=weight.placements)
-        gradient = local(gradient)
-    if isinstance(gradient, AsyncCollectiveTensor):
-        gradient = gradient.wait()
-    block = unwrapped(weight)
-    if type(gradient) is type(local(weight)):
-        gradient = unwrapped(gradient)
-    require_plain(f"the gradient of {name}", gradient)
-    if gradient.device != block.device:
-        raise ValueError(f"the gradient of {name} is on {gradient.device}, not {block.device}")
-    # Empty shards of one tensor do not always have the same shape.
-    return view(gradient.resolve_neg() if gradient.numel() or block.numel() else block)
-
-
-def _is_usual(gradient: Tensor, weight: Tensor) -> bool:
-    return (
-        gradient.layout is torch.strided
-        and gradient.dtype in TYPE_NAMES
-        and gradient.device == weight.device
-        and not (gradient.is_nested or gradient.is_neg() or 0 in weight.shape)
-    )
 
 
 class _DeviceBytes:

@@ -200,6 +200,19 @@ def test_a_forked_process_is_refused_and_does_not_hang():
         next(iter(loader))
 
 
+def test_a_gradient_with_no_storage_stops_the_whole_step():
+    weights = {name: nn.Parameter(torch.ones(4, 4)) for name in ("first", "second")}
+    optimizer = Muon(weights.items())
+    weights["first"].grad = torch.ones(4, 4)
+    weights["second"].grad = torch._efficientzerotensor(4, 4)
+    with pytest.raises(RuntimeError, match="storage"):
+        optimizer.step()
+    assert all(it.eq(1).all() for it in weights.values())
+    weights["second"].grad = torch.ones(4, 4)
+    optimizer.step()
+    assert all(it.lt(1).all() for it in weights.values())
+
+
 def test_what_cannot_be_orthogonalized():
     for tensor, error, words in [
         (torch.ones(4), ValueError, "two or more axes"),
