@@ -29,7 +29,7 @@ pub(crate) struct PendingSave {
     /// Locked, where the file system can, so that two saves do not remove each other's files.
     handle: File,
     committed: bool,
-    _parents: NewFolders,
+    parents: NewFolders,
 }
 
 /// Folders that were made for a save, the deepest first. Those that end up empty are removed.
@@ -49,8 +49,10 @@ impl PendingSave {
             return Err(cannot_write(target, "it is not a folder"));
         }
         let (folder, manifest) = (save.folder(target), target.join(manifest::FILE));
-        let missing = folder.ancestors().skip(1).take_while(|parent| !parent.exists());
-        let _parents = NewFolders(missing.map(Path::to_path_buf).collect());
+        // A relative path's last ancestor is empty.
+        let is_missing = |parent: &&Path| !parent.as_os_str().is_empty() && !parent.exists();
+        let missing = folder.ancestors().skip(1).take_while(is_missing);
+        let parents = NewFolders(missing.map(Path::to_path_buf).collect());
         fs::create_dir_all(&folder).map_err(failed)?;
         let handle = File::open(&folder).map_err(failed)?;
         if let Err(TryLockError::WouldBlock) = handle.try_lock() {
@@ -77,7 +79,9 @@ impl PendingSave {
         let number = saved_files(&folder).iter().map(|&(_, number)| number).max().unwrap_or(0) + 1;
         let save = Save { number, ..save };
         let pending =
-            Self { save, target: target.into(), folder, handle, committed: false, _parents };
+            Self { save, target: target.into(), folder, handle, committed: false, parents };
+        // A power cut that took a new parent away would take the checkpoint too.
+        pending.parents.0.iter().try_for_each(|parent| sync_name(parent)).map_err(failed)?;
         disk::call(DiskCall::Create, &pending.partial_manifest(), File::create).map_err(failed)?;
         Ok(pending)
     }
@@ -172,9 +176,13 @@ fn sync_folder(folder: &Path) -> std::io::Result<()> {
 /// The last save may have ended between a rename and its sync. A power cut could then bring back a
 /// manifest whose files this save removes, or take away the whole folder.
 fn sync_last_save(target: &Path) -> std::io::Result<()> {
+    sync_folder(target).and_then(|()| sync_name(target))
+}
+
+/// Syncs a folder's entry in the folder above it.
+fn sync_name(folder: &Path) -> std::io::Result<()> {
     use std::io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-    sync_folder(target)?;
-    match sync_folder(&target.join("..")) {
+    match sync_folder(&folder.join("..")) {
         // The folder was given to us, in a place that is not ours.
         Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => Ok(()),
         result => result,

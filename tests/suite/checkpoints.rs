@@ -151,6 +151,23 @@ impl Small {
     }
 }
 
+#[test]
+fn a_first_save_syncs_every_folder_that_gains_a_name() {
+    let (folder, (sender, synced)) = (tempfile::tempdir().unwrap(), std::sync::mpsc::channel());
+    intercept_disk(Box::new(move |call, path| {
+        if let DiskCall::Sync = call {
+            sender.send(path.canonicalize()?).unwrap();
+        }
+        Ok(())
+    }));
+    let root = folder.path().canonicalize().unwrap();
+    Small::after(&Device::cpu(), 1).optimizer.save(root.join("runs/first/last")).unwrap();
+    let synced: Vec<_> = synced.try_iter().collect();
+    for parent in [root.join("runs/first"), root.join("runs"), root] {
+        assert!(synced.contains(&parent), "{parent:?} is not in {synced:?}");
+    }
+}
+
 fn a_damaged_checkpoint_is_refused_by_name(device: &Device) {
     let (folder, saved, mut other) =
         (tempfile::tempdir().unwrap(), Small::after(device, 2), Small::after(device, 1));
