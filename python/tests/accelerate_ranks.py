@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -26,14 +27,23 @@ def make_accelerator():
     return accelerator
 
 
+def are_freed(storages):
+    """accelerate broadcasts the weights, and gloo's thread may hold the last ones a moment more."""
+    gc.collect()
+    for _ in range(1000):
+        if all(it.expired() for it in storages):
+            return True
+        time.sleep(0.01)
+    return False
+
+
 def train(resumes):
     model = fresh_model(resumes)
     unsharded = [StorageWeakRef(it.untyped_storage()) for it in model.parameters()]
     optimizer = orthostep.Muon(model, lr=1e-3, offload="state")
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
-    gc.collect()
-    assert all(it.expired() for it in unsharded), "the unsharded weights are still held"
+    assert are_freed(unsharded), "the unsharded weights are still held"
     assert all(isinstance(it, DTensor) for it in model.parameters())
     if accelerator.is_main_process:
         assert "matrix" in optimizer.optimizer.summary()
