@@ -162,6 +162,7 @@ class Engines:
         for partition in self.partitions:
             partition.rebind_weights()
         if replaced := [it for it in self.states if not it.is_published(state.get(it.parameter))]:
+            # The entries are written to the engine with their counts, so those must be current.
             self._read_counts(state)
             self.write([it.prepare(state.get(it.parameter, {})) for it in replaced], state)
 
@@ -203,7 +204,8 @@ class Engines:
     def read_back(self, state: State) -> tuple[str | None, int] | None:
         """Waits for capturable steps, and shows their counts in `state`.
 
-        If there is news, returns the last verdict, and how many were skipped since the last call.
+        Returns the last verdict and how many steps were skipped since the last call, or None if
+        neither has changed.
         """
         found, before = self._read_counts(state), self._reported
         if found is None or found == before:
@@ -212,6 +214,7 @@ class Engines:
         return found[0], found[1] - (before[1] if before else 0)
 
     def _read_counts(self, state: State) -> tuple[str | None, int] | None:
+        """Copies the device's counts to `state`. Returns the last verdict and the skips in all."""
         if self.capturable is None or not self.has_stepped:
             return None
         with self._in_order():

@@ -29,9 +29,9 @@ class Grouping:
     # As the caller gave it, since a group's own table may call for another number.
     ns_steps: int | None = None
 
-    def spelled_out(self, given: Group, is_inexact: bool) -> Group:
-        """The group with its types by name, and with the options that follow from its others."""
-        group = given | {"inexact": True} if is_inexact else dict(given)
+    def normalized(self, given: Group) -> Group:
+        """The group with its dtypes as names, and with `ns_steps` if its own table implies that."""
+        group = dict(given)
         if "momentum_dtype" in group:
             group["momentum_dtype"] = type_name(group["momentum_dtype"])
         if "ns_operand" in group:
@@ -76,16 +76,19 @@ class Grouping:
         return {}
 
 
-def give_own_rate(group: Group, position: int, usual: float | Tensor, capturable: bool) -> None:
-    """`position` is the group's among those that one was divided into."""
-    rate = group.get("lr", usual)
+def give_own_lr(group: Group, is_first: bool, default_lr: float | Tensor, capturable: bool) -> None:
+    """Gives the group its own `lr` tensor where it needs one.
+
+    Of the groups that `Grouping.divide` made from one, only the first may keep the caller's tensor.
+    """
+    rate = group.get("lr", default_lr)
     is_adamw = group.get("use_muon") is False and "lr" not in group
-    if isinstance(rate, Tensor) and (position or is_adamw):
+    if isinstance(rate, Tensor) and (not is_first or is_adamw):
         # Schedulers write to a tensor in place, once for each group.
         group["lr"] = rate.clone()
-    if capturable and isinstance(usual, Tensor) and not isinstance(rate, Tensor):
+    if capturable and isinstance(default_lr, Tensor) and not isinstance(rate, Tensor):
         # Replays could not follow a schedule for this group otherwise.
-        group["lr"] = torch.tensor(rate, dtype=torch.float64, device=usual.device)
+        group["lr"] = torch.tensor(rate, dtype=torch.float64, device=default_lr.device)
 
 
 def with_parameters(group: Group, named: Named) -> Group:

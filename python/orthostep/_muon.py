@@ -28,7 +28,7 @@ from ._groups import (
     Grouping,
     Params,
     as_groups,
-    give_own_rate,
+    give_own_lr,
     name_all,
     with_parameters,
 )
@@ -273,10 +273,12 @@ class Muon(torch.optim.Optimizer):
         if kinds := {**by_name, **given.pop(KINDS_KEY, {}), **by_shape}:
             router = replace(router, kinds={**router.kinds, **kinds})
             self._lifecycle.config = replace(config, router=router)
-        given = self._grouping.spelled_out(given, is_inexact=config.function is not None)
+        if config.function is not None:
+            given["inexact"] = True
+        given = self._grouping.normalized(given)
         groups = self._grouping.divide(with_parameters(given, named), router, self.defaults)
         for position, group in enumerate(groups):
-            give_own_rate(group, position, self.defaults["lr"], config.settings.capturable)
+            give_own_lr(group, position == 0, self.defaults["lr"], config.settings.capturable)
             _native.check_options(options_of(self.defaults | group))
             # The inherited method would search every earlier group, which `Taken` spares it.
             earlier, self.param_groups = self._groups, []

@@ -17,7 +17,7 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import STEP, Entry, ParameterState
-from ._views import View, gradient_views, relocated, type_and_shape, weight_views
+from ._views import View, gradient_views, local_blocks, relocated, type_and_shape, views
 
 
 class Partition:
@@ -47,7 +47,7 @@ class Partition:
         own = [member for member, _ in members]
         self.names, self.weights = [it.name for it in own], [it.parameter for it in own]
         # Where the engine has the weights, and where they were last seen.
-        self.bound = self.located = weight_views(self.weights)[1]
+        self.bound = self.located = views(local_blocks(self.weights))
         clip = Clip.find(clip_config, own, everyone) if clip_config else None
         self.clip = clip if clip and clip.layers else None
 
@@ -88,7 +88,8 @@ class Partition:
 
     def locate_weights(self) -> bool:
         """Weights may move, as FSDP2's do. False if one has another device, type or shape."""
-        blocks, now = weight_views(self.weights)
+        blocks = local_blocks(self.weights)
+        now = views(blocks)
         if now == self.bound:
             self.located = self.bound
             return True
@@ -116,7 +117,8 @@ class Partition:
                 has_new_rules |= new["rules"] != old["rules"]
         if has_new_rules:
             self._count_steps(groups)
-            # An entry that lacked its new count would be taken for one that the caller has reset.
+            # Without the new count, the next step would take the entry for one that the caller has
+            # edited, and set the count back to zero.
             for own in (it for it in self.states if STEP in it.entry):
                 state[own.parameter].setdefault(STEP, own.entry[STEP])
 

@@ -21,7 +21,11 @@ def restore(
     saved: Mapping[str, Any],
     read_own: Callable[[], dict[Any, Any]],
 ) -> None:
-    """`own` are the optimizer's groups, and `read_own` is what its deferred state would call."""
+    """The work of `load_state_dict`. `own` is the optimizer's list of groups, changed in place.
+
+    `read_own` identifies a `DeferredState` that this optimizer gave out and nobody has read yet.
+    Loading that back needs no state to be allocated.
+    """
     lifecycle.read_back()
     theirs = with_empty_groups(_loading.saved_groups(saved), own)
     saved = {**saved, "param_groups": theirs}

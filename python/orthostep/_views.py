@@ -1,7 +1,7 @@
 """Tells the engine where weights and gradients lie.
 
 Each step does this for every tensor, while the GPU may be waiting for work. So these functions read
-one field of all the tensors at a time, which takes a third less than a Python call for each tensor.
+one field of all the tensors at a time, which is faster than a Python call for each tensor.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ View = tuple[UntypedStorage, int, int, str, int, Sequence[int], Sequence[int]]
 
 
 def views(tensors: Sequence[Tensor]) -> list[View]:
-    """Of tensors that `require_plain` has passed."""
+    """Where each one lies. They must be tensors that `require_plain` accepts."""
     storages = list(map(Tensor.untyped_storage, tensors))
     found: list[View] = list(
         zip(
@@ -39,10 +39,9 @@ def views(tensors: Sequence[Tensor]) -> list[View]:
     return [(it[0], 0, 0, it[3], 0, *it[5:]) if 0 in it[5] else it for it in found]
 
 
-def weight_views(weights: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[View]]:
-    """This rank's block of each, and where those lie."""
-    blocks = weights if _are_plain(weights) else list(map(unwrapped, weights))
-    return blocks, views(blocks)
+def local_blocks(weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    """This rank's block of each, from inside any DTensor or wrapper."""
+    return weights if _are_plain(weights) else list(map(unwrapped, weights))
 
 
 def relocated(old: View) -> View:
@@ -58,9 +57,12 @@ def type_and_shape(of: View) -> tuple[str, Sequence[int]]:
 def gradient_views(
     names: Sequence[str], weights: Sequence[Tensor], device: torch.device, errors: list[Exception]
 ) -> list[View | None]:
-    """Goes on after a bad gradient, since a later one may need a collective."""
+    """Where each weight's gradient lies, or None if it has none.
+
+    A bad one is added to `errors` and not raised, since a later one may need a collective.
+    """
     gradients: list[Tensor | None] = list(map(attrgetter("grad"), weights))
-    if not (_are_plain(weights) and _are_usual(_present(gradients), device)):
+    if not (_are_plain(weights) and _are_ready(_present(gradients), device)):
         gradients = []
         for name, weight in zip(names, weights, strict=True):
             try:
@@ -84,7 +86,7 @@ def _are_plain(tensors: Sequence[Tensor]) -> bool:
     return PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def _are_usual(gradients: Sequence[Tensor], device: torch.device) -> bool:
+def _are_ready(gradients: Sequence[Tensor], device: torch.device) -> bool:
     """Whether `_gradient_block` would pass each one as it is."""
     usual = {(torch.strided, False, dtype, device) for dtype in TYPE_NAMES}
     return (
