@@ -21,7 +21,8 @@ def check_settings(settings: Settings) -> None:
     """An engine with no parameters has no state, but reads the settings and their files."""
     # Edited kernels need a GPU, and the parameters may not be on theirs yet.
     settings = replace(settings, kernel_dir=None)
-    _native.Engine(DeviceContext(torch.device("cpu")).native, [], settings, None, None, False)
+    on_cpu = DeviceContext(torch.device("cpu")).native
+    _native.Engine(on_cpu, [], _native.Views([]), settings, None, None, False)
 
 
 def check_added(config: EngineConfig, added: Sequence[Member], groups: Sequence[Group]) -> None:

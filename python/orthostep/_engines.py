@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from ._options import Group
 from ._partition import Partition
 from ._ranks import Sharding
 from ._router import Member, Router
-from ._state import STEP, Entry
+from ._state import STEP, Entry, Published
 from ._tensors import is_trained, local, require_weight
 
 State = MutableMapping[Tensor, Entry]
@@ -66,6 +67,7 @@ class Engines:
         defers_state: bool = False,
     ) -> None:
         self.members = list(config.router.members(groups))
+        self._parameters = [member.parameter for member in self.members]
         self.sizes = [len(group["params"]) for group in groups]
         self.clip_config, self.offload = config.clip_config, config.settings.offload
         self.frozen: list[Tensor] = []
@@ -118,6 +120,7 @@ class Engines:
         self.is_shared = any(len(it.peers.ranks) > 1 for it in self.partitions)
         self.states = [it for partition in self.partitions for it in partition.states]
         self.has_state = False
+        self._published: Published | None = None
         self.time_limit = config.time_limit
         # What was last reported of capturable steps: the verdict, and how many were skipped.
         self._reported: tuple[str | None, int] | None = None
@@ -142,9 +145,9 @@ class Engines:
         self.has_state = True
 
     def has_parameters(self, groups: Sequence[Group]) -> bool:
-        parameters = (parameter for group in groups for parameter in group["params"])
-        return self.sizes == [len(group["params"]) for group in groups] and all(
-            map(operator.is_, parameters, (member.parameter for member in self.members))
+        lists = [group["params"] for group in groups]
+        return self.sizes == list(map(len, lists)) and all(
+            map(operator.is_, chain(*lists), self._parameters)
         )
 
     def fits(self, groups: Sequence[Group]) -> bool:
@@ -161,6 +164,8 @@ class Engines:
         self.allocate_state(state)
         for partition in self.partitions:
             partition.rebind_weights()
+        if self._published is not None and self._published.is_intact(state):
+            return
         if replaced := [it for it in self.states if not it.is_published(state.get(it.parameter))]:
             # The entries are written to the engine with their counts, so those must be current.
             self._read_counts(state)
@@ -180,6 +185,7 @@ class Engines:
                 # `update` takes each view as it is, wherever the engine keeps that buffer.
                 entry = state[own.parameter] = ENTRY_TYPES[self.offload]()
                 entry.update(own.entry)
+        self._published = Published(self.states, state)
 
     def synchronize(self) -> None:
         """Afterwards the host has the only copy of offloaded state, so it may be written there."""

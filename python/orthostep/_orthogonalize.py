@@ -16,7 +16,6 @@ from ._devices import DeviceContext, Settings, outside_graphs
 from ._edited import changes_the_bits
 from ._options import defaults_of, options_of
 from ._tensors import TYPE_NAMES, require_plain
-from ._views import views
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -61,7 +60,7 @@ def orthogonalize(
             changes_the_bits(whole.device, [group], Settings(kernel_dir=kernel_dir))
             context, orthogonalizer = _build(whole.device, options, os.fspath(kernel_dir))
         with context.in_order():
-            orthogonalizer.run(*views([whole, result]))
+            orthogonalizer.run(whole, result)
     if not isinstance(tensor, DTensor):
         return result
     mesh = tensor.device_mesh

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ from ._options import Group, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import STEP, Entry, ParameterState
-from ._views import View, gradient_views, local_blocks, relocated, type_and_shape, views
+from ._views import gradient_views, local_blocks
+
+_kind = attrgetter("device", "dtype", "shape")
 
 
 class Partition:
@@ -46,17 +49,19 @@ class Partition:
         self.options = {index: options_of(groups[index]) for index in indices}
         own = [member for member, _ in members]
         self.names, self.weights = [it.name for it in own], [it.parameter for it in own]
+        blocks = local_blocks(self.weights)
         # Where the engine has the weights, and where they were last seen.
-        self.bound = self.located = views(local_blocks(self.weights))
+        self.bound = self.located = _native.Views(blocks)
+        self._kinds = list(map(_kind, blocks))
         clip = Clip.find(clip_config, own, everyone) if clip_config else None
         self.clip = clip if clip and clip.layers else None
 
         numbers = {rank: number for number, rank in enumerate(peers.ranks)}
         specs: dict[int, list[Any]] = {index: [] for index in self.options}
-        for (member, sharding), weight in zip(members, self.bound, strict=True):
+        for member, sharding in members:
             ranks = [numbers[rank] for rank in sharding.ranks] if len(sharding.ranks) > 1 else [0]
             whole = member.parameter.shape, sharding.axes, ranks
-            specs[member.group].append((member.name, weight, member.route, *whole))
+            specs[member.group].append((member.name, member.route, *whole))
         callback = None
         if function is not None:
             reference = weakref.ref(function)
@@ -65,6 +70,7 @@ class Partition:
             self.engine = _native.Engine(
                 self.context.native,
                 [(options, specs[index]) for index, options in self.options.items()],
+                self.bound,
                 settings,
                 (self.clip.threshold, self.clip.layers) if self.clip else None,
                 peers.connect(self.context, time_limit),
@@ -79,7 +85,7 @@ class Partition:
         """Other ranks take no part. The master copies are filled from where the weights now are."""
         if not self.locate_weights():
             # This engine is about to be replaced, so it reads the old storages, which it still has.
-            self.located = [relocated(it) for it in self.bound]
+            self.located = self.bound.relocated()
         self.rebind_weights()
         with self.context.in_order():
             self.engine.allocate_state()
@@ -89,15 +95,13 @@ class Partition:
     def locate_weights(self) -> bool:
         """Weights may move, as FSDP2's do. False if one has another device, type or shape."""
         blocks = local_blocks(self.weights)
-        now = views(blocks)
-        if now == self.bound:
+        if self.bound.describe(blocks):
             self.located = self.bound
-            return True
-        self.located = now
-        return all(
-            block.device == self.context.device and type_and_shape(new) == type_and_shape(old)
-            for block, new, old in zip(blocks, now, self.bound, strict=True)
-        )
+        elif list(map(_kind, blocks)) == self._kinds:
+            self.located = _native.Views(blocks)
+        else:
+            return False
+        return True
 
     def rebind_weights(self) -> None:
         if self.located is not self.bound:
@@ -128,8 +132,8 @@ class Partition:
             if groups[own.member.group].get("stochastic_rounding"):
                 own.count_steps()
 
-    def gradients(self, errors: list[Exception]) -> list[View | None]:
-        return gradient_views(self.names, self.weights, self.context.device, errors)
+    def gradients(self, errors: list[Exception]) -> _native.Views:
+        return gradient_views(self.names, self.weights, self.bound, errors)
 
     def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
         largest = self._largest_logits(given, errors)

@@ -1,7 +1,7 @@
 """One parameter's state: PyTorch's views of the engine's memory."""
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +32,7 @@ class ParameterState:
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
         # The entry has no tensors until the engine has state and `take_views` is called.
         self.addresses: list[int] = []
-        self._blocks: list[Tensor] = []
+        self.blocks: list[Tensor] = []
 
     def take_views(self) -> None:
         keys = _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS
@@ -41,7 +41,7 @@ class ParameterState:
             self.entry[keys[name]] = _tensors.adopt(buffers.pop(name), self.parameter)
         for name, buffer in buffers.items():
             self.entry[name] = _tensors.adopt(buffer, self.parameter, per_line=True)
-        self._blocks = [local(it) for key, it in self.entry.items() if key != STEP]
+        self.blocks = [local(it) for key, it in self.entry.items() if key != STEP]
         self.addresses = self._addresses()
 
     def count_steps(self) -> None:
@@ -59,7 +59,7 @@ class ParameterState:
 
     def _addresses(self) -> list[int]:
         """They change if the caller gives a view other storage, as `share_memory_` does."""
-        return list(map(Tensor.data_ptr, self._blocks))
+        return list(map(Tensor.data_ptr, self.blocks))
 
     def is_published(self, entry: Mapping[str, Any] | None) -> bool:
         return (
@@ -126,3 +126,19 @@ class ParameterState:
                 "torch.distributed.checkpoint can reshard it"
             )
         return local(value)
+
+
+class Published:
+    """What `state` holds once each parameter's entry is in it, to check them all at once."""
+
+    def __init__(self, states: Sequence[ParameterState], state: Mapping[Tensor, Entry]) -> None:
+        own = {it.parameter: it.entry for it in states}
+        # In the order of `state`. They are not copies, so they follow the engine's counts.
+        self._entries = {parameter: own[parameter] for parameter in state if parameter in own}
+        self._blocks = [block for it in states for block in it.blocks]
+        self._addresses = [address for it in states for address in it.addresses]
+
+    def is_intact(self, state: Mapping[Tensor, Entry]) -> bool:
+        """If so, each one `is_published`. If not, they may still be, as with keys added."""
+        is_same = _native.hold_the_same(state, self._entries)
+        return is_same and self._addresses == list(map(Tensor.data_ptr, self._blocks))

@@ -1,10 +1,9 @@
-//! PyTorch's streams, allocator and tensors, as the library sees them.
+//! PyTorch's streams and allocator as the library sees them, and the library's buffers.
 
 use std::sync::Arc;
 
 use orthostep::{Allocator, Error, Memory, Tensor};
 use pyo3::prelude::*;
-use pyo3::pybacked::PyBackedStr;
 
 use crate::error::{OrRaise, call_back};
 
@@ -46,24 +45,6 @@ impl Allocator for TorchAllocator {
         )?;
         // SAFETY: the owner is a new tensor of that many bytes, on this stream.
         Ok(unsafe { Memory::from_raw(device, address, bytes, owner) })
-    }
-}
-
-/// A tensor: its storage, that storage's address and bytes, and then type, offset, shape and strides.
-#[derive(FromPyObject)]
-pub struct View(Py<PyAny>, u64, usize, PyBackedStr, usize, Vec<usize>, Vec<usize>);
-
-impl View {
-    pub fn on(self, device: &orthostep::Device, name: &str) -> Result<Tensor, Error> {
-        let Self(storage, address, bytes, dtype, offset, shape, strides) = self;
-        // SAFETY: the package checks that the storage is on this device, and before each step that it
-        // has not been resized.
-        let memory = unsafe { Memory::from_raw(device, address, bytes, storage) };
-        let view = Tensor::view(&memory, dtype.parse()?, offset, &shape, Some(&strides));
-        view.map_err(|error| match error {
-            Error::Tensor { reason, .. } => Error::Tensor { name: name.into(), reason },
-            other => other,
-        })
     }
 }
 

@@ -6,24 +6,24 @@ use orthostep::{Error, Group, Optimizer, Outcome, Parameter, State, Tensor};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
-use crate::device::{Device, StateBuffer, View};
+use crate::device::{Device, StateBuffer};
 use crate::error::{OrRaise, call_back};
 use crate::model::{Axis, Layer, qk_clip, sharding};
 use crate::options::{GroupOptions, RunSettings};
 use crate::transport::Transport;
+use crate::views::Views;
 
-/// A name, this rank's block, a route, the whole shape, the mesh's axes and the rank at each position.
+/// A name, a route, the whole shape, the mesh's axes and the rank at each position.
 #[derive(FromPyObject)]
-pub struct ParameterSpec(String, View, String, Vec<usize>, Vec<Axis>, Vec<usize>);
+pub struct ParameterSpec(String, String, Vec<usize>, Vec<Axis>, Vec<usize>);
 
 impl ParameterSpec {
-    fn on(self, device: &orthostep::Device) -> Result<Parameter, Error> {
-        let Self(name, view, route, shape, axes, ranks) = self;
+    fn with_weight(self, weight: &Tensor) -> Result<Parameter, Error> {
+        let Self(name, route, shape, axes, ranks) = self;
         let sharding = sharding(&axes).and_then(|sharding| sharding.with_ranks(&ranks));
         let sharding = sharding
             .map_err(|error| Error::Tensor { name: name.clone(), reason: error.to_string() })?;
-        let weight = view.on(device, &name)?;
-        Ok(Parameter::new(name, &weight).route(route.parse()?).sharded(&shape, sharding))
+        Ok(Parameter::new(name, weight).route(route.parse()?).sharded(&shape, sharding))
     }
 }
 
@@ -40,24 +40,23 @@ impl Engine {
         self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
     }
 
-    fn gradients(&self, views: Vec<Option<View>>) -> Result<Vec<Option<Tensor>>, Error> {
-        let view = |(view, name): (Option<View>, &String)| {
-            view.map(|it| it.on(&self.device, name)).transpose()
-        };
-        views.into_iter().zip(&self.names).map(view).collect()
+    fn gradients(&self, views: &Views) -> Result<Vec<Option<Tensor>>, Error> {
+        views.optional(&self.device, &self.names)
     }
 }
 
 #[pymethods]
 impl Engine {
-    /// `function` takes a batch's directions and the buffer for their updates.
+    /// `weights` has this rank's block of each parameter, group by group. `function` takes a batch's directions
+    /// and the buffer for their updates.
     #[new]
-    #[pyo3(signature = (device, groups, settings, clip, transport, defers_state, function = None))]
+    #[pyo3(signature = (device, groups, weights, settings, clip, transport, defers_state, function = None))]
     #[expect(clippy::too_many_arguments, reason = "one for each of the builder's parts")]
     fn new(
         py: Python,
         device: &Device,
         groups: Vec<(GroupOptions, Vec<ParameterSpec>)>,
+        weights: &Views,
         settings: RunSettings,
         clip: Option<(f64, Vec<Layer>)>,
         transport: Option<&Transport>,
@@ -65,16 +64,19 @@ impl Engine {
         function: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         let device = device.0.clone();
-        let names = groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
+        let names: Vec<_> =
+            groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
         let build = || {
             let mut builder = Optimizer::builder(&device);
             if settings.capturable {
                 builder = builder.capturable();
             }
             builder = builder.settings(settings.parse()?);
+            let mut weights = weights.tensors(&device, &names)?.into_iter();
             // The builder validates the options, and tells the other ranks if they are bad.
             for (options, given) in groups {
-                let parameters = given.into_iter().map(|given| given.on(&device));
+                let parameters = given.into_iter().zip(&mut weights);
+                let parameters = parameters.map(|(given, weight)| given.with_weight(&weight));
                 builder = builder
                     .group(Group::new(options.translate()?, parameters.collect::<Result<_, _>>()?));
             }
@@ -139,7 +141,7 @@ impl Engine {
     fn queue_step(
         &mut self,
         py: Python,
-        views: Vec<Option<View>>,
+        views: &Views,
         device_rates: Vec<bool>,
         has_logits: bool,
     ) -> PyResult<()> {
@@ -162,11 +164,10 @@ impl Engine {
         py.detach(|| self.optimizer.read_back()).or_raise()
     }
 
-    fn move_weights(&mut self, views: Vec<View>) -> PyResult<()> {
-        let named = self.names.iter().zip(views);
-        let moved = named.map(|(name, view)| Ok((name.as_str(), view.on(&self.device, name)?)));
-        let moved: Result<Vec<_>, Error> = moved.collect();
-        moved.and_then(|moved| self.optimizer.move_weights(&moved)).or_raise()
+    fn move_weights(&mut self, views: &Views) -> PyResult<()> {
+        let weights = views.tensors(&self.device, &self.names).or_raise()?;
+        let moved = Vec::from_iter(borrowed(&self.names).into_iter().zip(weights));
+        self.optimizer.move_weights(&moved).or_raise()
     }
 
     /// A parameter's buffers, under the library's names for them.
@@ -219,14 +220,14 @@ fn call(function: &Py<PyAny>, directions: &Tensor, updates: &Tensor) -> Result<(
     )
 }
 
-type StepArguments<'py> = (PyRefMut<'py, Engine>, Vec<Option<View>>, Option<Vec<Vec<f32>>>);
+type StepArguments<'py> = (PyRefMut<'py, Engine>, PyRef<'py, Views>, Option<Vec<Vec<f32>>>);
 
 /// Steps all the engines or none. Returns the tensor that made the guard skip the step, if one did.
 #[pyfunction]
 pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
     let (mut engines, mut tensors, mut logits) = (Vec::new(), Vec::new(), Vec::new());
     for (engine, views, layers) in parts {
-        tensors.push(engine.gradients(views));
+        tensors.push(engine.gradients(&views));
         engines.push(engine);
         logits.push(layers);
     }

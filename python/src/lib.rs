@@ -1,13 +1,16 @@
-//! `orthostep._native`: the library, in terms of numbers and tuples. `orthostep/_native.pyi` has its
+//! `orthostep._native`: the library, in terms of tensors, numbers and tuples. `orthostep/_native.pyi` has its
 //! types. It is private to the package, which vouches for every address that it passes.
 
 mod device;
+mod dlpack;
 mod engine;
+mod entries;
 mod error;
 mod model;
 mod options;
 mod orthogonalizer;
 mod transport;
+mod views;
 
 #[pyo3::pymodule]
 mod _native {
@@ -16,6 +19,8 @@ mod _native {
     #[pymodule_export]
     use super::engine::{Engine, refuse, step};
     #[pymodule_export]
+    use super::entries::hold_the_same;
+    #[pymodule_export]
     use super::model::{Decision, block, check_clip, check_route, lay_out, route, world_size};
     #[pymodule_export]
     use super::options::{check_options, iteration, preset};
@@ -23,6 +28,8 @@ mod _native {
     use super::orthogonalizer::{Orthogonalizer, try_kernels};
     #[pymodule_export]
     use super::transport::{ExchangeBuffer, Transport};
+    #[pymodule_export]
+    use super::views::Views;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use orthostep::Settings;
 use pyo3::prelude::*;
 
-use crate::device::{Device, View};
+use crate::device::Device;
 use crate::error::OrRaise;
 use crate::options::{GroupOptions, RunSettings};
+use crate::views::Views;
 
 /// Keeps its plans and its workspace.
 #[pyclass(module = "orthostep._native")]
@@ -25,10 +26,10 @@ impl Orthogonalizer {
         Ok(Self(made.or_raise()?, device.0.clone()))
     }
 
-    fn run(&mut self, py: Python, input: View, output: View) -> PyResult<()> {
-        let [input, output] = [input, output].map(|view| view.on(&self.1, "to orthogonalize"));
-        let (input, output) = (input.or_raise()?, output.or_raise()?);
-        py.detach(|| self.0.run(&input, &output)).or_raise()
+    fn run(&mut self, py: Python, input: Bound<PyAny>, output: Bound<PyAny>) -> PyResult<()> {
+        let views = Views::new(vec![Some(input), Some(output)])?;
+        let both = views.tensors(&self.1, &["to orthogonalize"; 2]).or_raise()?;
+        py.detach(|| self.0.run(&both[0], &both[1])).or_raise()
     }
 
     fn kernels(&self) -> Vec<String> {
