@@ -29,10 +29,7 @@ class RandomBits {
 
   // Of the quad that is this many further on.
   DEVICE u64 at(u32 quads) const {
-    u64 z = state + 2 * GOLDEN * quads;
-    z = (z ^ z >> 32) * MIXER;
-    z = (z ^ z >> 32) * MIXER;
-    return z ^ z >> 32;
+    return fold(times_mixer(fold(times_mixer(fold(state + 2 * GOLDEN * quads)))));
   }
 
   DEVICE void advance(u32 quads) { state += 2 * GOLDEN * quads; }
@@ -40,6 +37,22 @@ class RandomBits {
  private:
   static constexpr u64 GOLDEN = 0x9e3779b97f4a7c15, MIXER = 0xdaba0b6eb09322e3;
   u64 state;
+
+  DEVICE static u64 fold(u64 z) { return z ^ z >> 32; }
+
+  // In three instructions. The compiler's own product of 64 bits takes four.
+  DEVICE static u64 times_mixer(u64 z) {
+    asm("{ .reg .u32 a, b, low, high;"
+        "mov.b64 {a, b}, %0;"
+        "mul.wide.u32 %0, a, %1;"
+        "mov.b64 {low, high}, %0;"
+        "mad.lo.u32 high, a, %2, high;"
+        "mad.lo.u32 high, b, %1, high;"
+        "mov.b64 %0, {low, high}; }"
+        : "+l"(z)
+        : "n"(u32(MIXER)), "n"(u32(MIXER >> 32)));
+    return z;
+  }
 };
 
 // The high half is one of the two bf16 values around element i of a quad, and the nearer the likelier.

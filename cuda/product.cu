@@ -11,6 +11,7 @@
 //   CLUSTER       1 or 2: blocks whose tiles lie one above the other, and that share their loads of B
 //   PASSES        1 if two spare warps run other batches' passes (passes.cuh). When the tiles are
 //                 finished, all the others help with what is left
+//   MIXED         1 if the launch has several batches, each with blocks of its own (mix.cuh)
 //   STAGES        the length of the ring
 //   RESIDENT      blocks that share a multiprocessor
 //   THREADS, SHARED_BYTES   what a block is launched with
@@ -18,6 +19,7 @@
 // Two wide consumers need more registers than an equal share, and take the other roles'.
 #define MOVES_REGISTERS (CONSUMERS == 2 && MAX_PIECES > 2)
 
+#include "mix.cuh"
 #include "outbox.cuh"
 #include "passes.cuh"
 #include "wgmma.cuh"
@@ -266,13 +268,8 @@ static_assert(THREADS == 128 * CONSUMERS + (MOVES_REGISTERS || PASSES ? 128 : 64
 // Of a consumer's thread and of any other, where they are moved. Three warpgroups start with 168.
 constexpr int MANY_REGISTERS = PASSES ? 224 : 232, FEW_REGISTERS = 3 * 168 - 2 * MANY_REGISTERS;
 
-extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-#if CLUSTER > 1
-    __cluster_dims__(CLUSTER)
-#endif
-        product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain,
-                const __grid_constant__ Passes passes, const StepOptions* options,
-                const float2* update_factors) {
+// `blocks` is how many work on this chain.
+DEVICE void run_block(const Maps& maps, const Chain& chain, u32 blocks, PassRunner passes) {
   extern __shared__ Shared dynamic_shared[];
   Shared& shared = dynamic_shared[0];
   if (threadIdx.x == 0) {
@@ -290,13 +287,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   if (warpgroup == CONSUMERS) {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
     if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
-    if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, shared.mailbox);
-    if (PASSES) PassRunner(passes, options, update_factors).run();
+    if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, blocks / CLUSTER, shared.mailbox);
+    if (PASSES) passes.run();
   } else {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MANY_REGISTERS));
     Consumer(shared, maps, chain, warpgroup).run();
-    if (PASSES) PassRunner(passes, options, update_factors).run();
+    if (PASSES) passes.run();
   }
   // A block's barriers must outlive the other's arrivals on them.
   if (CLUSTER > 1) sync_cluster();
 }
+
+#if MIXED
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) product(const __grid_constant__ Mix mix) {
+  const int batch = mix.batch_of_block();
+  run_block(mix.maps[batch], mix.chains[batch], mix.blocks[batch], {Passes{}, nullptr, nullptr});
+}
+#else
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+#if CLUSTER > 1
+    __cluster_dims__(CLUSTER)
+#endif
+        product(const __grid_constant__ Maps maps, const __grid_constant__ Chain chain,
+                const __grid_constant__ Passes passes, const StepOptions* options,
+                const float2* update_factors) {
+  run_block(maps, chain, gridDim.x, {passes, options, update_factors});
+}
+#endif

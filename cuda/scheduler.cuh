@@ -32,10 +32,9 @@ DEVICE void report_result(const Chain& chain, int matrix) {
   count_result(chain, matrix);
 }
 
-// One thread of each cluster runs this.
-DEVICE void schedule(const Chain& chain, Mailbox& mailbox) {
+// One thread of each of the chain's clusters runs this.
+DEVICE void schedule(const Chain& chain, u32 clusters, Mailbox& mailbox) {
   const u32 tiles_a_matrix = tiles_of_a_matrix(chain), tiles = chain.batch * tiles_a_matrix;
-  const u32 clusters = gridDim.x / CLUSTER;
   // Nothing waits for a lone product's tiles, so each cluster can have its first without drawing.
   const u32 dealt = chain.count == 1 ? clusters : 0;
   if (dealt) mailbox.post(job_of(chain, blockIdx.x / CLUSTER, tiles_a_matrix, 0));

@@ -99,10 +99,11 @@ fn look_at<T>(tensor: &Bound<PyAny>, look: impl FnOnce(Geometry<&[usize]>) -> T)
     }
     let mut found = MaybeUninit::uninit();
     // SAFETY: the object is a tensor, and the function fills in the struct unless it raises.
-    let found = match unsafe { describe(tensor.as_ptr(), found.as_mut_ptr()) } {
-        0 => unsafe { found.assume_init() },
-        _ => return Err(PyErr::fetch(tensor.py())),
-    };
+    if unsafe { describe(tensor.as_ptr(), found.as_mut_ptr()) } != 0 {
+        return Err(PyErr::fetch(tensor.py()));
+    }
+    // SAFETY: it has not raised.
+    let found = unsafe { found.assume_init() };
     let axes = |first: *const usize| match found.ndim {
         0 => &[][..],
         // SAFETY: these are the tensor's own `ndim` sizes or strides, which are never negative.
@@ -122,7 +123,8 @@ fn find_api(py: Python) -> PyResult<(Py<PyAny>, Describe)> {
     let capsule = tensor_type.getattr("__dlpack_c_exchange_api__")?.cast_into::<PyCapsule>()?;
     let api = capsule.pointer_checked(Some(c"dlpack_exchange_api"))?.cast::<ExchangeApi>();
     // SAFETY: a capsule of this name points to a static table, and every version starts with its number.
-    let describe = unsafe { (api.cast::<u32>().read() == 1).then(|| api.as_ref().describe) };
+    let describe =
+        unsafe { if api.cast::<u32>().read() == 1 { api.as_ref().describe } else { None } };
     let unknown = || PyRuntimeError::new_err("this PyTorch lacks DLPack's exchange API 1.x");
-    Ok((tensor_type.unbind(), describe.flatten().ok_or_else(unknown)?))
+    Ok((tensor_type.unbind(), describe.ok_or_else(unknown)?))
 }

@@ -13,8 +13,9 @@ from orthostep import Muon
 
 BF16 = torch.bfloat16
 BIASED = {"layers.0.wq.bias": (16,), "layers.0.wk.bias": (8,)}
-# Batches that hide each other's passes on a GPU.
-FUSED = {"layers.0.experts.w1": (4, 512, 1024), "layers.0.experts.w2": (4, 1024, 512)}
+# On a GPU, two batches that hide each other's passes, and two that share a launch.
+FUSED = {"layers.0.experts.w1": (12, 512, 1024), "layers.0.experts.w2": (12, 1024, 512)}
+FUSED |= {"layers.0.up.weight": (400, 200), "layers.0.down.weight": (200, 400)}
 RULES = {
     "muon": {},
     "clipped": {"max_grad_norm": 30.0, "adamw_lr": 1e-3, "cautious_weight_decay": True},

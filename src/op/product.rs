@@ -11,6 +11,9 @@ use rayon::prelude::*;
 use super::*;
 use crate::{DType, Error};
 
+/// The most batches whose products one launch can have side by side.
+pub(crate) const MAX_MIXED: usize = 8;
+
 /// The products that an iteration needs, in the order of `cuda/product.cuh`. S is symmetric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {

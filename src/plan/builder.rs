@@ -7,8 +7,9 @@ use crate::op::{Arena, Fetch, Messages, Work, WriteBack};
 #[derive(Default)]
 pub(super) struct PlanBuilder {
     pub plan: Plan,
-    /// What [`Op::overlaps`] is for the operations that are added.
+    /// What [`Op::overlaps`] and [`Op::is_mixed`] are for the operations that are added.
     pub overlaps: bool,
+    pub is_mixed: bool,
     last_compute: Option<usize>,
     /// The exchange that the next kernel must wait for.
     awaited: Option<usize>,
@@ -78,6 +79,7 @@ impl PlanBuilder {
             work,
             waits: waits.into_iter().collect(),
             overlaps: self.overlaps,
+            is_mixed: self.is_mixed,
         });
         self.plan.ops.len() - 1
     }

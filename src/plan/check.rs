@@ -11,6 +11,7 @@ pub(crate) fn check(plans: &[Plan]) -> Result<()> {
     for (rank, plan) in plans.iter().enumerate() {
         check_accesses(plan)
             .and_then(|()| check_overlaps(plan))
+            .and_then(|()| check_mixes(plan))
             .map_err(|fault| Error::Plan(format!("rank {rank}: {fault}")))?;
     }
     check_exchanges(plans).map_err(Error::Plan)
@@ -106,6 +107,27 @@ fn check_overlaps(plan: &Plan) -> Result<(), String> {
             return Err(format!(
                 "operation {index} ({name}) shares {range:?} of {buffer:?} with the products beside it"
             ));
+        }
+    }
+    Ok(())
+}
+
+/// Iterations that may run side by side keep to separate parts of the scratch, and none waits.
+fn check_mixes(plan: &Plan) -> Result<(), String> {
+    let starts = (0..plan.ops.len())
+        .filter(|&op| plan.ops[op].is_mixed && (op == 0 || !plan.ops[op - 1].is_mixed));
+    for first in starts {
+        let mut used_until = 0;
+        for (start, products) in plan.mix_from(first) {
+            let ops = &plan.ops[start..start + products.len()];
+            let accesses = Vec::from_iter(ops.iter().flat_map(|op| op.work.accesses()));
+            let waits = ops.iter().any(|op| !op.waits.is_empty());
+            if waits || accesses.iter().any(|it| it.range.start < used_until) {
+                return Err(format!(
+                    "the iteration at operation {start} cannot run beside its mix"
+                ));
+            }
+            used_until = accesses.iter().map(|it| it.range.end).max().unwrap_or(used_until);
         }
     }
     Ok(())

@@ -46,6 +46,13 @@ impl Plan {
             .collect()
     }
 
+    /// The iterations from this operation on that may run side by side, each with its first operation.
+    pub fn mix_from(&self, first: usize) -> Vec<(usize, Vec<&Product>)> {
+        let mixed = self.ops.iter().enumerate().skip(first).take_while(|(_, op)| op.is_mixed);
+        let starts = mixed.filter(|(_, op)| op.product().is_some_and(Product::starts_iteration));
+        starts.map(|(start, _)| (start, self.products_from(start))).collect()
+    }
+
     pub fn uses(&self, queue: Queue) -> bool {
         self.ops.iter().any(|op| op.queue() == queue)
     }
@@ -58,6 +65,8 @@ pub(crate) struct Op {
     pub waits: Vec<usize>,
     /// Whether it may run beside the next iteration's products, instead of before them.
     pub overlaps: bool,
+    /// Whether it is a product whose iteration may run beside its neighbours that are marked so too.
+    pub is_mixed: bool,
 }
 
 named! {
@@ -80,7 +89,7 @@ impl Queue {
 
 impl Op {
     pub fn new(work: Work) -> Self {
-        Self { work, waits: Vec::new(), overlaps: false }
+        Self { work, waits: Vec::new(), overlaps: false, is_mixed: false }
     }
 
     pub fn product(&self) -> Option<&Product> {

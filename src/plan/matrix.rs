@@ -5,7 +5,7 @@ use crate::Iteration;
 use crate::op::{Arena, BLOCK, Matrices, SUM_BYTES, Slot};
 
 /// Up to this short side, the kernels that keep a whole iteration in shared memory can be used.
-const MAX_RESIDENT_SIDE: usize = 128;
+pub(super) const MAX_RESIDENT_SIDE: usize = 128;
 
 /// What matrices must share to be iterated in one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]

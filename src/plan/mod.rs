@@ -13,6 +13,7 @@ mod graph;
 mod job;
 mod limits;
 mod matrix;
+mod mix;
 mod orthogonalize;
 mod overlap;
 mod pieces;

@@ -149,6 +149,11 @@ impl<'a> Planner<'a> {
         classes
     }
 
+    pub(super) fn can_fuse(&self) -> bool {
+        let settings = self.schedule.request.settings;
+        settings.fused && !settings.calls_function && self.builder.ring().is_none()
+    }
+
     /// Of jobs that need no traffic, iterates those whose passes can be hidden. Returns the others.
     fn iterate_overlapped(&mut self, local: &[usize]) -> Vec<usize> {
         let Schedule { request, jobs, .. } = self.schedule;
@@ -158,10 +163,15 @@ impl<'a> Planner<'a> {
                 && distribution.ranks[self.rank].block.is_one_run(&request.tensors[*tensor].shape)
                 && request.irregular.binary_search(tensor).is_err()
         };
-        let (regular, mut others): (Vec<_>, Vec<_>) = local.iter().copied().partition(is_regular);
-        let batches = overlap::batches(self.classes(&regular), self.budget_bytes, &mut others);
-        let can_fuse = request.settings.fused && !request.settings.calls_function;
-        if batches.len() < 2 || !can_fuse || self.builder.ring().is_some() {
+        let mut classes = self.classes(local);
+        let mixed = self.take_mixes(&mut classes).into_iter().flatten().flat_map(|it| it.1);
+        let mut others = Vec::from_iter(mixed);
+        for (_, jobs) in &mut classes {
+            others.extend(jobs.extract_if(.., |job| !is_regular(job)));
+        }
+        classes.retain(|(_, jobs)| !jobs.is_empty());
+        let batches = overlap::batches(classes, self.budget_bytes, &mut others);
+        if batches.len() < 2 || !self.can_fuse() {
             return local.into();
         }
 
@@ -189,7 +199,9 @@ impl<'a> Planner<'a> {
     /// Iterates the matrices that this rank owns, in batches that fit the workspace.
     fn iterate(&mut self, traffic: &Traffic) {
         let (jobs, budget_bytes) = (&self.schedule.jobs, self.budget_bytes);
-        for (class, alike) in self.classes(&traffic.jobs) {
+        let mut classes = self.classes(&traffic.jobs);
+        self.take_mixes(&mut classes).iter().for_each(|mix| self.mix(mix, traffic));
+        for (class, alike) in classes {
             let mut done = 0;
             let limit = alike.iter().filter_map(|&job| {
                 let (job, ring) = (&jobs[job], self.builder.ring()?);
@@ -233,7 +245,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Puts each matrix's d together. `target` says where, and where any block sums go.
-    fn assemble(
+    pub(super) fn assemble(
         &mut self,
         target: impl Fn(usize) -> (Place, Option<usize>),
         members: &[usize],
@@ -269,7 +281,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Updates this rank's own shard of each matrix, and packs U for the other holders.
-    fn distribute(
+    pub(super) fn distribute(
         &mut self,
         u: impl Fn(usize) -> Place,
         tables: &[Option<FactorTable>],

@@ -4,7 +4,9 @@ use rstest::rstest;
 
 use super::*;
 use crate::op::{Arena, Evict, Move, Place, Prefetch, Role, Slot, Work};
-use crate::{DType, Iteration, Method, Offload, Options, Placement, Route, Settings, Sharding};
+use crate::{
+    DType, Iteration, Method, Offload, Options, Placement, ProductKernel, Route, Settings, Sharding,
+};
 
 fn plans(shape: &[usize], iteration: Iteration, world_size: usize) -> Vec<Plan> {
     plans_with(shape, &Options { iteration, ..Options::default() }, Offload::None, world_size)
@@ -230,16 +232,58 @@ fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     assert!(plans.iter().all(|plan| plan.workspace_bytes.iter().sum::<usize>() <= 1 << 30));
 }
 
-/// One rank's plan for three stacks that can overlap.
-fn overlapped(settings: &Settings, irregular: &[usize]) -> Plan {
+fn plan_of_stacks(shapes: &[[usize; 3]], settings: &Settings, irregular: &[usize]) -> Plan {
     let whole = Sharding::replicated(1).unwrap();
-    let spec = |shape: [usize; 3]| {
-        TensorSpec::new("w", &shape, DType::F32, Route::Stack, whole.clone(), &Options::default())
+    let spec = |shape: &[usize; 3]| {
+        TensorSpec::new("w", shape, DType::F32, Route::Stack, whole.clone(), &Options::default())
     };
-    let tensors = &[[40, 256, 256], [9, 256, 1024], [2, 512, 256]].map(spec);
-    let request =
-        Request { tensors, present: &[true; 3], irregular, clip: &[], settings, world_size: 1 };
+    let (tensors, present) = (&Vec::from_iter(shapes.iter().map(spec)), &vec![true; shapes.len()]);
+    let request = Request { tensors, present, irregular, clip: &[], settings, world_size: 1 };
     Schedule::new(request).unwrap().plan(0)
+}
+
+/// Three stacks that can overlap.
+fn overlapped(settings: &Settings, irregular: &[usize]) -> Plan {
+    plan_of_stacks(&[[41, 256, 256], [41, 256, 1024], [2, 512, 256]], settings, irregular)
+}
+
+/// Twenty small stacks of different shapes.
+fn mixed(settings: &Settings) -> Plan {
+    plan_of_stacks(&Vec::from_iter((0..20).map(|i| [1 + i % 3, 60 + 10 * i, 200])), settings, &[])
+}
+
+fn count(plan: &Plan, name: &str) -> usize {
+    plan.ops.iter().filter(|op| op.work.name() == name).count()
+}
+
+#[rstest]
+fn mixes_are_sound_and_keep_to_their_workspace(#[values(3, 6, 1024)] mib: usize) {
+    let plan = mixed(&Settings { workspace_bytes: mib << 20, ..Settings::default() });
+    assert!(plan.bytes(Arena::Scratch) <= mib << 20 && plan.ops.iter().any(|op| op.is_mixed));
+    assert_eq!(plan.batches().len(), 20);
+    check(&[plan]).unwrap();
+}
+
+#[test]
+fn a_mix_shares_momentum_and_update_unless_it_is_unfused_or_its_kernel_is_the_users() {
+    let launches = |settings| ["momentum", "update"].map(|name| count(&mixed(&settings), name));
+    assert_eq!(launches(Settings::default()), [3, 3]);
+    for settings in [
+        Settings { fused: false, ..Settings::default() },
+        Settings { product: ProductKernel::Mma, ..Settings::default() },
+        Settings { kernel_dir: Some("mine".into()), ..Settings::default() },
+    ] {
+        assert_eq!(launches(settings), [20, 20]);
+    }
+}
+
+#[test]
+fn the_checker_catches_iterations_side_by_side_in_the_same_scratch() {
+    let mut plan = mixed(&Settings::default());
+    let first = plan.ops.iter().position(|op| op.is_mixed).unwrap();
+    let again = plan.ops[first..first + plan.products_from(first).len()].to_vec();
+    plan.ops.splice(first..first, again);
+    assert_caught(&[plan], "cannot run beside its mix");
 }
 
 #[rstest]
@@ -247,7 +291,7 @@ fn overlapped_plans_are_sound_and_keep_to_their_workspace(#[values(4, 9, 20, 102
     let plan = overlapped(&Settings { workspace_bytes: mib << 20, ..Settings::default() }, &[]);
     assert!(plan.bytes(Arena::Scratch) <= mib << 20);
     assert!(plan.ops.iter().any(|op| op.overlaps));
-    assert_eq!(plan.batches().iter().map(|shape| shape.batch).sum::<usize>(), 51);
+    assert_eq!(plan.batches().iter().map(|shape| shape.batch).sum::<usize>(), 84);
     check(&[plan]).unwrap();
 }
 

@@ -83,6 +83,11 @@ pub(crate) trait Architecture: Sync {
 
     fn launches(&self, products: &Products, tables: &mut Tables) -> Result<Vec<Launch>>;
 
+    /// One launch for these batches, which are consecutive and share no memory, if that would be faster.
+    fn mixed_launch(&self, _batches: &[Products], _tables: &mut Tables) -> Option<Launch> {
+        None
+    }
+
     /// Of the structs that its kernels are passed.
     fn layouts(&self) -> Vec<StructLayout>;
 

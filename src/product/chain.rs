@@ -169,27 +169,30 @@ impl Unbound {
         (Self { chain, buffers, factors: normalised.map(|(_, factors)| factors) }, ops)
     }
 
-    fn bound(&self, at: &Addresses) -> Vec<u8> {
+    pub fn chain(&self, at: &Addresses) -> Chain {
         let factors = self.factors.map_or(0, |byte| at.scratch + byte as u64);
         let (tiles, counters, spare) = (at.tables, at.counters, at.spare);
-        bytes_of(&Chain { tiles, counters, factors, spare, ..self.chain }).to_vec()
+        Chain { tiles, counters, factors, spare, ..self.chain }
+    }
+
+    pub fn maps(&self, at: &Addresses) -> Result<Maps> {
+        let mut maps = Maps::zeroed();
+        for (map, &matrices) in maps.of.iter_mut().zip(&self.buffers) {
+            let sizes = [matrices.columns as u64, matrices.rows as u64, self.chain.batch.into()];
+            let strides = [matrices.stride, matrices.batch_stride].map(|stride| 2 * stride as u64);
+            *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
+        }
+        Ok(maps)
     }
 
     /// For a kernel that takes [`Maps`] and a [`Chain`], and then perhaps passes with their first counter.
     pub fn with_maps(self, passes: Option<(UnboundPasses, usize)>) -> Parameters {
         Box::new(move |at: &Addresses| {
-            let mut maps = Maps::zeroed();
-            for (map, &matrices) in maps.of.iter_mut().zip(&self.buffers) {
-                let sizes =
-                    [matrices.columns as u64, matrices.rows as u64, self.chain.batch.into()];
-                let strides =
-                    [matrices.stride, matrices.batch_stride].map(|stride| 2 * stride as u64);
-                *map = (at.tensor_map)(at.matrices(matrices)?, sizes, strides)?;
-            }
             let (passes, factors) =
                 passes.map_or((Passes::zeroed(), 0), |(it, counter)| it.bound(at, counter));
-            let (chain, options) = (self.bound(at), bytes_of(&at.options));
-            let all = [bytes_of(&maps), &chain, bytes_of(&passes), options, bytes_of(&factors)];
+            let (maps, chain, options) = (self.maps(at)?, self.chain(at), bytes_of(&at.options));
+            let all =
+                [bytes_of(&maps), bytes_of(&chain), bytes_of(&passes), options, bytes_of(&factors)];
             Ok(all.map(Vec::from).into())
         })
     }
@@ -201,7 +204,7 @@ impl Unbound {
             for (reference, &matrices) in buffers.of.iter_mut().zip(&self.buffers) {
                 *reference = MatricesRef::new(at, matrices)?;
             }
-            Ok(vec![bytes_of(&buffers).to_vec(), self.bound(at)])
+            Ok(vec![bytes_of(&buffers).to_vec(), bytes_of(&self.chain(at)).to_vec()])
         })
     }
 }

@@ -19,6 +19,7 @@ mod fetching;
 mod gather;
 mod large;
 mod memory;
+mod mixes;
 mod model_files;
 mod offload;
 mod one_rank;

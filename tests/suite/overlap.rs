@@ -16,13 +16,19 @@ const STACKS: [(&str, &[usize]); 3] =
 
 fn overlapped_batches_equal_the_oracle(device: &Device) {
     let shapes = [&STACKS[..], &[("shared", &[40, 24]), ("norm", &[7])]].concat();
+    let settings = &chosen("128x256");
     for layout in ["single", "fsdp2_ep2"] {
-        run(device, &problem(&shapes), layout);
+        run_with(device, &problem(&shapes), layout, settings);
     }
     let (model, options) = (Model::of(&STACKS), crate::rules::options_of("--normuon --hyperball"));
     let (problem, layout) = (Problem::random(model, &options, 1, 0), "single".parse().unwrap());
-    problem.setup(&layout, &Settings::default()).check(None).unwrap();
-    run(device, &problem, "single");
+    problem.setup(&layout, settings).check(None).unwrap();
+    run_with(device, &problem, "single", settings);
+}
+
+/// By default, batches as small as these would be mixed instead.
+fn chosen(kernel: &str) -> Settings {
+    with(|it: &mut Settings| it.product = kernel.parse().unwrap())
 }
 
 /// Chains the products of every stack with this choice.
@@ -50,8 +56,8 @@ fn cuda_passes_equal_the_oracle_for_every_type(
     use DType::{Bf16, F32};
     let table =
         table(&json!({"kernel": kernel, "cluster": cluster, "window": 2, "blocks": blocks}));
-    let settings =
-        with(|it: &mut Settings| (it.tuning, it.guard) = (Some(table.path().into()), false));
+    let mut settings = chosen(kernel);
+    (settings.tuning, settings.guard) = (Some(table.path().into()), false);
     for (weights, masters, momentum, nesterov) in [
         (F32, false, F32, true),
         (F32, false, Bf16, false),
@@ -81,8 +87,8 @@ fn cuda_passes_equal_the_oracle_for_every_type(
 #[ignore = "needs a GPU"]
 fn cuda_passes_equal_the_oracle_under_every_rule() {
     let table = table(&json!({"kernel": "128x256", "window": 2}));
-    let settings =
-        with(|it: &mut Settings| (it.tuning, it.guard) = (Some(table.path().into()), false));
+    let mut settings = chosen("128x256");
+    (settings.tuning, settings.guard) = (Some(table.path().into()), false);
     for flags in crate::rules::variants() {
         for (weights, layout) in [(DType::Bf16, "single"), (DType::F32, "fsdp2_ep2")] {
             let (model, options) = (Model::of(&STACKS), crate::rules::options_of(&flags));
@@ -111,9 +117,9 @@ fn written_between_steps(
     let gradients = STACKS.map(|(_, shape)| gradient(&noise(DType::F32, &[1 << 18], 2), shape));
     let parameters = STACKS.iter().zip(&weights).map(|((name, _), it)| Parameter::new(*name, it));
     let options = with(|it: &mut Options| (it.master_weights, it.lr) = (true, 0.1));
-    let settings = with(|it: &mut Settings| {
-        (it.tuning, it.follow_weights, it.fused) = (Some(table.path().into()), true, fused)
-    });
+    let mut settings = chosen("128x256");
+    (settings.tuning, settings.follow_weights, settings.fused) =
+        (Some(table.path().into()), true, fused);
     let mut optimizer = Optimizer::builder(&device)
         .group(Group::new(options, parameters.collect()))
         .settings(settings)

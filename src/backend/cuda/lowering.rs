@@ -6,7 +6,7 @@ use crate::backend::config::KernelConfig;
 use crate::device::driver::Gpu;
 use crate::op::{Launch, Tables, Work};
 use crate::plan::{Op, Plan, Queue};
-use crate::product::{self, Architecture, DeviceInfo, EXCHANGE_MULTIPROCESSORS, Products};
+use crate::product::{self, Architecture, Choice, DeviceInfo, EXCHANGE_MULTIPROCESSORS, Products};
 use crate::{Error, ProductKernel, Result};
 
 pub(crate) fn device_info(gpu: &Gpu) -> DeviceInfo {
@@ -18,6 +18,7 @@ pub(crate) struct Lowering<'a> {
     kernels: &'a KernelConfig,
     architectures: Vec<Box<dyn Architecture>>,
     has_passes: bool,
+    may_mix: bool,
 }
 
 pub(crate) struct Lowered {
@@ -45,7 +46,13 @@ impl<'a> Lowering<'a> {
             kernels,
             architectures: product::architectures(),
             has_passes: kernels.sources.has_passes(),
+            may_mix: true,
         }
+    }
+
+    /// A mix's parameters are over 4 KiB, which the driver and NVRTC take from CUDA 12.1 on.
+    pub fn for_cuda(self, version: (u32, u32)) -> Self {
+        Self { may_mix: version >= (12, 1), ..self }
     }
 
     pub fn lower(&self, plan: &Plan) -> Result<Lowered> {
@@ -64,7 +71,7 @@ impl<'a> Lowering<'a> {
                 if let (Work::Normalise(it), false) = (work, overlaps) { Some(it) } else { None };
             let first = next + passes.len() + usize::from(normalise.is_some());
             let list = plan.products_from(first);
-            let (end, mut products) = ((first + list.len()).max(next + 1), Vec::new());
+            let (mut end, mut products) = ((first + list.len()).max(next + 1), Vec::new());
             if let Some(product) = list.first() {
                 let choice = self.kernels.choice(product.batch_shape());
                 let extra_shared_bytes = self.kernels.launch_file.extra_shared_bytes;
@@ -78,7 +85,11 @@ impl<'a> Lowering<'a> {
                     device,
                     extra_shared_bytes,
                 };
-                products = self.architecture(&batch)?.launches(&batch, &mut tables)?;
+                products = match self.mixed_launch(plan, batch, &mut tables)? {
+                    Some(mixed) => vec![mixed],
+                    None => self.architecture(&batch)?.launches(&batch, &mut tables)?,
+                };
+                end = products.last().map_or(end, |launch| launch.ops.end);
             }
             for op in next..products.first().map_or(end, |launch| launch.ops.start) {
                 launches.extend(plan.ops[op].work.launch(&mut tables, op..op + 1));
@@ -97,6 +108,22 @@ impl<'a> Lowering<'a> {
     /// What an engine would hold for one plan, with this many tensors and clip factors.
     pub fn table_bytes(&self, plan: &Plan, tensors: usize, clip_factors: usize) -> Result<usize> {
         Ok(size_of_val(&*self.lower(plan)?.words) + BindingTable::lay_out(tensors, clip_factors).1)
+    }
+
+    /// For this batch and those that follow it in its mix. A tuning table is for batches that run alone.
+    fn mixed_launch(
+        &self,
+        plan: &Plan,
+        batch: Products,
+        tables: &mut Tables,
+    ) -> Result<Option<Launch>> {
+        let (mix, usual) =
+            (plan.mix_from(batch.first), Products { choice: Choice::default(), ..batch });
+        if !self.may_mix || mix.len() < 2 {
+            return Ok(None);
+        }
+        let batches = mix.iter().map(|(first, list)| Products { list, first: *first, ..usual });
+        Ok(self.architecture(&usual)?.mixed_launch(&Vec::from_iter(batches), tables))
     }
 
     fn architecture(&self, products: &Products) -> Result<&dyn Architecture> {

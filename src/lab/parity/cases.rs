@@ -307,7 +307,7 @@ fn the_kernel_cases_take_every_product_kernel_on_an_h100() {
     let sweep = Sweep { model, options: options.clone(), settings, steps: 2, seed: 0 };
     let mut variants = Vec::new();
     for Case { settings, .. } in &sweep.kernel_cases().unwrap() {
-        let (present, irregular, clip) = (&[true; 4], &[], &[]);
+        let (present, irregular, clip) = (&vec![true; tensors.len()], &[], &[]);
         let request = Request { tensors, present, irregular, clip, settings, world_size: 1 };
         let (plan, kernels) =
             (Schedule::new(request).unwrap().plan(0), KernelConfig::load(settings));
@@ -320,5 +320,7 @@ fn the_kernel_cases_take_every_product_kernel_on_an_h100() {
         Vec::from_iter(files),
         ["product", "product_mma", "product_simple", "resident", "thin"]
     );
-    assert!(variants.iter().any(|variant| variant.to_string().contains("with passes")));
+    for words in ["with passes", "on mixed shapes"] {
+        assert!(variants.iter().any(|variant| variant.to_string().contains(words)), "{words}");
+    }
 }

@@ -32,13 +32,15 @@ pub(super) fn splits() -> Result<Model> {
     Ok(Model { tensors: routed.into_iter().map(entry).collect::<Result<_>>()? })
 }
 
-/// On Hopper these take the thin, the resident and the tiled kernel. The last stack has just enough
-/// tiles to fill an H100, so the one before it has its passes run beside them.
+/// On Hopper these take the thin, the resident and the tiled kernel. The third and fourth just fill an
+/// H100, and run each other's passes. The last two are small, and share a launch.
 pub(super) fn kernels() -> Model {
     Model::of(&[
         ("experts.thin", &[3, 24, 600]),
-        ("experts.resident", &[5, 72, 200]),
-        ("experts.tiled", &[2, 320, 192]),
-        ("experts.full", &[66, 192, 192]),
+        ("experts.resident", &[134, 72, 200]),
+        ("experts.square", &[67, 192, 192]),
+        ("experts.tall", &[67, 256, 192]),
+        ("experts.small", &[2, 320, 192]),
+        ("experts.smaller", &[3, 140, 200]),
     ])
 }

@@ -28,28 +28,28 @@ pub(super) enum Strategy {
     Separate(Vec<TileShape>),
 }
 
-/// The fastest of what the user's choice allows, by the estimates. So no shape is far from its neighbours.
-pub(super) fn strategy(products: &Products, estimates: &Estimates) -> Result<Strategy> {
+/// The fastest of what the user's choice allows, with its estimate. So no shape is far from its neighbours.
+pub(super) fn strategy(products: &Products, estimates: &Estimates) -> Result<(Strategy, f64)> {
     let Products { list, choice, extra_shared_bytes, .. } = *products;
     let BatchShape { rows, columns, .. } = products.shape();
     let may_reside = choice.kernel.and_then(TileShape::of).is_none() && list.len() <= MAX_PRODUCTS;
     let Some(usual) = ResidentShape::of(rows, columns).filter(|_| may_reside) else {
-        return Ok(tiled(products, estimates)?.0);
+        return tiled(products, estimates);
     };
+    let resident = Estimates::resident(products, usual);
     if choice.kernel != Some(ProductKernel::Resident)
         && let Ok((tiled, cycles)) = tiled(products, estimates)
-        && cycles < Estimates::resident(products, usual)
+        && cycles < resident
     {
-        return Ok(tiled);
+        return Ok((tiled, cycles));
     }
     let stages = choice.stages.unwrap_or(usual.stages);
     match (ResidentShape { stages, extra_shared_bytes, ..usual }) {
-        shape if shape.resident() > 0 => Ok(Strategy::Resident(shape)),
+        shape if shape.resident() > 0 => Ok((Strategy::Resident(shape), resident)),
         shape => Err(too_large(&"resident", shape.shared_bytes())),
     }
 }
 
-/// With its estimate.
 fn tiled(products: &Products, estimates: &Estimates) -> Result<(Strategy, f64)> {
     let Products { choice, device, .. } = *products;
     let BatchShape { batch, rows, columns } = products.shape();

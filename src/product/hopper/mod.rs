@@ -3,16 +3,18 @@
 
 mod estimate;
 mod heuristic;
+mod mix;
 mod shapes;
 mod tiles;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use estimate::Estimates;
 use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
 
-use super::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Tile, Unbound};
+use super::chain::{BAND_ROWS, MAX_PRODUCTS, Tile, Unbound};
 use super::memo::Memo;
 use super::passes::{PASS_COUNTERS, PassMatrix, Passes, UnboundPasses};
 use super::{Architecture, DeviceInfo, Products};
@@ -61,14 +63,7 @@ impl Architecture for Hopper {
             // Away from the cache lines that the tiles' counters are polled in.
             let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(32)));
             tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
-            let place = |product: &&Product| {
-                tables.share(&self.tiles(
-                    shape,
-                    product.shape(),
-                    choice.band_rows.unwrap_or(BAND_ROWS),
-                ))
-            };
-            let lists: Vec<_> = list.iter().map(place).collect();
+            let lists = self.tile_lists(list, shape, choice.band_rows.unwrap_or(BAND_ROWS), tables);
             let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(0);
             let clusters = tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1);
             Launch {
@@ -79,7 +74,7 @@ impl Architecture for Hopper {
             }
         };
 
-        Ok(match heuristic::strategy(products, &self.estimates)? {
+        Ok(match heuristic::strategy(products, &self.estimates)?.0 {
             Strategy::Resident(shape) => {
                 let (arguments, ops) = Unbound::resident(products);
                 let blocks = batch.min(most_blocks(shape.resident()));
@@ -101,15 +96,12 @@ impl Architecture for Hopper {
         })
     }
 
+    fn mixed_launch(&self, batches: &[Products], tables: &mut Tables) -> Option<Launch> {
+        self.mix(batches, tables)
+    }
+
     fn layouts(&self) -> Vec<StructLayout> {
-        [
-            Maps::layouts(),
-            Chain::layouts(),
-            Tile::layouts(),
-            Passes::layouts(),
-            PassMatrix::layouts(),
-        ]
-        .concat()
+        [mix::Mix::layouts(), Tile::layouts(), Passes::layouts(), PassMatrix::layouts()].concat()
     }
 
     fn variants(&self, _: DeviceInfo) -> Vec<Variant> {
@@ -122,7 +114,7 @@ impl Architecture for Hopper {
                 tiles.chain(with_passes.map(|shape| TileShape { runs_passes: true, ..shape }));
             let sides = [(64, 999), (999, 64), (128, 999), (999, 128)].into_iter();
             let resident = sides.filter_map(|(rows, columns)| ResidentShape::of(rows, columns));
-            let tiles = tiles.map(move |shape| shape.variant(operand));
+            let tiles = tiles.chain(mix::shapes()).map(move |shape| shape.variant(operand));
             tiles.chain(resident.map(move |shape| shape.variant(operand)))
         };
         [DType::F16, DType::Bf16].into_iter().flat_map(of_operand).collect()
@@ -130,10 +122,21 @@ impl Architecture for Hopper {
 }
 
 impl Hopper {
-    /// One matrix's tiles, each as one word.
-    fn tiles(&self, shape: TileShape, product: ProductShape, band_rows: usize) -> Arc<[u64]> {
-        self.tiles.get((shape, ProductShape { batch: 0, ..product }, band_rows), || {
-            shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect()
-        })
+    /// For each product, the words of the tables that list one matrix's tiles.
+    fn tile_lists(
+        &self,
+        products: &[&Product],
+        shape: TileShape,
+        band_rows: usize,
+        tables: &mut Tables,
+    ) -> Vec<Range<usize>> {
+        let place = |product: ProductShape| {
+            let words =
+                || shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect();
+            tables.share(
+                &self.tiles.get((shape, ProductShape { batch: 0, ..product }, band_rows), words),
+            )
+        };
+        products.iter().map(|product| product.shape()).map(place).collect()
     }
 }

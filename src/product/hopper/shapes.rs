@@ -28,6 +28,8 @@ pub(crate) struct TileShape {
     pub stages: usize,
     /// Whether its spare warps run `cuda/passes.cuh`.
     pub runs_passes: bool,
+    /// Whether it takes several batches, as `cuda/mix.cuh` has them.
+    pub is_mixed: bool,
     pub extra_shared_bytes: usize,
 }
 
@@ -47,6 +49,7 @@ impl TileShape {
             cluster: 1,
             stages,
             runs_passes: false,
+            is_mixed: false,
             extra_shared_bytes: 0,
         })
     }
@@ -89,12 +92,9 @@ impl TileShape {
     pub fn variant(self, operand: DType) -> Variant {
         let Self { consumers, pieces, cluster, stages, .. } = self;
         let sizes = [("CONSUMERS", consumers), ("MAX_PIECES", pieces), ("CLUSTER", cluster)];
-        let others = [
-            ("PASSES", self.runs_passes.into()),
-            ("STAGES", stages),
-            ("RESIDENT", self.resident()),
-        ];
-        let numbers = [sizes, others].concat();
+        let kind = [("PASSES", self.runs_passes.into()), ("MIXED", self.is_mixed.into())];
+        let numbers =
+            [&sizes[..], &kind, &[("STAGES", stages), ("RESIDENT", self.resident())]].concat();
         let block = [self.threads(), self.shared_bytes()];
         Variant {
             product_kernel: Some(format!("wgmma {self}")),
@@ -108,6 +108,7 @@ impl fmt::Display for TileShape {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}x{}", SIDE * self.consumers, SIDE * self.pieces)?;
         f.write_str(if self.cluster > 1 { " in pairs" } else { "" })?;
+        f.write_str(if self.is_mixed { " on mixed shapes" } else { "" })?;
         f.write_str(if self.runs_passes { " with passes" } else { "" })
     }
 }
