@@ -4,7 +4,8 @@
     rules.py time [NAME]      steps of one of workloads.json's models, with and without each option
     rules.py compare FOLDER   three steps on weights.safetensors and grads-1 to 3.safetensors
 
-The optimizers take one step each in a shuffled order, so that the card's clock affects all alike.
+The optimizers take turns in a shuffled order, so that the card's clock affects all alike. A turn is
+ten steps, since that clock swings from one step to the next.
 """
 
 import importlib
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 
 import orthostep
 
-WARM_UP, ROUNDS = 5, 80
+WARM_UP, ROUNDS, STEPS = 1, 12, 10
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES: dict[str, dict[str, Any]] = {
     "max_grad_norm": {"max_grad_norm": 1.0},
@@ -52,11 +53,13 @@ def time_rules(workload: str) -> None:
     narrow = [nn.Parameter(it.detach().bfloat16()) for it in wide]
     for weight in narrow:
         weight.grad = torch.randn_like(weight)
-    in_bf16 = partial(ours, narrow, momentum_dtype=torch.bfloat16)
     # Each optimizer, and the one that its time is divided by.
-    rivals = {"muon": (ours(wide), "muon"), "muon, bf16": (in_bf16(), "muon")}
+    rivals = {"muon": (ours(wide), "muon")}
     rivals |= {name: (ours(wide, **options), "muon") for name, options in RULES.items()}
-    rivals["stochastic_rounding, bf16"] = in_bf16(stochastic_rounding=True), "muon, bf16"
+    for types, momentum in {"bf16 weights": torch.float32, "all bf16": torch.bfloat16}.items():
+        make, base = partial(ours, narrow, momentum_dtype=momentum), f"muon, {types}"
+        rivals[base] = make(), "muon"
+        rivals[f"stochastic_rounding, {types}"] = make(stochastic_rounding=True), base
     if importlib.util.find_spec("dion"):
         theirs = importlib.import_module("dion").NorMuon(wide, nesterov=True)
         rivals["dion normuon"] = theirs, "normuon"
@@ -66,19 +69,20 @@ def time_rules(workload: str) -> None:
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(turns) + 1)]
     marks[0].record()
     for name, mark in zip(turns, marks[1:], strict=True):
-        rivals[name][0].step()
+        for _ in range(STEPS):
+            rivals[name][0].step()
         mark.record()
     torch.cuda.synchronize()
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for name, (start, end) in list(zip(turns, pairwise(marks), strict=True))[
         -ROUNDS * len(rivals) :
     ]:
-        times[name].append(start.elapsed_time(end))
+        times[name].append(start.elapsed_time(end) / STEPS)
     for name, (_, base) in rivals.items():
         ratios = [own / other for own, other in zip(times[name], times[base], strict=True)]
-        low, ratio, high = (round(it, 4) for it in statistics.quantiles(ratios))
-        ms = round(statistics.median(times[name]), 3)
-        figures = {"ms": ms, "over": base, "ratio": ratio, "quartiles": [low, high]}
+        ratio, error = statistics.mean(ratios), statistics.stdev(ratios) / ROUNDS**0.5
+        ms = round(statistics.mean(times[name]), 3)
+        figures = {"ms": ms, "over": base, "ratio": round(ratio, 4), "error": round(error, 4)}
         show(job="rule", workload=workload, rule=name, **figures)
 
 

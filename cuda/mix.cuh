@@ -9,7 +9,7 @@ struct Mix {
   Maps maps[MAX_MIXED];
   Chain chains[MAX_MIXED];
   u32 blocks[MAX_MIXED];  // Of each batch, in the grid's order.
-  u32 unused[24];
+  u32 padding[24];        // To the maps' alignment.
 
   DEVICE int batch_of_block() const {
     int batch = 0;

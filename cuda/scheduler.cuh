@@ -36,6 +36,7 @@ DEVICE void report_result(const Chain& chain, int matrix) {
 DEVICE void schedule(const Chain& chain, u32 clusters, Mailbox& mailbox) {
   const u32 tiles_a_matrix = tiles_of_a_matrix(chain), tiles = chain.batch * tiles_a_matrix;
   // Nothing waits for a lone product's tiles, so each cluster can have its first without drawing.
+  // A mix has whole iterations, so such a chain has the grid to itself.
   const u32 dealt = chain.count == 1 ? clusters : 0;
   if (dealt) mailbox.post(job_of(chain, blockIdx.x / CLUSTER, tiles_a_matrix, 0));
   follow_previous_kernel();

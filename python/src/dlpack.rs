@@ -100,7 +100,9 @@ fn look_at<T>(tensor: &Bound<PyAny>, look: impl FnOnce(Geometry<&[usize]>) -> T)
     let mut found = MaybeUninit::uninit();
     // SAFETY: the object is a tensor, and the function fills in the struct unless it raises.
     if unsafe { describe(tensor.as_ptr(), found.as_mut_ptr()) } != 0 {
-        return Err(PyErr::fetch(tensor.py()));
+        // PyTorch puts a C++ backtrace under the first line.
+        let raised = PyErr::fetch(tensor.py()).value(tensor.py()).to_string();
+        return Err(PyRuntimeError::new_err(raised.lines().next().unwrap_or_default().to_owned()));
     }
     // SAFETY: it has not raised.
     let found = unsafe { found.assume_init() };

@@ -81,17 +81,17 @@ impl Views {
     }
 
     /// Whether these tensors lie just there.
-    fn describe(&self, tensors: Vec<Bound<PyAny>>) -> bool {
+    fn are_of(&self, tensors: Vec<Bound<PyAny>>) -> bool {
         let mut pairs = self.0.iter().zip(&tensors);
         self.0.len() == tensors.len()
             && pairs.all(|(view, tensor)| view.as_ref().is_some_and(|it| it.describes(tensor)))
     }
 
-    /// Whether each is on the same device as its counterpart.
-    fn share_devices(&self, others: &Self) -> bool {
-        let mut pairs =
-            self.0.iter().zip(&others.0).filter_map(|it| it.0.as_ref().zip(it.1.as_ref()));
-        pairs.all(|(own, other)| own.geometry.place == other.geometry.place)
+    /// Whether each has the device and the shape of its counterpart.
+    fn go_with(&self, others: &Self) -> bool {
+        let pairs = self.0.iter().zip(&others.0).filter_map(|it| it.0.as_ref().zip(it.1.as_ref()));
+        let mut pairs = pairs.map(|(own, other)| (&own.geometry, &other.geometry));
+        pairs.all(|(own, other)| own.place == other.place && own.shape == other.shape)
     }
 
     /// The same elements, wherever a resize has since left their storages.
@@ -118,7 +118,7 @@ impl Views {
             .collect()
     }
 
-    /// The same where none is `None`.
+    /// The same for a list that was made with no `None`.
     pub fn tensors(
         &self,
         device: &Device,

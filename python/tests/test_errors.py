@@ -213,6 +213,19 @@ def test_a_gradient_with_no_storage_stops_the_whole_step():
     assert all(it.lt(1).all() for it in weights.values())
 
 
+def test_a_tensor_with_no_storage_is_refused_in_one_line():
+    with pytest.raises(RuntimeError, match=r"\A[^\n]*storage[^\n]*\Z"):
+        torch.vmap(orthostep.orthogonalize)(torch.ones(2, 8, 8))
+
+
+def test_an_empty_gradient_may_have_any_shape():
+    empty, other = (torch.nn.Parameter(torch.ones(rows, 4)) for rows in (0, 4))
+    empty.grad, other.grad = torch.ones(0, 4), torch.ones(4, 4)
+    empty.grad.data = torch.empty(0)
+    Muon([("empty", empty), ("other", other)]).step()
+    assert other.lt(1).all()
+
+
 def test_what_cannot_be_orthogonalized():
     for tensor, error, words in [
         (torch.ones(4), ValueError, "two or more axes"),

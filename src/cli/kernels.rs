@@ -104,6 +104,12 @@ impl Check {
             let advice = "give another shape, or --product";
             note(format!("{file} is edited, but none of these shapes takes it; {advice}"));
         }
+        if !builds.iter().all(|it| it.sources.has_passes()) {
+            let kernels = "momentum, norms, normalise and update";
+            note(format!(
+                "steps will not use passes.cuh, which needs {kernels} as this release has them"
+            ));
+        }
         if builds.iter().any(|it| it.sources.has_edited_passes()) {
             let verdict = gpu.map(|gpu| check_passes(gpu, &iteration, &settings, self.time_limit));
             let verdict = verdict.transpose()?.unwrap_or(PassVerdict::NotRun);

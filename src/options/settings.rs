@@ -100,8 +100,9 @@ pub struct Settings {
     /// two more bytes for each such element. If this is off, call
     /// [`Optimizer::refresh_masters`](crate::Optimizer::refresh_masters) after writing.
     pub follow_weights: bool,
-    /// Whether a product kernel may do the passes over memory around it. If this is off, each has a
-    /// launch of its own, in the order of the formulas, which helps to find a first difference.
+    /// Whether a product kernel may do the passes over memory around it, and small batches may share
+    /// launches. If this is off, each pass of each batch has a launch of its own, in the order of the
+    /// formulas, which helps to find a first difference.
     pub fused: bool,
     /// Whether the builder was given a function to call in place of the iteration.
     pub(crate) calls_function: bool,

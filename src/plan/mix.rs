@@ -17,26 +17,27 @@ const PIECE: usize = 64;
 const MOST_PIECES: usize = 400;
 /// Up to this short side, the kernel for thin matrices is faster than any tiles.
 const THIN_SIDE: usize = 48;
-/// The resident kernel normalises as it loads, but not in a mix. Past this many elements, that saves more.
+/// The resident kernel normalises as it loads, but not in a mix. Past this many elements, that saves
+/// more time than sharing launches would.
 const MOST_RESIDENT_ELEMENTS: usize = 1 << 22;
 
 /// All the jobs of one class.
-type Members<'a> = (JobClass<'a>, Vec<usize>);
+type ClassJobs<'a> = (JobClass<'a>, Vec<usize>);
 
 impl<'a> Planner<'a> {
-    pub fn take_mixes(&self, classes: &mut Vec<Members<'a>>) -> Vec<Vec<Members<'a>>> {
+    pub fn take_mixes(&self, classes: &mut Vec<ClassJobs<'a>>) -> Vec<Vec<ClassJobs<'a>>> {
         let Settings { product, kernel_dir, .. } = self.schedule.request.settings;
         // A kernel that the user has chosen or edited gets one batch at a time, as `kernels check` gives it.
         let may_mix = self.can_fuse() && *product == ProductKernel::Auto && kernel_dir.is_none();
-        if may_mix { take(classes, self.budget_bytes) } else { Vec::new() }
+        if may_mix { take_small(classes, self.budget_bytes) } else { Vec::new() }
     }
 
     /// Takes the batches of one mix from momentum to the update. Each has its own part of the scratch.
-    pub fn mix(&mut self, classes: &[Members], traffic: &Traffic) {
+    pub fn mix(&mut self, classes: &[ClassJobs], traffic: &Traffic) {
         let (mut batches, mut start) = (Vec::new(), 0);
         for members @ (class, jobs) in classes {
             batches.push(Batch::new(&mut self.builder, class.whole, jobs.len(), start));
-            start += bytes(members);
+            start += scratch_bytes(members);
         }
         let own = || batches.iter().zip(classes.iter().map(|(_, jobs)| jobs));
         let jobs = Vec::from_iter(own().flat_map(|(_, jobs)| jobs).copied());
@@ -60,7 +61,7 @@ impl<'a> Planner<'a> {
 }
 
 /// The scratch that a batch of a mix has to itself.
-fn bytes((class, jobs): &Members) -> usize {
+fn scratch_bytes((class, jobs): &ClassJobs) -> usize {
     let padding = class.whole.buffers() * ALIGNMENT_BYTES;
     (jobs.len() * class.bytes() + padding).next_multiple_of(ALIGNMENT_BYTES)
 }
@@ -77,9 +78,12 @@ fn is_small(MatrixClass { rows, columns, .. }: MatrixClass, count: usize) -> boo
 
 /// Takes the small classes out of the list, unless there is only one, and deals them out into mixes.
 /// So each mix gets some that need many multiprocessors and some that need few, in that order.
-fn take<'a>(classes: &mut Vec<Members<'a>>, budget_bytes: usize) -> Vec<Vec<Members<'a>>> {
-    let can_mix = |members @ (class, jobs): &Members| {
-        let fits = bytes(members) <= budget_bytes / MAX_MIXED;
+fn take_small<'a>(
+    classes: &mut Vec<ClassJobs<'a>>,
+    budget_bytes: usize,
+) -> Vec<Vec<ClassJobs<'a>>> {
+    let can_mix = |members @ (class, jobs): &ClassJobs| {
+        let fits = scratch_bytes(members) <= budget_bytes / MAX_MIXED;
         fits && class.pieces.is_empty() && is_small(class.whole, jobs.len())
     };
     if classes.iter().filter(|members| can_mix(members)).count() < 2 {

@@ -164,6 +164,7 @@ impl<'a> Planner<'a> {
                 && request.irregular.binary_search(tensor).is_err()
         };
         let mut classes = self.classes(local);
+        // Small classes gain more from mixing, so they are left for `iterate`.
         let mixed = self.take_mixes(&mut classes).into_iter().flatten().flat_map(|it| it.1);
         let mut others = Vec::from_iter(mixed);
         for (_, jobs) in &mut classes {

@@ -358,7 +358,12 @@ fn nvrtc_compiles_no_unused_file_without_saying_so() {
     let finished = with_no_gpu(&folder, "kernels check 4x16x64 --kernel-dir k");
     let notes =
         ["wgmma.cuh is edited, but", "mine.cuh is edited, but", "mine.cu is never compiled"];
-    assert_says(finished.stderr, &notes);
+    assert_says(&finished.stderr, &notes);
+    assert!(!finished.stderr.contains("will not use passes.cuh"));
+
+    let folder = edited(&[("options.cuh", "#pragma once", "#pragma once\n// Older")]);
+    let finished = with_no_gpu(&folder, "kernels check 4x16x64 --kernel-dir k");
+    assert_says(finished.stderr, &["will not use passes.cuh"]);
 }
 
 #[test]

@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::cache;
 use super::lowering::{Lowered, Lowering, device_info};
-use super::nvrtc::Nvrtc;
 use crate::backend::config::KernelConfig;
-use crate::device::driver::{self, Function, Gpu};
+use crate::device::driver::{Function, Gpu};
 use crate::op::{Launch, Variant};
 use crate::plan::{Plan, Queue};
 use crate::{Device, Memory, Result};
@@ -32,8 +31,7 @@ impl Launches {
         (device, gpu): (&Device, &Gpu),
         follows_verdict: bool,
     ) -> Result<Self> {
-        let version = driver::version()?.min(Nvrtc::get()?.version);
-        let mut lowered = Lowering::new(device_info(gpu), kernels).for_cuda(version).lower(plan)?;
+        let mut lowered = Lowering::new(device_info(gpu), kernels).lower(plan)?;
         let mut awaited = vec![false; plan.ops.len()];
         plan.ops.iter().flat_map(|op| &op.waits).for_each(|&wait| awaited[wait] = true);
         // Blocks that start early would sit on the multiprocessors that are left for exchanges. Nor

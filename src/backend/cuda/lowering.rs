@@ -1,9 +1,10 @@
 //! From a plan's operations to kernel launches, and the lists that they read. This needs only a
 //! card's description, so a forecast can do it too.
 
+use super::nvrtc::Nvrtc;
 use super::table::BindingTable;
 use crate::backend::config::KernelConfig;
-use crate::device::driver::Gpu;
+use crate::device::driver::{self, Gpu};
 use crate::op::{Launch, Tables, Work};
 use crate::plan::{Op, Plan, Queue};
 use crate::product::{self, Architecture, Choice, DeviceInfo, EXCHANGE_MULTIPROCESSORS, Products};
@@ -13,12 +14,17 @@ pub(crate) fn device_info(gpu: &Gpu) -> DeviceInfo {
     DeviceInfo { capability: gpu.capability, multiprocessors: gpu.multiprocessors }
 }
 
+/// A mix's are over 4 KiB, which needs CUDA 12.1. A forecast on a host with no CUDA assumes it.
+fn takes_large_parameters() -> bool {
+    let version = driver::version().and_then(|driver| Ok(driver.min(Nvrtc::get()?.version)));
+    !version.is_ok_and(|version| version < (12, 1))
+}
+
 pub(crate) struct Lowering<'a> {
     device: DeviceInfo,
     kernels: &'a KernelConfig,
     architectures: Vec<Box<dyn Architecture>>,
     has_passes: bool,
-    may_mix: bool,
 }
 
 pub(crate) struct Lowered {
@@ -46,13 +52,7 @@ impl<'a> Lowering<'a> {
             kernels,
             architectures: product::architectures(),
             has_passes: kernels.sources.has_passes(),
-            may_mix: true,
         }
-    }
-
-    /// A mix's parameters are over 4 KiB, which the driver and NVRTC take from CUDA 12.1 on.
-    pub fn for_cuda(self, version: (u32, u32)) -> Self {
-        Self { may_mix: version >= (12, 1), ..self }
     }
 
     pub fn lower(&self, plan: &Plan) -> Result<Lowered> {
@@ -119,7 +119,7 @@ impl<'a> Lowering<'a> {
     ) -> Result<Option<Launch>> {
         let (mix, usual) =
             (plan.mix_from(batch.first), Products { choice: Choice::default(), ..batch });
-        if !self.may_mix || mix.len() < 2 {
+        if mix.len() < 2 || !takes_large_parameters() {
             return Ok(None);
         }
         let batches = mix.iter().map(|(first, list)| Products { list, first: *first, ..usual });

@@ -19,7 +19,7 @@ cuda_struct! {
         maps: [Maps; MAX_MIXED],
         chains: [Chain; MAX_MIXED],
         blocks: [u32; MAX_MIXED],
-        unused: [u32; 24],
+        padding: [u32; 24],
     }
 }
 
