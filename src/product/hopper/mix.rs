@@ -2,10 +2,10 @@
 
 use bytemuck::{Zeroable, bytes_of};
 
-use super::Hopper;
-use super::estimate::fastest;
+use super::estimate::{Estimates, fastest};
 use super::heuristic;
 use super::shapes::TileShape;
+use super::tiles::TileLists;
 use crate::ProductKernel::{Tile64x64, Tile128x128};
 use crate::op::*;
 use crate::product::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Unbound};
@@ -29,58 +29,64 @@ pub(super) fn shapes() -> impl Iterator<Item = TileShape> {
     usual.map(|shape| TileShape { is_mixed: true, ..shape })
 }
 
-impl Hopper {
-    /// `None` if they cannot share a launch, or would be faster one after another.
-    pub(super) fn mix(&self, batches: &[Products], tables: &mut Tables) -> Option<Launch> {
-        let (first, last) = (batches.first()?, batches.last()?);
-        let operand = first.list[0].operand;
-        let fits = |it: &Products| it.list.len() <= MAX_PRODUCTS && it.list[0].operand == operand;
-        if batches.len() > first.device.multiprocessors || !batches.iter().all(fits) {
-            return None;
-        }
-        let ((shape, shares), cycles) = fastest(shapes().map(|it| self.share_out(batches, it)))?;
-        let alone = batches.iter().map(|it| Some(heuristic::strategy(it, &self.estimates).ok()?.1));
-        if cycles >= alone.sum::<Option<f64>>()? {
-            return None;
-        }
-
-        let (mut parts, mut blocks, mut counters) = (Vec::new(), [0; MAX_MIXED], 0);
-        for ((Products { list, .. }, share), blocks) in batches.iter().zip(shares).zip(&mut blocks)
-        {
-            let (batch, lists) = (list[0].batch, self.tile_lists(list, shape, BAND_ROWS, tables));
-            let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(1);
-            *blocks = tiles.min(share * shape.resident()) as u32;
-            parts.push((Unbound::tiled(list, &lists, batch, shape.can_fold()), counters));
-            counters += (1 + batch).next_multiple_of(COUNTERS_A_LINE);
-        }
-        tables.counters = tables.counters.max(counters);
-        let parameters = Box::new(move |at: &Addresses| {
-            let mut mix = Mix { blocks, ..Zeroable::zeroed() };
-            for (index, (part, first_counter)) in parts.iter().enumerate() {
-                (mix.maps[index], mix.chains[index]) = (part.maps(at)?, part.chain(at));
-                mix.chains[index].counters += (first_counter * size_of::<u32>()) as u64;
-            }
-            Ok(vec![bytes_of(&mix).to_vec()])
-        });
-        let (variant, blocks) = (shape.variant(operand), blocks.iter().sum::<u32>() as usize);
-        Some(Launch { variant, blocks, parameters, ops: first.first..last.first + last.list.len() })
+/// `None` if they cannot share a launch, or would be faster one after another.
+pub(super) fn launch(
+    batches: &[Products],
+    estimates: &Estimates,
+    tiles: &TileLists,
+    tables: &mut Tables,
+) -> Option<Launch> {
+    let (first, last) = (batches.first()?, batches.last()?);
+    let operand = first.list[0].operand;
+    let fits = |it: &Products| it.list.len() <= MAX_PRODUCTS && it.list[0].operand == operand;
+    if batches.len() > first.device.multiprocessors || !batches.iter().all(fits) {
+        return None;
+    }
+    let ((shape, shares), cycles) = fastest(shapes().map(|it| share_out(batches, it, estimates)))?;
+    let alone = batches.iter().map(|it| Some(heuristic::strategy(it, estimates).ok()?.1));
+    if cycles >= alone.sum::<Option<f64>>()? {
+        return None;
     }
 
-    /// Gives each multiprocessor in turn to the batch that would finish last. Returns each batch's
-    /// number of them, and the estimate of the whole.
-    fn share_out(&self, batches: &[Products], shape: TileShape) -> ((TileShape, Vec<usize>), f64) {
-        let cycles = |batch: &Products, multiprocessors| {
-            let device = DeviceInfo { multiprocessors, ..batch.device };
-            self.estimates.chained(&Products { device, ..*batch }, shape)
-        };
-        let mut shares = Vec::from_iter(batches.iter().map(|batch| (1, cycles(batch, 1))));
-        for _ in batches.len()..batches[0].device.multiprocessors {
-            let slowest = shares.iter_mut().zip(batches).max_by(|a, b| a.0.1.total_cmp(&b.0.1));
-            if let Some((share, batch)) = slowest {
-                *share = (share.0 + 1, cycles(batch, share.0 + 1));
-            }
-        }
-        let longest = shares.iter().map(|share| share.1).fold(0.0, f64::max);
-        ((shape, shares.into_iter().map(|share| share.0).collect()), longest)
+    let (mut parts, mut blocks, mut counters) = (Vec::new(), [0; MAX_MIXED], 0);
+    for ((Products { list, .. }, share), blocks) in batches.iter().zip(shares).zip(&mut blocks) {
+        let (batch, lists) = (list[0].batch, tiles.place(list, shape, BAND_ROWS, tables));
+        let most = batch * lists.iter().map(|list| list.len()).max().unwrap_or(1);
+        *blocks = most.min(share * shape.resident()) as u32;
+        parts.push((Unbound::tiled(list, &lists, batch, shape.can_fold()), counters));
+        counters += (1 + batch).next_multiple_of(COUNTERS_A_LINE);
     }
+    tables.counters = tables.counters.max(counters);
+    let parameters = Box::new(move |at: &Addresses| {
+        let mut mix = Mix { blocks, ..Zeroable::zeroed() };
+        for (index, (part, first_counter)) in parts.iter().enumerate() {
+            (mix.maps[index], mix.chains[index]) = (part.maps(at)?, part.chain(at));
+            mix.chains[index].counters += (first_counter * size_of::<u32>()) as u64;
+        }
+        Ok(vec![bytes_of(&mix).to_vec()])
+    });
+    let (variant, blocks) = (shape.variant(operand), blocks.iter().sum::<u32>() as usize);
+    Some(Launch { variant, blocks, parameters, ops: first.first..last.first + last.list.len() })
+}
+
+/// Gives each multiprocessor in turn to the batch that would finish last. Returns each batch's
+/// number of them, and the estimate of the whole.
+fn share_out(
+    batches: &[Products],
+    shape: TileShape,
+    estimates: &Estimates,
+) -> ((TileShape, Vec<usize>), f64) {
+    let cycles = |batch: &Products, multiprocessors| {
+        let device = DeviceInfo { multiprocessors, ..batch.device };
+        estimates.chained(&Products { device, ..*batch }, shape)
+    };
+    let mut shares = Vec::from_iter(batches.iter().map(|batch| (1, cycles(batch, 1))));
+    for _ in batches.len()..batches[0].device.multiprocessors {
+        let slowest = shares.iter_mut().zip(batches).max_by(|a, b| a.0.1.total_cmp(&b.0.1));
+        if let Some((share, batch)) = slowest {
+            *share = (share.0 + 1, cycles(batch, share.0 + 1));
+        }
+    }
+    let longest = shares.iter().map(|share| share.1).fold(0.0, f64::max);
+    ((shape, shares.into_iter().map(|share| share.0).collect()), longest)
 }

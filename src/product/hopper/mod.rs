@@ -7,15 +7,12 @@ mod mix;
 mod shapes;
 mod tiles;
 
-use std::ops::Range;
-use std::sync::Arc;
-
 use estimate::Estimates;
 use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
+use tiles::TileLists;
 
 use super::chain::{BAND_ROWS, MAX_PRODUCTS, Tile, Unbound};
-use super::memo::Memo;
 use super::passes::{PASS_COUNTERS, PassMatrix, Passes, UnboundPasses};
 use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
@@ -24,8 +21,7 @@ use crate::{DType, ProductKernel, Result};
 #[derive(Default)]
 pub(super) struct Hopper {
     estimates: Estimates,
-    /// By a band's rows too.
-    tiles: Memo<(TileShape, ProductShape, usize), Arc<[u64]>>,
+    tiles: TileLists,
 }
 
 impl Architecture for Hopper {
@@ -63,7 +59,8 @@ impl Architecture for Hopper {
             // Away from the cache lines that the tiles' counters are polled in.
             let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(32)));
             tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
-            let lists = self.tile_lists(list, shape, choice.band_rows.unwrap_or(BAND_ROWS), tables);
+            let lists =
+                self.tiles.place(list, shape, choice.band_rows.unwrap_or(BAND_ROWS), tables);
             let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(0);
             let clusters = tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1);
             Launch {
@@ -97,7 +94,7 @@ impl Architecture for Hopper {
     }
 
     fn mixed_launch(&self, batches: &[Products], tables: &mut Tables) -> Option<Launch> {
-        self.mix(batches, tables)
+        mix::launch(batches, &self.estimates, &self.tiles, tables)
     }
 
     fn layouts(&self) -> Vec<StructLayout> {
@@ -118,25 +115,5 @@ impl Architecture for Hopper {
             tiles.chain(resident.map(move |shape| shape.variant(operand)))
         };
         [DType::F16, DType::Bf16].into_iter().flat_map(of_operand).collect()
-    }
-}
-
-impl Hopper {
-    /// For each product, the words of the tables that list one matrix's tiles.
-    fn tile_lists(
-        &self,
-        products: &[&Product],
-        shape: TileShape,
-        band_rows: usize,
-        tables: &mut Tables,
-    ) -> Vec<Range<usize>> {
-        let place = |product: ProductShape| {
-            let words =
-                || shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect();
-            tables.share(
-                &self.tiles.get((shape, ProductShape { batch: 0, ..product }, band_rows), words),
-            )
-        };
-        products.iter().map(|product| product.shape()).map(place).collect()
     }
 }

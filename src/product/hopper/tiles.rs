@@ -1,10 +1,13 @@
 //! The tiles of one product: which there are, in what order, and roughly what they cost.
 
 use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::shapes::{SIDE, TileShape};
-use crate::op::ProductShape;
+use crate::op::{Product, ProductShape, Tables};
 use crate::product::chain::{Tile, tiles_in_bands};
+use crate::product::memo::Memo;
 
 /// Cycles for the tensor cores to multiply one piece by one stage.
 const MULTIPLY_CYCLES: usize = 128;
@@ -44,6 +47,29 @@ impl TileShape {
         let (computed, loaded) = (pieces.clone().sum::<usize>(), pieces.max().unwrap_or(0));
         let stage = (computed * MULTIPLY_CYCLES).max((self.height() / SIDE + loaded) * LOAD_CYCLES);
         product.depth.div_ceil(SIDE) * stage / self.cluster
+    }
+}
+
+/// Each list of tiles that has been made, a tile to a word. The last part of the key is a band's rows.
+#[derive(Default)]
+pub(super) struct TileLists(Memo<(TileShape, ProductShape, usize), Arc<[u64]>>);
+
+impl TileLists {
+    /// For each product, the words of the tables that list one matrix's tiles.
+    pub fn place(
+        &self,
+        products: &[&Product],
+        shape: TileShape,
+        band_rows: usize,
+        tables: &mut Tables,
+    ) -> Vec<Range<usize>> {
+        let place = |product: ProductShape| {
+            let words =
+                || shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect();
+            tables
+                .share(&self.0.get((shape, ProductShape { batch: 0, ..product }, band_rows), words))
+        };
+        products.iter().map(|product| product.shape()).map(place).collect()
     }
 }
 
