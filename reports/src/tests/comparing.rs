@@ -31,8 +31,8 @@ fn a_comparison_says_what_changed(#[case] after: Value, #[case] phrase: &str) {
 #[test]
 fn the_committed_kernels_meet_the_edited_ones_of_a_check() {
     let words = comparison(&committed("kernels"), &made_up::check_of_an_edit());
-    let counts = "Time: −10%. Matched: 11. Only before: 11. Only after: 0.";
-    assert_says(&words, &[counts, "shipped → edited", "product 0.7645 ms 0.688"]);
+    let counts = "Time: −10%. Matched: 12. Only before: 12. Only after: 0.";
+    assert_says(&words, &[counts, "shipped → edited", "product 0.7716 ms 0.6944"]);
 }
 
 const SHIPPED: (&str, f64) = ("shipped", 1.0);

@@ -190,10 +190,18 @@ fn a_picture_fits_a_screen(#[case] name: &str, #[case] all: Vec<Value>) {
     assert!(height <= 1100.0, "{height}");
 }
 
-#[test]
-fn every_workload_is_shown_with_its_shape_and_counts_in_the_headline() {
-    let words = words(&[picture("orthogonalize.png", &committed("peers"))]);
-    assert_says(&words, &["of 31 workloads", "benchmark's workload of that name"]);
+#[rstest]
+fn every_workload_is_shown_with_its_shape_and_counts_in_the_headline(
+    #[values(true, false)] has_shapes: bool,
+) {
+    let mut records = committed("peers");
+    // Release 0.1 wrote none.
+    for record in records.iter_mut().filter(|_| !has_shapes) {
+        record.as_object_mut().unwrap().remove("shape");
+    }
+    let words = words(&[picture("orthogonalize.png", &records)]);
+    assert_says(&words, &["of 31 workloads"]);
+    assert_eq!(words.contains("benchmark's workload of that name"), !has_shapes);
     for (name, [matrices, rows, columns]) in SHAPES {
         assert_says(&words, &[&format!("{name} {matrices} of {rows} × {columns} ")]);
     }
