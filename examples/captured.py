@@ -3,7 +3,6 @@
 
 import statistics
 import sys
-import time
 from collections.abc import Callable
 
 import torch
@@ -51,15 +50,6 @@ def step_ms(step: Callable[[], None]) -> float:
     return (clock("cuda") - started) / 10
 
 
-def host_ms(optimizer: orthostep.Muon) -> float:
-    """How long the optimizer's step holds the host, with 20 ms or more of work queued before it."""
-    torch.cuda.synchronize()
-    torch.cuda._sleep(40_000_000)
-    started = time.perf_counter()
-    optimizer.step()
-    return 1e3 * (time.perf_counter() - started)
-
-
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("CUDA graphs need a GPU")
@@ -68,9 +58,6 @@ def main() -> None:
     rounds = [[step_ms(step) for step in steps.values()] for _ in range(ROUNDS)]
     for name, times in zip(steps, zip(*rounds, strict=True), strict=True):
         print(f"a training step, {name}: {statistics.median(times):.2f} ms")
-    for name, trainer in {"by default": plain, "capturable": queued}.items():
-        ms = statistics.median(host_ms(trainer.optimizer) for _ in range(ROUNDS))
-        print(f"the host in optimizer.step(), {name}: {ms:.2f} ms")
     print(f"skipped steps: {replayed.optimizer.skipped_steps}")
 
 

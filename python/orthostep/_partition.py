@@ -95,7 +95,7 @@ class Partition:
     def locate_weights(self) -> bool:
         """Weights may move, as FSDP2's do. False if one has another device, type or shape."""
         blocks = local_blocks(self.weights)
-        if self.bound.are_of(blocks):
+        if self.bound.still_describe(blocks):
             self.located = self.bound
         elif list(map(_kind, blocks)) == self._kinds:
             self.located = _native.Views(blocks)

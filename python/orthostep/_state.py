@@ -129,7 +129,7 @@ class ParameterState:
 
 
 class Published:
-    """What `state` holds once each parameter's entry is in it, to check them all at once."""
+    """The entries that the engines have put in `optimizer.state`, to check for edits at once."""
 
     def __init__(self, states: Sequence[ParameterState], state: Mapping[Tensor, Entry]) -> None:
         own = {it.parameter: it.entry for it in states}
@@ -139,6 +139,6 @@ class Published:
         self._addresses = [address for it in states for address in it.addresses]
 
     def is_intact(self, state: Mapping[Tensor, Entry]) -> bool:
-        """If so, each one `is_published`. If not, they may still be, as with keys added."""
+        """True if nothing was edited. It is also false after a harmless edit, such as a new key."""
         is_same = _native.hold_the_same(state, self._entries)
         return is_same and self._addresses == list(map(Tensor.data_ptr, self._blocks))

@@ -33,7 +33,7 @@ def gradient_views(
     if _are_plain(weights) and _are_plain(present) and not any(map(Tensor.is_neg, present)):
         # If one is bad, the loop below finds its name.
         with suppress(Exception):
-            if (views := Views(gradients)).go_with(weight_views):
+            if (views := Views(gradients)).match_devices_and_shapes(weight_views):
                 return views
     gradients = []
     for name, weight in zip(names, weights, strict=True):

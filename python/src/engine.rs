@@ -41,7 +41,7 @@ impl Engine {
     }
 
     fn gradients(&self, views: &Views) -> Result<Vec<Option<Tensor>>, Error> {
-        views.optional(&self.device, &self.names)
+        views.optional_tensors(&self.device, &self.names)
     }
 }
 

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-/// Whether both are one object, or dicts whose keys and values are such, in the same order.
+/// Compares nested dicts by identity and in order. Python's `==` would compare tensors' values.
 #[pyfunction]
 pub fn hold_the_same(first: &Bound<PyAny>, second: &Bound<PyAny>) -> bool {
     if first.is(second) {

@@ -46,7 +46,7 @@ impl View {
         Ok(Self { geometry, dtype, offset, storage })
     }
 
-    /// A storage that was freed and made smaller may have its old address again.
+    /// The size is compared too, as a storage that was freed and made smaller may get its old address.
     fn describes(&self, tensor: &Bound<PyAny>) -> bool {
         let Storage { owner, bytes, .. } = &self.storage;
         self.geometry.describes(tensor) && bytes_of(owner.bind(tensor.py())).ok() == Some(*bytes)
@@ -80,15 +80,15 @@ impl Views {
         Ok(Self(views.collect::<PyResult<_>>()?))
     }
 
-    /// Whether these tensors lie just there.
-    fn are_of(&self, tensors: Vec<Bound<PyAny>>) -> bool {
+    /// Whether these tensors still have the addresses, types, shapes and strides that were noted.
+    fn still_describe(&self, tensors: Vec<Bound<PyAny>>) -> bool {
         let mut pairs = self.0.iter().zip(&tensors);
         self.0.len() == tensors.len()
             && pairs.all(|(view, tensor)| view.as_ref().is_some_and(|it| it.describes(tensor)))
     }
 
     /// Whether each has the device and the shape of its counterpart.
-    fn go_with(&self, others: &Self) -> bool {
+    fn match_devices_and_shapes(&self, others: &Self) -> bool {
         let pairs = self.0.iter().zip(&others.0).filter_map(|it| it.0.as_ref().zip(it.1.as_ref()));
         let mut pairs = pairs.map(|(own, other)| (&own.geometry, &other.geometry));
         pairs.all(|(own, other)| own.place == other.place && own.shape == other.shape)
@@ -106,8 +106,8 @@ impl Views {
 }
 
 impl Views {
-    /// The names are for errors, one for each tensor.
-    pub fn optional(
+    /// The library's tensors over the same memory. `names` has one for each, for errors.
+    pub fn optional_tensors(
         &self,
         device: &Device,
         names: &[impl AsRef<str>],
@@ -124,6 +124,6 @@ impl Views {
         device: &Device,
         names: &[impl AsRef<str>],
     ) -> Result<Vec<Tensor>, Error> {
-        Ok(self.optional(device, names)?.into_iter().flatten().collect())
+        Ok(self.optional_tensors(device, names)?.into_iter().flatten().collect())
     }
 }

@@ -22,10 +22,12 @@ impl Device {
         memories: impl IntoIterator<Item = &'a Memory>,
         queue: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let (mut others, mut pinned, own) = (BTreeMap::new(), BTreeMap::new(), self.raw_stream());
+        let (mut others, mut pinned) = (BTreeMap::new(), BTreeMap::new());
         for memory in memories.into_iter().filter(|_| self.stream.is_some()) {
             let (Memory(inner), owner) = (memory, memory.device());
-            others.extend((owner.raw_stream() != own).then_some((owner.raw_stream(), owner)));
+            if owner.raw_stream() != self.raw_stream() {
+                others.insert(owner.raw_stream(), owner);
+            }
             pinned.extend(memory.is_pinned().then_some((Arc::as_ptr(inner), &inner.host_access)));
         }
         let exclusive =

@@ -22,6 +22,9 @@ pub(super) struct JobClass<'a> {
     pub gathered_weights: Option<DType>,
 }
 
+/// A class, with the indices of its jobs.
+pub(super) type ClassJobs<'a> = (JobClass<'a>, Vec<usize>);
+
 /// Options that have been validated hold no NaN.
 impl Eq for JobClass<'_> {}
 

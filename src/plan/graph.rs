@@ -65,7 +65,7 @@ pub(crate) struct Op {
     pub waits: Vec<usize>,
     /// Whether it may run beside the next iteration's products, instead of before them.
     pub overlaps: bool,
-    /// Whether it is a product whose iteration may run beside its neighbours that are marked so too.
+    /// Set on the products of a mix (`mix.rs`), whose iterations may run side by side.
     pub is_mixed: bool,
 }
 

@@ -2,7 +2,7 @@
 //! for the update, and one for the products if the backend can do that.
 
 use super::batch::Batch;
-use super::class::JobClass;
+use super::class::ClassJobs;
 use super::graph::ALIGNMENT_BYTES;
 use super::matrix::{MAX_RESIDENT_SIDE, MatrixClass};
 use super::planner::Planner;
@@ -21,10 +21,8 @@ const THIN_SIDE: usize = 48;
 /// more time than sharing launches would.
 const MOST_RESIDENT_ELEMENTS: usize = 1 << 22;
 
-/// All the jobs of one class.
-type ClassJobs<'a> = (JobClass<'a>, Vec<usize>);
-
 impl<'a> Planner<'a> {
+    /// Takes the classes that can be mixed out of the list, and returns them mix by mix.
     pub fn take_mixes(&self, classes: &mut Vec<ClassJobs<'a>>) -> Vec<Vec<ClassJobs<'a>>> {
         let Settings { product, kernel_dir, .. } = self.schedule.request.settings;
         // A kernel that the user has chosen or edited gets one batch at a time, as `kernels check` gives it.
@@ -77,7 +75,7 @@ fn is_small(MatrixClass { rows, columns, .. }: MatrixClass, count: usize) -> boo
 }
 
 /// Takes the small classes out of the list, unless there is only one, and deals them out into mixes.
-/// So each mix gets some that need many multiprocessors and some that need few, in that order.
+/// Dealing them by cost gives each mix some expensive batches and some cheap ones.
 fn take_small<'a>(
     classes: &mut Vec<ClassJobs<'a>>,
     budget_bytes: usize,

@@ -6,7 +6,7 @@
 
 use super::batch::Batch;
 use super::builder::PlanBuilder;
-use super::class::{JobClass, equal_parts};
+use super::class::{ClassJobs, JobClass, equal_parts};
 use super::graph::ALIGNMENT_BYTES;
 use super::matrix::MatrixClass;
 
@@ -40,7 +40,7 @@ type Members<'a> = (MatrixClass<'a>, Vec<usize>);
 /// Cuts each class of jobs into batches, or if it cannot overlap, adds it to `others`. The classes with
 /// the smallest batches go to the two ends, where one batch's passes have no products to hide behind.
 pub(super) fn batches<'a>(
-    classes: Vec<(JobClass<'a>, Vec<usize>)>,
+    classes: Vec<ClassJobs<'a>>,
     budget_bytes: usize,
     others: &mut Vec<usize>,
 ) -> Vec<Members<'a>> {

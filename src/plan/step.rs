@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::batch::Batch;
 use super::builder::PlanBuilder;
-use super::class::JobClass;
+use super::class::{ClassJobs, JobClass};
 use super::graph::{HALF_BYTES, Plan};
 use super::job::Job;
 use super::overlap::{self, BatchStep};
@@ -135,7 +135,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The jobs of this list that this rank owns, by class.
-    fn classes(&self, list: &[usize]) -> Vec<(JobClass<'a>, Vec<usize>)> {
+    fn classes(&self, list: &[usize]) -> Vec<ClassJobs<'a>> {
         let Schedule { request, jobs, .. } = self.schedule;
         let (mut classes, mut positions) = (Vec::new(), HashMap::new());
         for &job in list.iter().filter(|&&job| jobs[job].is_owner(self.rank)) {

@@ -12,6 +12,8 @@ use crate::op::*;
 pub(super) const BAND_ROWS: usize = 2048;
 /// In one launch.
 pub(super) const MAX_PRODUCTS: usize = 48;
+/// Counters that are polled apart from each other start on different cache lines.
+pub(super) const COUNTERS_A_LINE: usize = 32;
 /// An iteration has at most 11: d, two of X, the output, and seven places of symmetric matrices.
 const MAX_BUFFERS: usize = 12;
 

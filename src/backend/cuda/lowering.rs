@@ -1,5 +1,5 @@
-//! From a plan's operations to kernel launches, and the lists that they read. This needs only a
-//! card's description, so a forecast can do it too.
+//! From a plan's operations to kernel launches, and the lists that they read. This needs a
+//! card's description and no GPU, so a forecast can do it too.
 
 use super::nvrtc::Nvrtc;
 use super::table::BindingTable;
@@ -14,7 +14,8 @@ pub(crate) fn device_info(gpu: &Gpu) -> DeviceInfo {
     DeviceInfo { capability: gpu.capability, multiprocessors: gpu.multiprocessors }
 }
 
-/// A mix's are over 4 KiB, which needs CUDA 12.1. A forecast on a host with no CUDA assumes it.
+/// Whether a kernel may have over 4 KiB of parameters, as a mixed launch does. That needs CUDA 12.1,
+/// which a forecast assumes on a host with no CUDA.
 fn takes_large_parameters() -> bool {
     let version = driver::version().and_then(|driver| Ok(driver.min(Nvrtc::get()?.version)));
     !version.is_ok_and(|version| version < (12, 1))
@@ -110,7 +111,8 @@ impl<'a> Lowering<'a> {
         Ok(size_of_val(&*self.lower(plan)?.words) + BindingTable::lay_out(tensors, clip_factors).1)
     }
 
-    /// For this batch and those that follow it in its mix. A tuning table is for batches that run alone.
+    /// One launch for this batch and the rest of its mix, if that pays. It ignores any tuning table, whose
+    /// choices were timed for batches that run alone.
     fn mixed_launch(
         &self,
         plan: &Plan,

@@ -8,11 +8,8 @@ use super::shapes::TileShape;
 use super::tiles::TileLists;
 use crate::ProductKernel::{Tile64x64, Tile128x128};
 use crate::op::*;
-use crate::product::chain::{BAND_ROWS, Chain, MAX_PRODUCTS, Maps, Unbound};
+use crate::product::chain::{BAND_ROWS, COUNTERS_A_LINE, Chain, MAX_PRODUCTS, Maps, Unbound};
 use crate::product::{DeviceInfo, Products};
-
-/// Each batch's counters start on a cache line of their own.
-const COUNTERS_A_LINE: usize = 32;
 
 cuda_struct! {
     pub(super) struct Mix {
@@ -23,13 +20,13 @@ cuda_struct! {
     }
 }
 
-/// The first has the shortest wait between products, and the second the most speed.
+/// The tiles that a mix may take. Small ones wait least between products, and large ones multiply faster.
 pub(super) fn shapes() -> impl Iterator<Item = TileShape> {
     let usual = [Tile64x64, Tile128x128].into_iter().filter_map(TileShape::of);
     usual.map(|shape| TileShape { is_mixed: true, ..shape })
 }
 
-/// `None` if they cannot share a launch, or would be faster one after another.
+/// `None` if the batches cannot share a launch, or would be faster one after another.
 pub(super) fn launch(
     batches: &[Products],
     estimates: &Estimates,

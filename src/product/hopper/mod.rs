@@ -12,7 +12,7 @@ use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
 use tiles::TileLists;
 
-use super::chain::{BAND_ROWS, MAX_PRODUCTS, Tile, Unbound};
+use super::chain::{BAND_ROWS, COUNTERS_A_LINE, MAX_PRODUCTS, Tile, Unbound};
 use super::passes::{PASS_COUNTERS, PassMatrix, Passes, UnboundPasses};
 use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
@@ -57,7 +57,7 @@ impl Architecture for Hopper {
             let works = if may_run_passes { products.passes } else { &[] };
             let passes = (!works.is_empty()).then(|| UnboundPasses::new(works, tables)).flatten();
             // Away from the cache lines that the tiles' counters are polled in.
-            let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(32)));
+            let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(COUNTERS_A_LINE)));
             tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
             let lists =
                 self.tiles.place(list, shape, choice.band_rows.unwrap_or(BAND_ROWS), tables);
