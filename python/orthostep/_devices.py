@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 import torch
 
 from . import _native
+from ._slabs import Allocation, Slabs
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -61,10 +62,19 @@ class DeviceContext:
             self.home = torch.cuda.current_stream(device)
             self.stream = torch.cuda.Stream(device) if capturable else self.home
             self._event = torch.cuda.Event()
-            allocate = functools.partial(_allocate, self.home)
-            self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocate)
+            self._allocator = allocator = _Allocator(self.home)
+            self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocator)
         else:
             self.native = _native.Device.cpu()
+
+    @contextmanager
+    def packing_into(self, slabs: Slabs) -> Iterator[None]:
+        """Meanwhile, what the engine allocates on its GPU comes from these."""
+        self._allocator.slabs = slabs
+        try:
+            yield
+        finally:
+            self._allocator.slabs = None
 
     def on_stream(self) -> AbstractContextManager[object]:
         """Puts PyTorch's work on the engine's stream."""
@@ -77,7 +87,7 @@ class DeviceContext:
         if self.stream is None or self.home is None:
             yield
             return
-        current = torch.cuda.current_stream(self.device)
+        current = torch.cuda.current_stream(self.device.index)
         others = [current]
         if not (is_step and self.is_capturable and is_capturing(self.device)):
             require_no_capture(self.device)
@@ -118,10 +128,20 @@ def require_no_capture(device: torch.device) -> None:
         )
 
 
-def _allocate(stream: torch.cuda.Stream, size: int) -> tuple[int, object]:
-    with torch.cuda.stream(stream):
-        tensor = torch.empty(size, dtype=torch.uint8, device=stream.device)
-    return tensor.data_ptr(), tensor
+@dataclass
+class _Allocator:
+    """Gives an engine memory from PyTorch's cache for this stream."""
+
+    stream: torch.cuda.Stream
+    slabs: Slabs | None = None
+
+    def __call__(self, size: int) -> Allocation:
+        return self.slabs.allocate(size, self._from_cache) if self.slabs else self._from_cache(size)
+
+    def _from_cache(self, size: int) -> Allocation:
+        with torch.cuda.stream(self.stream):
+            tensor = torch.empty(size, dtype=torch.uint8, device=self.stream.device)
+        return tensor.data_ptr(), tensor
 
 
 @functools.cache

@@ -250,7 +250,8 @@ class Engines:
                 raise _only_the_first(errors)
             skipped = _native.step(arguments)
         if skipped is None:
-            self._note_change()
+            for partition, (_, gradients, _) in zip(self.partitions, arguments, strict=True):
+                partition.note_change(gradients)
             for own in self.states:
                 if STEP in own.entry:
                     state[own.parameter][STEP] = own.read_steps()
@@ -268,7 +269,6 @@ class Engines:
             raise _only_the_first(errors)
         self.has_stepped = True
         self.is_in_a_graph |= is_captured
-        self._note_change()
 
     def _require_capturable(self, partition: Partition, groups: Sequence[Group]) -> None:
         assert partition.numbers is not None
@@ -295,11 +295,6 @@ class Engines:
         except Exception as error:
             return [error]
         return []
-
-    def _note_change(self) -> None:
-        """Autograd must know that a graph from before the step is stale."""
-        stepped = [it.parameter for it in self.states if it.parameter.grad is not None]
-        torch.autograd.graph.increment_version(stepped)
 
     def grad_norm(self) -> Tensor | None:
         if self.capturable is not None and self.capturable.numbers is not None:

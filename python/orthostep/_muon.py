@@ -311,8 +311,10 @@ class Muon(torch.optim.Optimizer):
         If a gradient on any rank is not finite, all ranks skip the step, and unless it is
         `capturable` they warn.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         self._step(qk_logits)
         return loss
 
@@ -328,8 +330,8 @@ class Muon(torch.optim.Optimizer):
             for group in groups:
                 for parameter in group["params"] if group["none_grad"] else ():
                     parameter.grad = None
-        self._warnings.check_betas(engines.members, self.param_groups)
-        self._warnings.check_zeros(engines.members, self.param_groups)
+        self._warnings.check_betas(engines.members, groups)
+        self._warnings.check_zeros(engines.members, groups)
         if lifecycle.skipped is not None and engines.capturable is None:
             # The count makes each text new. Python shows the same text only once.
             warnings.warn(

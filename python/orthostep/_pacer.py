@@ -18,6 +18,7 @@ from ._engines import Engines
 from ._lifecycle import Lifecycle
 from ._meters import PROBE_BYTES, LayerTimer, PeakMeter
 from ._pieces import Piece, cut, offloaded_state
+from ._slabs import Slabs, slabs_for
 
 # A step whose state is all fetched takes up to a quarter as much again for its scratch.
 _WITH_SCRATCH = 1.25
@@ -46,6 +47,8 @@ class Pacer:
 
         self.pieces: list[Piece] = []
         self.cut_for = 0.0
+        # What the pieces are packed into, if there is room for that.
+        self.slabs: Slabs | None = None
         # Of the last pieces, what the step writes back itself.
         self.early_bytes = 0
         # The last step's layers, and the times that its backward passes reached one.
@@ -107,10 +110,12 @@ class Pacer:
         window = max(min(self.layer_count, self.expected_visits) - 1, 1)
         share = (self.visits - (self.expected_visits - window)) / window
         while self.to_fetch and (piece := self.to_fetch[0]).start < share * self.pieces[-1].end:
-            if self.budget_bytes is None and piece.end > self.memory.room_in_backward():
+            size = piece.end - piece.start
+            end = piece.start + (self.slabs.most_held(size) if self.slabs else size)
+            if self.budget_bytes is None and end > self.memory.room_in_backward():
                 return
             try:
-                piece.begin_fetch()
+                piece.begin_fetch(self.slabs)
             except (torch.OutOfMemoryError, MemoryError):
                 piece.finish_write_back()
                 self.to_fetch.clear()
@@ -159,6 +164,7 @@ class Pacer:
 
     def _cut(self, most: float) -> None:
         self.pieces, self.cut_for = cut(self.state, most, max(self.layer_count - 1, 1)), most
+        self.slabs = self._slabs_for_pieces()
         left = math.inf
         # If some state is left for the ring, that keeps the link busy during the step.
         if most == self.total_bytes > PROBE_BYTES:
@@ -169,6 +175,15 @@ class Pacer:
         for partition in self.engines.partitions:
             names = [it.name for it in early if it.partition is partition]
             partition.engine.set_early_write_back(names)
+
+    def _slabs_for_pieces(self) -> Slabs | None:
+        """Slabs leave gaps, so none are used under a budget, or if the gaps may raise the peak."""
+        if self.budget_bytes is not None or not self.pieces:
+            return None
+        slabs = self.slabs or slabs_for(self.engines.partitions[0].context.home, self.layer_count)
+        sizes = (size for piece in self.pieces for size in piece.sizes)
+        fits = slabs and slabs.held_for(sizes) * _WITH_SCRATCH <= self.room_at_step
+        return slabs if fits else None
 
     def _layers_to_leave(self) -> int:
         """All the state has left after this many layers of a forward."""

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -135,6 +136,10 @@ class Partition:
     def gradients(self, errors: list[Exception]) -> _native.Views:
         return gradient_views(self.names, self.weights, self.bound, errors)
 
+    def note_change(self, gradients: _native.Views) -> None:
+        """Autograd must know that a graph from before the step is stale."""
+        torch.autograd.graph.increment_version(list(compress(self.weights, gradients.present())))
+
     def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
         largest = self._largest_logits(given, errors)
         return None if largest is None or self.clip is None else self.clip.split(largest)
@@ -153,6 +158,7 @@ class Partition:
                 self.engine.refuse_queued(str(errors[0]))
             else:
                 self.engine.queue_step(gradients, rates, largest is not None)
+                self.note_change(gradients)
 
     def _largest_logits(self, given: Logits | None, errors: list[Exception]) -> Tensor | None:
         """Ranks see different batches, so each head takes its largest logit on any of them."""

@@ -3,9 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from ._partition import Partition
+from ._slabs import Slabs
 from ._tensors import TYPES
 
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
@@ -27,10 +29,12 @@ class Piece:
     start: int
     end: int
     names: dict[Partition, list[str]] = field(default_factory=lambda: defaultdict(list))
+    sizes: list[int] = field(default_factory=list)
 
-    def begin_fetch(self) -> None:
+    def begin_fetch(self, slabs: Slabs | None) -> None:
         for partition, names in self.names.items():
-            with partition.context.in_order():
+            context = partition.context
+            with context.in_order(), context.packing_into(slabs) if slabs else nullcontext():
                 partition.engine.begin_fetch(names)
 
     def begin_write_back(self) -> None:
@@ -73,5 +77,6 @@ def cut(state: Sequence[Offloaded], most_bytes: float, count: int) -> list[Piece
         if not pieces or end * count // total > pieces[-1].start * count // total:
             pieces.append(Piece(end, end))
         pieces[-1].names[it.partition].append(it.name)
+        pieces[-1].sizes.append(it.size)
         pieces[-1].end = end = end + it.size
     return pieces

@@ -31,8 +31,8 @@ class ParameterState:
         self.sharding, self.engine = sharding, engine
         self.entry: Entry = {STEP: 0} if member.route == "adamw" else {}
         # The entry has no tensors until the engine has state and `take_views` is called.
-        self.addresses: list[int] = []
         self.blocks: list[Tensor] = []
+        self.addresses = _native.Addresses([])
 
     def take_views(self) -> None:
         keys = _MUON_KEYS if self.member.uses_muon else _ADAMW_KEYS
@@ -42,14 +42,14 @@ class ParameterState:
         for name, buffer in buffers.items():
             self.entry[name] = _tensors.adopt(buffer, self.parameter, per_line=True)
         self.blocks = [local(it) for key, it in self.entry.items() if key != STEP]
-        self.addresses = self._addresses()
+        self.addresses = _native.Addresses(self.blocks)
 
     def count_steps(self) -> None:
         """Starts a count in the entry, unless it has one."""
         if STEP not in self.entry:
             self.entry[STEP] = 0
             # No earlier count was saved, so a resumed run would start from zero too.
-            if self.addresses:
+            if self.blocks:
                 self.engine.set_steps(self.name, 0)
 
     def read_steps(self) -> int:
@@ -57,15 +57,11 @@ class ParameterState:
         steps = self.entry[STEP] = self.engine.steps(self.name)
         return steps
 
-    def _addresses(self) -> list[int]:
-        """They change if the caller gives a view other storage, as `share_memory_` does."""
-        return list(map(Tensor.data_ptr, self.blocks))
-
     def is_published(self, entry: Mapping[str, Any] | None) -> bool:
         return (
             entry is not None
             and all(map(operator.is_, map(entry.get, self.entry), self.entry.values()))
-            and self.addresses == self._addresses()
+            and self.addresses.are_unchanged()
         )
 
     def prepare(self, entry: Mapping[str, Any], momentum_gain: float = 1.0) -> Callable[[], None]:
@@ -93,7 +89,7 @@ class ParameterState:
             raise ValueError(f"the state of {self.name} cannot be at step {steps}")
 
         def write() -> None:
-            if self.addresses != self._addresses():
+            if not self.addresses.are_unchanged():
                 self.take_views()
             for key in (it for it in keys if local(self.entry[it]).numel()):
                 target, source = local(self.entry[key]), sources.get(key)
@@ -135,10 +131,8 @@ class Published:
         own = {it.parameter: it.entry for it in states}
         # In the order of `state`. They are not copies, so they follow the engine's counts.
         self._entries = {parameter: own[parameter] for parameter in state if parameter in own}
-        self._blocks = [block for it in states for block in it.blocks]
-        self._addresses = [address for it in states for address in it.addresses]
+        self._addresses = _native.Addresses.joined([it.addresses for it in states])
 
     def is_intact(self, state: Mapping[Tensor, Entry]) -> bool:
         """True if nothing was edited. It is also false after a harmless edit, such as a new key."""
-        is_same = _native.hold_the_same(state, self._entries)
-        return is_same and self._addresses == list(map(Tensor.data_ptr, self._blocks))
+        return self._addresses.are_unchanged() and _native.hold_the_same(state, self._entries)

@@ -5,8 +5,6 @@ need no unwrapping, are looked at all at once.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from operator import attrgetter
 
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -18,7 +16,8 @@ from ._tensors import PLAIN_TYPES, local, require_plain, unwrapped
 
 def local_blocks(weights: Sequence[Tensor]) -> Sequence[Tensor]:
     """This rank's block of each, from inside any DTensor or wrapper."""
-    return weights if _are_plain(weights) else list(map(unwrapped, weights))
+    are_plain = PLAIN_TYPES.issuperset(map(type, weights))
+    return weights if are_plain else list(map(unwrapped, weights))
 
 
 def gradient_views(
@@ -28,13 +27,8 @@ def gradient_views(
 
     A bad one is added to `errors` and not raised, since a later one may need a collective.
     """
-    gradients: list[Tensor | None] = list(map(attrgetter("grad"), weights))
-    present = [it for it in gradients if it is not None]
-    if _are_plain(weights) and _are_plain(present) and not any(map(Tensor.is_neg, present)):
-        # If one is bad, the loop below finds its name.
-        with suppress(Exception):
-            if (views := Views(gradients)).match_devices_and_shapes(weight_views):
-                return views
+    if (views := weight_views.of_gradients(weights, list(PLAIN_TYPES))) is not None:
+        return views
     gradients = []
     for name, weight in zip(names, weights, strict=True):
         try:
@@ -47,10 +41,6 @@ def gradient_views(
         # PyTorch refuses some tensors' storage, such as those that torch.func has wrapped.
         errors.append(error)
         return Views([])
-
-
-def _are_plain(tensors: Sequence[Tensor]) -> bool:
-    return PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def _gradient_block(name: str, weight: Tensor) -> Tensor | None:

@@ -89,6 +89,11 @@ impl Geometry<Vec<usize>> {
     }
 }
 
+/// Of its first element. `None` if DLPack cannot describe it.
+pub fn address_of(tensor: &Bound<PyAny>) -> Option<u64> {
+    look_at(tensor, |now| now.address).ok()
+}
+
 /// `look` must not call into Python, which could change the tensor.
 fn look_at<T>(tensor: &Bound<PyAny>, look: impl FnOnce(Geometry<&[usize]>) -> T) -> PyResult<T> {
     static API: PyOnceLock<(Py<PyAny>, Describe)> = PyOnceLock::new();

@@ -3,6 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
+use crate::dlpack::address_of;
+
 /// Compares nested dicts by identity and in order. Python's `==` would compare tensors' values.
 #[pyfunction]
 pub fn hold_the_same(first: &Bound<PyAny>, second: &Bound<PyAny>) -> bool {
@@ -14,4 +16,27 @@ pub fn hold_the_same(first: &Bound<PyAny>, second: &Bound<PyAny>) -> bool {
     };
     let mut pairs = first.iter().zip(second);
     first.len() == second.len() && pairs.all(|(a, b)| a.0.is(&b.0) && hold_the_same(&a.1, &b.1))
+}
+
+/// Tensors, with the addresses that their elements had when this was made.
+#[pyclass(frozen, module = "orthostep._native")]
+pub struct Addresses(Vec<(Py<PyAny>, Option<u64>)>);
+
+#[pymethods]
+impl Addresses {
+    #[new]
+    fn new(tensors: Vec<Bound<PyAny>>) -> Self {
+        Self(Vec::from_iter(tensors.iter().map(|it| (it.clone().unbind(), address_of(it)))))
+    }
+
+    #[staticmethod]
+    fn joined(py: Python, parts: Vec<PyRef<Self>>) -> Self {
+        let all = parts.iter().flat_map(|part| &part.0);
+        Self(all.map(|(tensor, address)| (tensor.clone_ref(py), *address)).collect())
+    }
+
+    /// False if the caller has given one of them other storage, as `share_memory_` does.
+    fn are_unchanged(&self, py: Python) -> bool {
+        self.0.iter().all(|(tensor, address)| address_of(tensor.bind(py)) == *address)
+    }
 }

@@ -19,7 +19,7 @@ mod _native {
     #[pymodule_export]
     use super::engine::{Engine, refuse, step};
     #[pymodule_export]
-    use super::entries::hold_the_same;
+    use super::entries::{Addresses, hold_the_same};
     #[pymodule_export]
     use super::model::{Decision, block, check_clip, check_route, lay_out, route, world_size};
     #[pymodule_export]

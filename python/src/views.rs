@@ -46,10 +46,9 @@ impl View {
         Ok(Self { geometry, dtype, offset, storage })
     }
 
-    /// The size is compared too, as a storage that was freed and made smaller may get its old address.
-    fn describes(&self, tensor: &Bound<PyAny>) -> bool {
-        let Storage { owner, bytes, .. } = &self.storage;
-        self.geometry.describes(tensor) && bytes_of(owner.bind(tensor.py())).ok() == Some(*bytes)
+    /// A storage that was freed and made smaller may get its old address.
+    fn has_its_size(&self, py: Python) -> bool {
+        bytes_of(self.storage.owner.bind(py)).ok() == Some(self.storage.bytes)
     }
 
     fn on(&self, device: &Device, name: &str) -> Result<Tensor, Error> {
@@ -81,17 +80,35 @@ impl Views {
     }
 
     /// Whether these tensors still have the addresses, types, shapes and strides that were noted.
-    fn still_describe(&self, tensors: Vec<Bound<PyAny>>) -> bool {
-        let mut pairs = self.0.iter().zip(&tensors);
-        self.0.len() == tensors.len()
-            && pairs.all(|(view, tensor)| view.as_ref().is_some_and(|it| it.describes(tensor)))
+    /// Short loops let the processor wait for several tensors' memory at once.
+    fn still_describe(&self, py: Python, tensors: Vec<Bound<PyAny>>) -> bool {
+        let views = || self.0.iter().flatten();
+        views().count() == tensors.len()
+            && views().zip(&tensors).all(|(view, tensor)| view.geometry.describes(tensor))
+            && views().all(|view| view.has_its_size(py))
     }
 
-    /// Whether each has the device and the shape of its counterpart.
-    fn match_devices_and_shapes(&self, others: &Self) -> bool {
-        let pairs = self.0.iter().zip(&others.0).filter_map(|it| it.0.as_ref().zip(it.1.as_ref()));
-        let mut pairs = pairs.map(|(own, other)| (&own.geometry, &other.geometry));
-        pairs.all(|(own, other)| own.place == other.place && own.shape == other.shape)
+    /// Of the gradients of the weights that this describes. `None` unless each weight and gradient has one
+    /// of the `plain` types, and each gradient can be read as it is, with its weight's device and shape.
+    fn of_gradients(&self, weights: Vec<Bound<PyAny>>, plain: Vec<Bound<PyAny>>) -> Option<Self> {
+        let is_plain = |it: &&Bound<PyAny>| plain.iter().any(|own| it.get_type().is(own));
+        let of_gradient = |(weight, own): (&Bound<PyAny>, &Option<View>)| {
+            let (py, own) = (weight.py(), &own.as_ref()?.geometry);
+            let gradient = Some(weight).filter(is_plain)?.getattr(intern!(py, "grad")).ok()?;
+            if gradient.is_none() {
+                return Some(None);
+            }
+            let view = View::of(Some(&gradient).filter(is_plain)?).ok()?;
+            let is_negated = gradient.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()?;
+            let matches = view.geometry.place == own.place && view.geometry.shape == own.shape;
+            (matches && !is_negated).then_some(Some(view))
+        };
+        weights.iter().zip(&self.0).map(of_gradient).collect::<Option<_>>().map(Self)
+    }
+
+    /// Which are not `None`.
+    fn present(&self) -> Vec<bool> {
+        self.0.iter().map(Option::is_some).collect()
     }
 
     /// The same elements, wherever a resize has since left their storages.

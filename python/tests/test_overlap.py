@@ -273,16 +273,32 @@ def test_by_default_it_does_not_raise_the_peak(gpu, rows):
     assert {1 << 15: hidden == 1, 1 << 9: hidden < 1}.get(rows, hidden > 0)
 
 
+def test_state_in_slabs_gives_the_same_bits_and_reserves_no_more(gpu):
+    def outcome(overlaps):
+        gc.collect()
+        torch.cuda.empty_cache()
+        model, optimizer = build(gpu)
+        model.inputs = model.inputs.repeat(4, 1)
+        handle = optimizer.overlap_offload(model) if overlaps else None
+        ended = trained(model, optimizer)
+        assert handle is None or (handle._pacer.slabs and hidden_share(optimizer) > 0)
+        return ended, torch.cuda.memory_reserved()
+
+    (expected, usual), (found, overlapped) = outcome(overlaps=False), outcome(overlaps=True)
+    # Timing the link, and each further plan's tables, may take small blocks.
+    assert found == expected and overlapped <= usual + (20 << 20)
+
+
 def test_with_no_memory_for_a_prefetch_the_ring_takes_over(device, monkeypatch):
     model, optimizer = build(device)
     optimizer.overlap_offload(model, budget_bytes=1 << 30)
     trained(model, optimizer, steps=range(3))
     begin_fetch = Piece.begin_fetch
 
-    def only_the_first(piece):
+    def only_the_first(piece, slabs):
         if piece.start:
             raise torch.OutOfMemoryError("planted")
-        begin_fetch(piece)
+        begin_fetch(piece, slabs)
 
     with monkeypatch.context() as patch:
         patch.setattr(Piece, "begin_fetch", only_the_first)
