@@ -1,4 +1,4 @@
-// m = mu·m + gain·g, and the direction d in bf16. For a whole matrix, also the block sums of d².
+// m = mu·m + gain·g, and the direction d in bf16. If asked, also the block sums of d².
 #include "positions.cuh"
 #include "tree_sum.cuh"
 
@@ -12,7 +12,7 @@ struct MomentumItem {
   BlockRange extent;
   SpanRef span;
   PlaceRef direction;  // Its start is NOWHERE if another replica supplies d.
-  u64 sums;            // NOWHERE for a shard.
+  u64 sums;            // NOWHERE if `sum_squares` makes them.
 };
 ASSERT_LAYOUT(MomentumItem);
 

@@ -1,4 +1,4 @@
-// X = d / max(‖d‖, eps), rounded to the operand type. Item i is matrix i of the batch.
+// X = d / max(‖d‖, eps), rounded to the operand type. Item i is matrix i of the batch, or a shard of it.
 #include "elementwise.cuh"
 
 struct MoveItem {

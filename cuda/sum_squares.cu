@@ -1,4 +1,4 @@
-// The block sums of d², for a matrix that the momentum kernel did not see whole.
+// The block sums of d², for a matrix or a shard that the momentum kernel did not add up.
 #include "tree_sum.cuh"
 
 struct SumSquaresItem {

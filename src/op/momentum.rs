@@ -1,4 +1,4 @@
-//! m = mu·m + gain·g, and the direction d in bf16. For a whole matrix, also the block sums of d².
+//! m = mu·m + gain·g, and the direction d in bf16. If asked, also the block sums of d².
 
 use super::*;
 
@@ -9,7 +9,8 @@ pub(crate) struct Momentum {
     pub state: Role,
     /// Where d goes, unless another replica supplies it.
     pub direction: Option<Place>,
-    /// The byte of the scratch where the block sums go, if the span is a whole matrix.
+    /// The byte of the scratch where the block sums go, if the span starts a block of its matrix and
+    /// the matrix is not put together from shards.
     pub sums: Option<usize>,
 }
 

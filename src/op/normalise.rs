@@ -6,7 +6,7 @@ use super::*;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Normalise {
-    /// One for each matrix of a batch. X may take the very place of d.
+    /// One for each matrix of a batch, or for one shard of each. X may take the very place of d.
     pub moves: Vec<Move>,
     /// Move i takes the i-th pair of factors, from this byte of the scratch on.
     pub factors: usize,

@@ -75,13 +75,29 @@ impl<'a> Batch<'a> {
         source: impl Fn(usize) -> Place,
         sources: Option<Matrices>,
     ) {
-        let Self { class, count: matrices, sums, factors, .. } = *self;
-        let (blocks, eps, count) =
-            (class.blocks(), class.iteration.eps, class.rows * class.columns);
-        builder.kernel(Work::Norms(Norms { matrices, blocks, sums, factors, eps }));
+        let count = self.class.rows * self.class.columns;
         let moves =
-            (0..matrices).map(|i| Move { source: source(i), target: self.x[0].matrix(i), count });
-        builder.kernel(Work::Normalise(Normalise { moves: moves.collect(), factors, sources }));
+            (0..self.count).map(|i| Move { source: source(i), target: self.first_x(i), count });
+        self.normalise_shards(builder, vec![moves.collect()], sources);
+    }
+
+    /// The same for matrices that are in shards. Each list of moves has one shard of each matrix.
+    pub fn normalise_shards(
+        &self,
+        builder: &mut PlanBuilder,
+        shards: Vec<Vec<Move>>,
+        sources: Option<Matrices>,
+    ) {
+        let Self { class, count: matrices, sums, factors, .. } = *self;
+        let (blocks, eps) = (class.blocks(), class.iteration.eps);
+        builder.kernel(Work::Norms(Norms { matrices, blocks, sums, factors, eps }));
+        for moves in shards {
+            builder.kernel(Work::Normalise(Normalise { moves, factors, sources }));
+        }
+    }
+
+    pub fn first_x(&self, index: usize) -> Place {
+        self.x[0].matrix(index)
     }
 
     /// Adds the products. U goes to `output` if that is given, and else to [`Self::u`].

@@ -29,6 +29,7 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod unassembled;
 
 pub(crate) use check::check;
 pub use graph::Queue;

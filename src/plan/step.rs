@@ -231,7 +231,9 @@ impl<'a> Planner<'a> {
             self.assemble(|at| (batch.direction(at), None), members, traffic);
             batch.call_function(&mut self.builder);
         } else {
-            self.prepare(&batch, members, traffic);
+            if !self.prepare_unassembled(&batch, members, traffic) {
+                self.prepare(&batch, members, traffic);
+            }
             batch.iterate(&mut self.builder, None);
         }
         let tables = self.stages(|at| batch.u(at), (batch.spare, None), members, traffic);
@@ -349,7 +351,7 @@ impl<'a> Planner<'a> {
         pieces::by_scale(job, spec, self.rank, elements).into_iter().map(update).collect()
     }
 
-    fn before_iteration(&mut self, shards: Vec<Direction>) {
+    pub(super) fn before_iteration(&mut self, shards: Vec<Direction>) {
         self.by_rule(shards, |shard| shard.span.tensor, |rule| rule.before_iteration);
     }
 

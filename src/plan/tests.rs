@@ -216,6 +216,23 @@ fn the_checker_finds_other_faults() {
     );
 }
 
+/// There is one chunk, and one copy always packs its U.
+#[rstest]
+#[case::halves([256, 192], 2, 1)]
+#[case::a_short_last_shard([255, 192], 2, 1)]
+#[case::a_shard_that_starts_inside_a_block([260, 192], 2, 2)]
+#[case::resident([256, 128], 2, 2)]
+#[case::too_many_shards([1024, 192], 16, 2)]
+fn shards_of_whole_blocks_are_normalised_where_they_arrive(
+    #[case] size: [usize; 2],
+    #[case] ranks: usize,
+    #[case] copies: usize,
+) {
+    let plans = plans(&[2, size[0], size[1]], Iteration::default(), ranks);
+    check(&plans).unwrap();
+    assert_eq!(count(&plans[0], "copy"), copies);
+}
+
 #[test]
 fn replicas_all_iterate_at_once_and_receive_in_rounds() {
     let settings = &Settings::default();

@@ -13,6 +13,7 @@ on_each_backend!(
     empty_shards_are_normal,
     fewer_or_more_matrices_than_ranks,
     rows_are_not_orthogonalised_alone,
+    shards_of_whole_blocks_give_the_same_norm,
     fused_rows_are_separate_weights,
     a_nan_on_one_rank_skips_the_step_on_all,
     qk_clip_scales_only_the_head_that_is_over,
@@ -35,6 +36,20 @@ fn empty_shards_are_normal(device: &Device) {
             run(device, &problem, "single").digest()
         );
     }
+}
+
+/// Such matrices are never put together before they are normalised.
+fn shards_of_whole_blocks_give_the_same_norm(device: &Device) {
+    let problem =
+        problem(&[("a", &[256, 192]), ("b", &[256, 192]), ("c", &[256, 192]), ("d", &[255, 192])]);
+    let every_rank = with(|it: &mut Settings| it.mode = Mode::AllGather);
+    let offloaded =
+        with(|it: &mut Settings| (it.offload, it.staging_bytes) = (Offload::All, Some(1 << 17)));
+    for layout in ["fsdp2", "fsdp4", "hsdp2x2"] {
+        run(device, &problem, layout);
+    }
+    run_with(device, &problem, "fsdp2", &every_rank);
+    run_with(device, &problem, "fsdp2", &offloaded);
 }
 
 fn fewer_or_more_matrices_than_ranks(device: &Device) {
