@@ -8,7 +8,7 @@ struct AdamWScalars {
 };
 ASSERT_LAYOUT(AdamWScalars);
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void __launch_bounds__(THREADS, ONE_FEWER_ON_BLACKWELL(2))
     adamw(const Items<SpanItem> list, const StepOptions* all_options) {
   const SpanItem item = list.items[list.item_index()];
   const Weights weights(list.bindings, item.extent, item.span);
@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const Elements second(list.bindings, item.extent, item.span, SECOND_STATE);
   const StepScalars scalars = list.bindings.scalars[item.span.tensor];
   const auto own = list.bindings.scalars[item.span.tensor].rule_as<AdamWScalars>();
-  const StepOptions options = all_options[item.span.tensor];
+  const StepOptions& options = all_options[item.span.tensor];
   follow_previous_kernel();
   if (options.is_skipped()) return;
 
