@@ -66,10 +66,20 @@ struct Cursor {
   int index = 0;
   u32 parity = 0;
 
+  DEVICE int previous() const { return (index ? index : LENGTH) - 1; }
+
   DEVICE void advance() {
     if (++index == LENGTH) index = 0, parity ^= 1;
   }
 };
+
+// True in one lane of a whole warp, always the same. Where the compiler knows that only one lane is
+// active, it starts each of the copy engine's jobs with far fewer instructions.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 DEVICE bool all_in_warpgroup(int warpgroup, bool vote) {
   u32 all;

@@ -98,15 +98,8 @@ struct alignas(1024) Box {
     write_quarter<false>(pairs, thread, own);
   }
 
-  // wgmma's description of the slice of K from 16·slice on, across this box and those after it.
-  // In a transposed box, K runs down the rows.
-  template <bool TRANSPOSED>
-  DEVICE u64 descriptor(int slice) const {
-    const u64 start = (shared_address(this) & 0x3ffff) >> 4;
-    const u64 next_box = TRANSPOSED ? sizeof(Box) : 16, next_8_rows = 1024, swizzle_128 = 1;
-    return (start + slice * (TRANSPOSED ? 128 : 2)) | next_box >> 4 << 16 | next_8_rows >> 4 << 32 |
-           swizzle_128 << 62;
-  }
+  // Its address as wgmma takes it: within the block, in units of 16 bytes.
+  DEVICE u32 start() const { return (shared_address(this) & 0x3ffff) / 16; }
 
  private:
   // This thread's 8 values, when its warp moves the 16 columns of its fragment from 16·quarter on.

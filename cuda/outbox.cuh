@@ -10,8 +10,13 @@ class Outbox {
   DEVICE Outbox(const Maps& maps, const Chain& chain, Box (&boxes)[2], int warpgroup)
       : maps(maps), chain(chain), boxes(boxes), warpgroup(warpgroup) {}
 
-  // Takes over the first `count` pieces. The last ones must all have left.
-  DEVICE void accept(const Job& own, int count) { job = own, sent = 0, held = count; }
+  // Takes over the first `count` pieces. The last ones must all have left. A strip is reported once,
+  // with the tile that `ends` it.
+  DEVICE void accept(const Job& own, int count, bool ends) {
+    job = own, sent = 0, held = count, reports = ends && own.product + 1 < chain.count;
+  }
+
+  DEVICE bool is_empty() const { return sent > held; }
 
   // Takes the next step, or `all` that are left: stores a piece, or after the last, says that they have
   // landed.
@@ -20,7 +25,7 @@ class Outbox {
     for (bool goes_on = true; goes_on && sent <= held; goes_on = all, sent++) {
       if (sent < held) {
         store(chain.products[job.product], job.tile.row, job.tile.column + SIDE * sent);
-      } else if (leads() && job.product + 1 < chain.count) {
+      } else if (reports && leads()) {
         wait_until_stores_land();
         report_result(chain, job.matrix);
       }
@@ -39,6 +44,7 @@ class Outbox {
   const int warpgroup;
   Job job = {};
   int sent = 1, held = 0;
+  bool reports = false;
 
   DEVICE static bool leads() { return threadIdx.x % 128 == 0; }
 

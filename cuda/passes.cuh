@@ -170,8 +170,10 @@ class PassRunner {
 
   DEVICE void leave() const {
     if (lane() != 1) return;
+    u32 blocks;  // Read here, or the compiler would keep it in a register from the kernel's start.
+    asm volatile("mov.u32 %0, %%nctaid.x;" : "=r"(blocks));
     __threadfence();
-    if (atomicAdd(passes.counters + LEFT, 1) + 1 < gridDim.x * (THREADS / 32)) return;
+    if (atomicAdd(passes.counters + LEFT, 1) + 1 < blocks * (THREADS / 32)) return;
     __threadfence();
     for (u32 i = DRAWN; i <= LEFT; i++) passes.counters[i] = 0;
   }

@@ -22,6 +22,7 @@
 #include "mix.cuh"
 #include "outbox.cuh"
 #include "passes.cuh"
+#include "strips.cuh"
 #include "wgmma.cuh"
 
 // 64 of K for the whole tile. After the last, the same ring brings C, two pieces a stage.
@@ -51,7 +52,12 @@ DEVICE int pieces_of(const ProductArguments& product, int row, int rows, int col
 
 // Those that are loaded, which is the same for the whole cluster.
 DEVICE int pieces_of(const ProductArguments& product, Tile tile) {
-  return pieces_of(product, tile.row, SIDE * CONSUMERS * CLUSTER, tile.column);
+  return pieces_of(product, tile.row, TILE_ROWS, tile.column);
+}
+
+// In X·Xᵀ, a square tile on the diagonal has the same boxes for A as for B, and loads them once.
+DEVICE bool is_a_same_as_b(const ProductArguments& product, Tile tile) {
+  return CLUSTER == 1 && TILE_ROWS == TILE_COLUMNS && product.form <= GRAM_TALL && tile.row == tile.column;
 }
 
 // From which K on each operand is transposed in memory. B's turn never comes after A's.
@@ -67,7 +73,14 @@ struct Turns {
   }
 };
 
-// Loader
+DEVICE void prefetch_maps(const Maps& maps, const ProductArguments& product) {
+  maps.of[product.a].prefetch(), maps.of[product.b].prefetch(), maps.of[product.d].prefetch();
+  if (product.c != NONE) maps.of[product.c].prefetch();
+  if (product.shifted != NONE) maps.of[product.shifted].prefetch();
+}
+
+// Loader. A whole warp runs it, so that the compiler keeps its numbers in the registers that the copy
+// engine reads.
 
 class Loader {
  public:
@@ -76,11 +89,16 @@ class Loader {
 
   DEVICE void run() {
     for (u32 parity = 0;; parity ^= 1) {
-      const Job job = shared.mailbox.read(parity);
+      PostedJob job = shared.mailbox.read(parity);
       if (job.product < 0) return;
       const ProductArguments& product = chain.products[job.product];
-      load_operands(product, job);
-      if (product.c != NONE) load_c(product, job);
+      if (job.is_early) prefetch_maps(maps, product);
+#pragma unroll 1
+      for (int left = strip_length(product, job.tile); left > 0; left--) {
+        load_operands(product, job, left == 1);
+        if (product.c != NONE) load_c(product, job);
+        job.tile = next_in_strip(product, job.tile), job.is_early = false;
+      }
     }
   }
 
@@ -90,61 +108,64 @@ class Loader {
   const Chain& chain;
   Cursor<STAGES> ring;
 
-  // Waits for the stage to be free, and returns the barrier that its loads fill.
-  DEVICE Barrier& claim(int boxes) {
+  // Waits for the stage to be free. Then one lane starts its loads, which fill the barrier that it is given.
+  template <class Start>
+  DEVICE void fill_stage(int boxes, Start start) {
     shared.empty[ring.index].wait(ring.parity ^ 1);
-    shared.full[ring.index].expect(boxes * sizeof(Box));
-    return shared.full[ring.index];
+    if (is_elected()) {
+      shared.full[ring.index].expect(boxes * sizeof(Box));
+      start(shared.stages[ring.index], shared.full[ring.index]);
+    }
+    ring.advance();
   }
 
   DEVICE static int row_of(const Job& job, int consumer) {
     return job.tile.row + SIDE * (CONSUMERS * block_in_cluster() + consumer);
   }
 
-  DEVICE void load_operands(const ProductArguments& product, const Job& job) {
+  DEVICE void load_operands(const ProductArguments& product, const PostedJob& job, bool ends_strip) {
     const TensorMap &a_map = maps.of[product.a], &b_map = maps.of[product.b];
     const int pieces = pieces_of(product, job.tile), depth = product.depth;
     const Turns turns(chain, product, job.tile);
-    // The next tile is drawn just soon enough to arrive in time. Sooner would keep it from an idle block.
-    const int draw_at = max(0, (depth - 1) / SIDE - 1) * SIDE;
+    // The next ticket is drawn just soon enough to arrive in time. Sooner would keep it from an idle block.
+    const int draw_at = ends_strip ? max(0, (depth - 1) / SIDE - 1) * SIDE : -1;
+    const bool loads_a = !is_a_same_as_b(product, job.tile);
     // As late as can be. Consumers need not, as all that they store follows from these loads.
     follow_previous_kernel();
+    while (job.is_early && !__all_sync(~0u, has_operands(chain, job, PARTS))) continue;
     if (job.product > 0) publish_global();
 #pragma unroll 1
-    for (int k = 0; k < depth; k += SIDE, ring.advance()) {
-      Barrier& done = claim(CONSUMERS + pieces);
-      auto& [a, b] = shared.stages[ring.index].operands;
-#pragma unroll
-      for (int i = 0; i < CONSUMERS; i++) {
-        const int row = row_of(job, i);
-        a[i].load(a_map, job.matrix, k < turns.a ? row : k, k < turns.a ? k : row, done);
-      }
-#pragma unroll
-      for (int i = 0; i < MAX_PIECES; i++) {
-        if (i >= pieces || i % CLUSTER != block_in_cluster()) continue;
-        const int outer = job.tile.column + SIDE * i, row = k < turns.b ? outer : k,
-                  column = k < turns.b ? k : outer;
-        CLUSTER == 1 ? b[i].load(b_map, job.matrix, row, column, done)
-                     : b[i].load_for_both(b_map, job.matrix, row, column, done);
-      }
-      if (k == draw_at) shared.mailbox.release();
+    for (int k = 0; k < depth; k += SIDE) {
+      fill_stage(loads_a * CONSUMERS + pieces, [&](Stage& stage, Barrier& done) {
+        auto& [a, b] = stage.operands;
+        EACH(i, CONSUMERS) {
+          const int row = row_of(job, i);
+          if (loads_a) a[i].load(a_map, job.matrix, k < turns.a ? row : k, k < turns.a ? k : row, done);
+        }
+        EACH(i, MAX_PIECES) {
+          if (i >= pieces || i % CLUSTER != block_in_cluster()) continue;
+          const int outer = job.tile.column + SIDE * i, row = k < turns.b ? outer : k,
+                    column = k < turns.b ? k : outer;
+          CLUSTER == 1 ? b[i].load(b_map, job.matrix, row, column, done)
+                       : b[i].load_for_both(b_map, job.matrix, row, column, done);
+        }
+        if (k == draw_at) shared.mailbox.release();
+      });
     }
   }
 
   DEVICE void load_c(const ProductArguments& product, const Job& job) {
     const int all = pieces_of(product, job.tile);
 #pragma unroll 1
-    for (int first = 0; first < all; first += C_PIECES, ring.advance()) {
+    for (int first = 0; first < all; first += C_PIECES) {
       const int pieces = min(C_PIECES, all - first);
-      Barrier& done = claim(pieces * CONSUMERS);
-      for (int piece = 0; piece < pieces; piece++) {
-#pragma unroll
-        for (int i = 0; i < CONSUMERS; i++) {
+      fill_stage(pieces * CONSUMERS, [&](Stage& stage, Barrier& done) {
+        for (int piece = 0; piece < pieces; piece++) {
           const int column = job.tile.column + SIDE * (first + piece);
-          shared.stages[ring.index].c[piece][i].load(maps.of[product.c], job.matrix, row_of(job, i), column,
-                                                     done);
+          EACH(i, CONSUMERS)
+            stage.c[piece][i].load(maps.of[product.c], job.matrix, row_of(job, i), column, done);
         }
-      }
+      });
     }
   }
 };
@@ -158,14 +179,21 @@ class Consumer {
 
   DEVICE void run() {
     for (u32 parity = 0;; parity ^= 1) {
-      // A job that is late may be waiting for the very pieces that are still here.
-      if (!all_in_warpgroup(index, shared.mailbox.posted.has_passed(parity))) outbox.send(true);
-      const Job read = shared.mailbox.read(parity);
-      const Job job = {
-          uniform(read.product), uniform(read.matrix), {uniform(read.tile.row), uniform(read.tile.column)}};
+      // The next job may be waiting for the very pieces that are still here.
+      if (!has_passed(shared.mailbox.posted, parity)) outbox.send(true);
+      PostedJob job = shared.mailbox.read(parity);
       if (job.product < 0) break;
       if (lane() == 0) shared.mailbox.release();
-      consume(chain.products[job.product], job);
+      const bool waits = job.is_early && !has_passed(shared.full[ring.index], ring.parity);
+      if (waits) outbox.send(true);
+      const ProductArguments& product = chain.products[job.product];
+#pragma unroll 1
+      for (int left = strip_length(product, job.tile); left > 0; left--) {
+        consume(product, job, left == 1);
+        job.tile = next_in_strip(product, job.tile);
+      }
+      // Where one job has had to wait, others are probably waiting for it.
+      if (!MOVES_REGISTERS && waits) outbox.send(true);
     }
     outbox.send(true);
     outbox.close();
@@ -178,23 +206,29 @@ class Consumer {
   const int index;
   Cursor<STAGES> ring;
 
-  DEVICE void consume(const ProductArguments& product, Job job) {
+  DEVICE void consume(const ProductArguments& product, Job job, bool ends_strip) {
     const Tile whole = job.tile;
     job.tile.row += SIDE * (CONSUMERS * block_in_cluster() + index);
     const int pieces = pieces_of(product, job.tile.row, SIDE, whole.column);
     compute<MAX_PIECES>(pieces, product, whole);
-    outbox.accept(job, pieces);
+    outbox.accept(job, pieces, ends_strip);
     if (product.c != NONE) skip_stages(stages_of_c(pieces_of(product, whole)) - stages_of_c(pieces));
   }
 
   DEVICE static int stages_of_c(int pieces) { return (pieces + C_PIECES - 1) / C_PIECES; }
 
+  // The whole warpgroup gets one answer.
+  DEVICE bool has_passed(Barrier& barrier, u32 parity) const {
+    return all_in_warpgroup(index, barrier.has_passed(parity));
+  }
+
   DEVICE void wait_until_full() { shared.full[ring.index].wait(ring.parity); }
 
   // Each loader of the cluster writes to this stage, so each is told.
-  DEVICE void release(int stage) {
+  DEVICE void release(int stage, bool is_held = true) {
     __syncwarp();
-    if (lane() < CLUSTER) CLUSTER == 1 ? shared.empty[stage].arrive() : shared.empty[stage].arrive_in(lane());
+    if (is_held & (lane() < CLUSTER))
+      CLUSTER == 1 ? shared.empty[stage].arrive() : shared.empty[stage].arrive_in(lane());
   }
 
   DEVICE void skip_stages(int count) {
@@ -211,34 +245,46 @@ class Consumer {
       compute<PIECES - 1>(pieces, product, tile);
     } else {
       float sums[PIECES][32] = {};
-      accumulate(sums, product.depth, Turns(chain, product, tile));
+      accumulate(sums, product.depth, Turns(chain, product, tile), is_a_same_as_b(product, tile));
       round(sums, product);
     }
   }
 
-  // K in ascending order, with one stage's products in flight while the next stage's are issued.
+  // K in ascending order. The last tile's pieces leave between the first stages, and after that the
+  // stages run on from one turn to the next.
   template <int PIECES>
-  DEVICE void accumulate(float (&sums)[PIECES][32], int depth, Turns turns) {
-    int in_flight = 0;
+  DEVICE void accumulate(float (&sums)[PIECES][32], int depth, Turns turns, bool is_a_same_as_b) {
+    const auto& [own_a, b] = shared.stages[0].operands;
+    const u32 a = (is_a_same_as_b ? b : own_a)[index].start();
 #pragma unroll 1
-    for (int k = 0; k < depth; k += SIDE, ring.advance()) {
-      wait_until_full();
-      const Box &a = shared.stages[ring.index].operands.a[index],
-                &b = shared.stages[ring.index].operands.b[0];
+    for (int k = 0; k < depth; outbox.send(k >= depth)) {
+      const int end = outbox.is_empty() ? depth : k + 1;
       if (k < turns.b) {
-        multiply<false, false>(sums, a, b);
+        multiply_stages<false, false>(sums, a, k, min(end, turns.b));
       } else if (k < turns.a) {
-        multiply<false, true>(sums, a, b);
+        multiply_stages<false, true>(sums, a, k, min(end, turns.a));
       } else {
-        multiply<true, true>(sums, a, b);
+        multiply_stages<true, true>(sums, a, k, end);
       }
-      wait_for_products<1>();
-      if (k > 0) release(in_flight);
-      in_flight = ring.index;
-      outbox.send(k + SIDE >= depth);
     }
     wait_for_sums(sums);
-    release(in_flight);
+    release(ring.previous());
+  }
+
+  // One stage's products are in flight while the next stage's are issued. A lone warp takes several cycles
+  // for each instruction here, which for a small tile is longer than the products take. So keep it short.
+  template <bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
+  DEVICE void multiply_stages(float (&sums)[PIECES][32], u32 a, int& k, int end) {
+    const u32 b = shared.stages[0].operands.b[0].start();
+#pragma unroll 1
+    do {
+      const u32 offset = ring.index * (sizeof(Stage) / 16);
+      wait_until_full();
+      multiply<A_TRANSPOSED, B_TRANSPOSED>(sums, a + offset, b + offset);
+      wait_for_products<1>();
+      release(ring.previous(), k > 0);
+      ring.advance();
+    } while ((k += SIDE) < end);
   }
 
   template <int PIECES>
@@ -277,16 +323,14 @@ DEVICE void run_block(const Maps& maps, const Chain& chain, u32 blocks, PassRunn
     shared.mailbox.init();
     publish_shared();
   } else if (threadIdx.x == 32) {
-    const ProductArguments& first = chain.products[0];
-    maps.of[first.a].prefetch(), maps.of[first.b].prefetch(), maps.of[first.d].prefetch();
-    if (first.c != NONE) maps.of[first.c].prefetch();
+    prefetch_maps(maps, chain.products[0]);
   }
   CLUSTER == 1 ? __syncthreads() : sync_cluster();
 
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == CONSUMERS) {
     if (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(FEW_REGISTERS));
-    if (threadIdx.x % 128 == 0) Loader(shared, maps, chain).run();
+    if (uniform(threadIdx.x % 128 < 32)) Loader(shared, maps, chain).run();
     if (threadIdx.x % 128 == 32 && block_in_cluster() == 0) schedule(chain, blocks / CLUSTER, shared.mailbox);
     if (PASSES) passes.run();
   } else {

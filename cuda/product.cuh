@@ -24,7 +24,7 @@ struct ProductArguments {
   float alpha, beta, shift;
   u8 a, b, c, d, shifted;  // Indices of buffers. C and the shifted D may be NONE.
   Form form;
-  u16 unused;
+  u16 more_tiles;  // How many follow each listed tile, in a strip (strips.cuh).
   // For one matrix: the earlier products' tiles, its own, and where they are listed.
   u32 tiles_before, tiles, first_tile;
 

@@ -115,7 +115,7 @@ class Consumer {
       if (traversal.applies)
         apply(chain.products[traversal.product], x, traversal.length - traversal.offset(slice));
       if (traversal.adds_up) {
-        multiply<TALL, TALL>(sums, x[ROW], x[0]);
+        multiply<TALL, TALL>(sums, x[ROW].start(), x[0].start());
         wait_for_sums(sums);
       }
       __syncwarp();
@@ -139,7 +139,7 @@ class Consumer {
     const Square& s = shared.squares[TALL ? product.b : product.a];
     float sums[1][32] = {};
 #pragma unroll
-    for (int k = 0; k < BOXES; k++) multiply<false, !TALL>(sums, s[k][ROW], x[k]);
+    for (int k = 0; k < BOXES; k++) multiply<false, !TALL>(sums, s[k][ROW].start(), x[k].start());
     wait_for_sums(sums);
     Fragment d;
     product.c == NONE ? round_piece(d, product, sums[0]) : round_piece<TALL>(d, product, sums[0], x[ROW]);
@@ -154,7 +154,7 @@ class Consumer {
     const Square &a = shared.squares[product.a], &b = shared.squares[product.b];
     float sums[ROW + 1][32] = {};
 #pragma unroll
-    for (int k = 0; k < BOXES; k++) multiply<false, false>(sums, a[k][ROW], b[k][0]);
+    for (int k = 0; k < BOXES; k++) multiply<false, false>(sums, a[k][ROW].start(), b[k][0].start());
     wait_for_sums(sums);
     write(product, sums);
   }
@@ -206,8 +206,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup == BOXES) {
-    if (threadIdx.x % 128 == 0) load(shared, maps, chain);
-    if (threadIdx.x % 128 == 32) store(shared, maps, chain);
+    const bool loads = uniform(threadIdx.x % 128 < 32);
+    if (is_elected()) loads ? load(shared, maps, chain) : store(shared, maps, chain);
   } else if (BOXES == 1 || warpgroup == 0) {
     Consumer<0>(shared, chain).run(maps);
   } else {

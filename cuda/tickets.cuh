@@ -34,8 +34,12 @@ DEVICE Job job_of(const Chain& chain, u32 ticket, u32 tiles_a_matrix, int produc
 // Says that a part of a tile is written. Nothing waits for the last product.
 DEVICE void count_result(const Chain& chain, int matrix) { add_to_counter(chain.counters + 1 + matrix, 1); }
 
-// Waits for the matrix's earlier products, whose tiles are each counted in this many parts.
-DEVICE void wait_for_operands(const Chain& chain, const Job& job, u32 parts) {
+// Whether the matrix's earlier products are done, whose tiles are each counted in this many parts.
+DEVICE bool has_operands(const Chain& chain, const Job& job, u32 parts) {
   const u32 needed = chain.products[job.product].tiles_before * parts;
-  for (u32 results = 0; results < needed;) results = load_counter(chain.counters + 1 + job.matrix);
+  return needed == 0 || load_counter(chain.counters + 1 + job.matrix) >= needed;
+}
+
+DEVICE void wait_for_operands(const Chain& chain, const Job& job, u32 parts) {
+  while (!has_operands(chain, job, parts)) continue;
 }

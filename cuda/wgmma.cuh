@@ -47,6 +47,17 @@ DEVICE void wait_for_sums(float (&sums)[PIECES][32]) {
     WGMMA("bf16", __VA_ARGS__);   \
   }
 
+// Describes the slice of K from 16·slice on, across the box at `start` and those after it. In a
+// transposed box, K runs down the rows. Only the low word varies, so it takes just one addition.
+template <bool TRANSPOSED>
+DEVICE u64 descriptor(u32 start, int slice) {
+  constexpr u32 NEXT_BOX = TRANSPOSED ? sizeof(Box) / 16 : 1, NEXT_8_ROWS = 1024 / 16, SWIZZLE_128 = 1;
+  const u32 low = start + (slice * (TRANSPOSED ? 128 : 2) + (NEXT_BOX << 16));
+  u64 both;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(both) : "r"(low), "n"(NEXT_8_ROWS | SWIZZLE_128 << 30));
+  return both;
+}
+
 // 16 of K.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
 DEVICE void multiply_slice(float (&sums)[PIECES][32], u64 a, u64 b) {
@@ -63,14 +74,14 @@ DEVICE void multiply_slice(float (&sums)[PIECES][32], u64 a, u64 b) {
 }
 
 // Starts sums += a·b, for 64 rows, 64 of K in ascending order, and
-// 64 columns for each of the PIECES boxes from b on.
+// 64 columns for each of the PIECES boxes from b on. Each is given by its `Box::start`.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, int PIECES>
-DEVICE void multiply(float (&sums)[PIECES][32], const Box& a, const Box& b) {
+DEVICE void multiply(float (&sums)[PIECES][32], u32 a, u32 b) {
   begin_products();
 #pragma unroll
   for (int slice = 0; slice < SIDE / 16; slice++) {
-    multiply_slice<A_TRANSPOSED, B_TRANSPOSED>(sums, a.descriptor<A_TRANSPOSED>(slice),
-                                               b.descriptor<B_TRANSPOSED>(slice));
+    multiply_slice<A_TRANSPOSED, B_TRANSPOSED>(sums, descriptor<A_TRANSPOSED>(a, slice),
+                                               descriptor<B_TRANSPOSED>(b, slice));
   }
   commit_products();
 }

@@ -103,6 +103,11 @@ impl Sources {
         self.folder.is_none() || (self.files.contains_key("passes.cuh") && unedited())
     }
 
+    /// Whether `product.cu` knows that a ticket may stand for a strip of tiles.
+    pub fn has_strips(&self) -> bool {
+        self.of("product").iter().any(|file| file.0 == "strips.cuh")
+    }
+
     /// Whether `passes.cuh` may run, and it or the kernel around it is not as shipped.
     pub fn has_edited_passes(&self) -> bool {
         self.has_passes() && self.of("product") != ALL.of("product")

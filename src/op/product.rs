@@ -101,7 +101,8 @@ cuda_struct! {
         d: u8,
         shifted: u8,
         form: u8,
-        unused: u16,
+        /// How many follow each listed tile, in a strip.
+        more_tiles: u16,
         /// For one matrix: the earlier products' tiles, its own, and where they are listed.
         tiles_before: u32,
         tiles: u32,

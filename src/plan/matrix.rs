@@ -7,6 +7,13 @@ use crate::op::{Arena, BLOCK, Matrices, SUM_BYTES, Slot};
 /// Up to this short side, the kernels that keep a whole iteration in shared memory can be used.
 pub(super) const MAX_RESIDENT_SIDE: usize = 128;
 
+/// The copy engine needs a row's stride to be a multiple of this many elements.
+const LEAST_STRIDE: usize = 8;
+/// The elements of a cache line, and of one of its sectors. Products of rows that start inside a sector
+/// take about a tenth longer.
+const LINE: usize = 64;
+const SECTOR: usize = 16;
+
 /// What matrices must share to be iterated in one launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct MatrixClass<'a> {
@@ -29,12 +36,28 @@ impl MatrixClass<'_> {
         if self.is_gram() { 4 } else { 2 }
     }
 
+    /// Short rows are left unpadded if a kernel can then normalise as it loads, or if they are whole sectors.
+    fn x_stride(&self) -> usize {
+        let is_resident = self.short() <= MAX_RESIDENT_SIDE;
+        let may_stay = is_resident || self.columns.is_multiple_of(SECTOR);
+        self.columns.next_multiple_of(if may_stay && self.columns <= 512 {
+            LEAST_STRIDE
+        } else {
+            LINE
+        })
+    }
+
+    /// The smallest squares never leave shared memory.
+    fn square_stride(&self) -> usize {
+        self.short().next_multiple_of(if self.short() <= 32 { LEAST_STRIDE } else { LINE })
+    }
+
     fn x_len(&self) -> usize {
-        self.rows * padded(self.columns)
+        self.rows * self.x_stride()
     }
 
     pub fn square_len(&self) -> usize {
-        self.short() * padded(self.short())
+        self.short() * self.square_stride()
     }
 
     /// The next X's buffer is idle until the product that fills it, which reads one square only. So
@@ -90,28 +113,28 @@ impl MatrixClass<'_> {
         self.squares() + 5
     }
 
-    fn reserve(&self, cursor: &mut usize, count: usize, [rows, columns]: [usize; 2]) -> Matrices {
-        let (slot, stride) =
-            (Slot::Workspace(Arena::Scratch, self.iteration.operand), padded(columns));
+    fn reserve(
+        &self,
+        cursor: &mut usize,
+        count: usize,
+        [rows, columns, stride]: [usize; 3],
+    ) -> Matrices {
+        let slot = Slot::Workspace(Arena::Scratch, self.iteration.operand);
         let start = reserve(cursor, count * rows * stride * HALF_BYTES) / HALF_BYTES;
         Matrices::packed(slot, start, rows, columns, stride)
     }
 
     pub fn reserve_x(&self, cursor: &mut usize, count: usize) -> Matrices {
-        self.reserve(cursor, count, [self.rows, self.columns])
+        self.reserve(cursor, count, [self.rows, self.columns, self.x_stride()])
     }
 
     pub fn reserve_squares(&self, cursor: &mut usize, count: usize) -> Vec<Matrices> {
-        (0..self.own_squares()).map(|_| self.reserve(cursor, count, [self.short(); 2])).collect()
+        let size = [self.short(), self.short(), self.square_stride()];
+        (0..self.own_squares()).map(|_| self.reserve(cursor, count, size)).collect()
     }
 
     /// The bytes where the block sums and the factors start.
     pub fn reserve_norms(&self, cursor: &mut usize, count: usize) -> [usize; 2] {
         [count * self.blocks(), count].map(|sums| reserve(cursor, sums * SUM_BYTES))
     }
-}
-
-/// A row's stride. The copy engine needs 16 bytes; long rows are worth aligning to its 128.
-fn padded(columns: usize) -> usize {
-    columns.next_multiple_of(if columns > 512 { 64 } else { 8 })
 }

@@ -52,6 +52,8 @@ pub(crate) struct Products<'a> {
     pub device: DeviceInfo,
     /// From `launch.json`.
     pub extra_shared_bytes: usize,
+    /// False for a `product.cu` that was exported before `strips.cuh`.
+    pub has_strips: bool,
 }
 
 impl Products<'_> {

@@ -54,6 +54,14 @@ cuda_struct! {
     }
 }
 
+/// One matrix's tiles of one product.
+pub(super) struct TileList {
+    /// Of the tables. Each is a [`Tile`], and one ticket.
+    pub words: Range<usize>,
+    /// The tiles that each stands for.
+    pub strip: usize,
+}
+
 /// One matrix's tiles of this height and width. A band's rows are finished together, so that the
 /// tiles in flight share their operands in L2.
 pub(super) fn tiles_in_bands(
@@ -119,19 +127,20 @@ fn chain(products: &[&Product], mut index: impl FnMut(usize, usize, Matrices) ->
 }
 
 impl Unbound {
-    /// `tile_lists` has, for each product, the words of the tables that list its tiles. All the launches
-    /// of an iteration must agree on whether its symmetric matrices are `folded`.
+    /// `tile_lists` has one for each product. All the launches of an iteration
+    /// must agree on whether its symmetric matrices are `folded`.
     pub fn tiled(
         products: &[&Product],
-        tile_lists: &[Range<usize>],
+        tile_lists: &[TileList],
         window: usize,
         folded: bool,
     ) -> Self {
         let (mut buffers, mut tiles_before) = (Vec::new(), 0);
         let mut chain = chain(products, |_, _, matrices| index_in(&mut buffers, matrices));
         for (product, list) in chain.products.iter_mut().zip(tile_lists) {
-            let (first_tile, tiles) = (list.start as u32, list.len() as u32);
-            *product = ProductArguments { tiles_before, tiles, first_tile, ..*product };
+            let (first_tile, tiles) = (list.words.start as u32, list.words.len() as u32);
+            let more_tiles = list.strip as u16 - 1;
+            *product = ProductArguments { more_tiles, tiles_before, tiles, first_tile, ..*product };
             tiles_before += tiles;
         }
         (chain.window, chain.fold_bits) = (window as u32, if folded { 8 } else { 30 });

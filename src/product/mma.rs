@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::chain::{BAND_ROWS, Buffers, MAX_PRODUCTS, Unbound, even_window, tiles_in_bands};
+use super::chain::{
+    BAND_ROWS, Buffers, MAX_PRODUCTS, TileList, Unbound, even_window, tiles_in_bands,
+};
 use super::memo::Memo;
 use super::{Architecture, Choice, DeviceInfo, Products};
 use crate::op::*;
@@ -133,10 +135,11 @@ impl Architecture for Mma {
                         .map(bytemuck::must_cast)
                         .collect()
                 };
-                tables.share(&self.tiles.get((shape, [tile, band_rows]), make))
+                let words = tables.share(&self.tiles.get((shape, [tile, band_rows]), make));
+                TileList { words, strip: 1 }
             };
             let lists: Vec<_> = list.iter().map(place).collect();
-            let tiles = batch * lists.iter().map(|list| list.len()).sum::<usize>();
+            let tiles = batch * lists.iter().map(|list| list.words.len()).sum::<usize>();
             Launch {
                 variant: config.variant(list[0].operand),
                 blocks: tiles.min(most_blocks),

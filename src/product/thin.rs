@@ -11,6 +11,7 @@ const SHAPES: [[usize; 3]; 4] = [[16, 512, 2], [32, 256, 2], [48, 256, 1], [64, 
 const STREAMING_WARPS: usize = 8;
 /// With a longer side than this, a few matrices are faster in tiles, unless they are very thin.
 const MAX_LONE_SIDE: usize = 2560;
+const MAX_LONE_SIDE_ON_HOPPER: usize = 1792;
 /// More gain nothing.
 const MAX_STAGES: usize = 8;
 
@@ -103,7 +104,8 @@ impl Architecture for Thin {
         let Products { list, choice, device, .. } = *products;
         let BatchShape { batch, rows, columns } = products.shape();
         let has_resident = device.capability == (9, 0) && choice.kernel != Some(ProductKernel::Mma);
-        let is_busy = 4 * batch >= device.multiprocessors || rows.max(columns) <= MAX_LONE_SIDE;
+        let longest = if has_resident { MAX_LONE_SIDE_ON_HOPPER } else { MAX_LONE_SIDE };
+        let is_busy = 4 * batch >= device.multiprocessors || rows.max(columns) <= longest;
         let pays = match rows.min(columns) {
             ..=32 => true,
             33..=48 => is_busy,

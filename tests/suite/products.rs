@@ -58,6 +58,13 @@ fn cuda_chains_equal_the_simple_kernel(
             });
         }
     }
+    // Long and narrow, so that a ticket stands for a strip of tiles.
+    for (window, shape) in [(0, [3, 136, 9001]), (2, [5, 136, 9001]), (2, [5, 9001, 72])] {
+        let choice = json!({"kernel": kernel, "cluster": cluster, "window": window});
+        iterations()[..2]
+            .iter()
+            .for_each(|iteration| drop(assert_equal(&choice, shape, iteration)));
+    }
     // More products than one launch takes.
     let long = with(|iteration: &mut Iteration| iteration.steps = 30);
     assert_equal(&json!({"kernel": kernel, "cluster": cluster, "window": 2}), [5, 300, 400], &long);

@@ -243,12 +243,24 @@ fn the_thin_kernels_numbers_are_its_own() {
 }
 
 /// The launch tables of a forecast tell which kernels would run.
+fn table_bytes(folder: &Folder, model: &str) -> u64 {
+    let records = folder.run(&format!("plan --json --model {model} --kernel-dir k")).records();
+    records.iter().find_map(|it| it["ledger"]["table_bytes"].as_u64()).unwrap()
+}
+
+#[test]
+fn a_product_kernel_from_before_strips_has_every_tile_listed() {
+    let folders = [edited(&[]), edited(&[("product.cu", "#include \"strips.cuh\"", "")])];
+    let [strips, tiles] = folders.map(|folder| {
+        fs::write(folder.path("model.json"), r#"{"experts.w": [40, 136, 8192]}"#).unwrap();
+        table_bytes(&folder, "model.json")
+    });
+    assert!(strips < tiles, "{strips}, {tiles}");
+}
+
 #[test]
 fn an_edit_to_a_pass_is_never_hidden_by_fusing() {
-    let tables = |folder: Folder| {
-        let records = folder.run("plan --json --model gpt2-small --kernel-dir k").records();
-        records.iter().find_map(|it| it["ledger"]["table_bytes"].as_u64()).unwrap()
-    };
+    let tables = |folder: Folder| table_bytes(&folder, "gpt2-small");
     let (fused, earlier) = (tables(edited(&[])), edited(&[]));
     fs::remove_file(earlier.path("k/passes.cuh")).unwrap();
     let unfused = tables(earlier);

@@ -26,6 +26,7 @@ pub(crate) struct Lowering<'a> {
     kernels: &'a KernelConfig,
     architectures: Vec<Box<dyn Architecture>>,
     has_passes: bool,
+    has_strips: bool,
 }
 
 pub(crate) struct Lowered {
@@ -53,6 +54,7 @@ impl<'a> Lowering<'a> {
             kernels,
             architectures: product::architectures(),
             has_passes: kernels.sources.has_passes(),
+            has_strips: kernels.sources.has_strips(),
         }
     }
 
@@ -85,6 +87,7 @@ impl<'a> Lowering<'a> {
                     choice,
                     device,
                     extra_shared_bytes,
+                    has_strips: self.has_strips,
                 };
                 products = match self.mixed_launch(plan, batch, &mut tables)? {
                     Some(mixed) => vec![mixed],

@@ -224,6 +224,22 @@ mod tests {
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
 
+    #[test]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_a_kernel_that_has_a_fields_earlier_name() {
+        let shipped = Sources::shipped();
+        let files = shipped
+            .files
+            .iter()
+            .map(|(name, text)| (name.clone(), text.replace("more_tiles", "unused")));
+        let earlier = Sources { folder: None, files: files.collect(), digest: String::new() };
+        let variant = all_variants((9, 0)).into_iter().find(|it| it.name == "product").unwrap();
+        Nvrtc::get()
+            .unwrap()
+            .compile(&earlier, &variant, &LAYOUTS, &options(&variant, (9, 0)))
+            .unwrap();
+    }
+
     /// Changes each Rust struct in each way, and compiles a kernel that has its twin.
     #[test]
     #[ignore = "needs NVRTC"]

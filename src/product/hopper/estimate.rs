@@ -7,26 +7,30 @@ use crate::op::{BatchShape, ProductShape};
 use crate::product::Products;
 use crate::product::memo::Memo;
 
-/// A cost with a fixed part, and a part for each piece of 64 by 64.
+/// A cost with a fixed part, and a part that grows with something.
 struct Cost(f64, f64);
 
 impl Cost {
-    fn of(&self, times: f64, pieces: f64) -> f64 {
-        self.0 * times + self.1 * pieces
+    fn of(&self, size: f64) -> f64 {
+        self.0 + self.1 * size
     }
 }
 
-/// What a tile costs beside its stages.
-const TILE: Cost = Cost(2280.0, 790.0);
-/// From a tile's last stage to the first of a tile that waits for it, in one launch and across two.
-const DEPENDENCY: Cost = Cost(3730.0, 490.0);
-const LAUNCH: Cost = Cost(6010.0, 190.0);
+/// Beside the stages: drawing and reporting a ticket, and storing a piece of 64 by 64.
+const TICKET: f64 = 1100.0;
+const PIECE: f64 = 650.0;
+/// What a block keeps of its speed when another shares its multiprocessor.
+const SHARED_SPEED: f64 = 0.855;
+/// From a tile's last stage to the first of a tile that waits for it, in one launch and across two. They
+/// grow with the pieces that a consumer stores.
+const DEPENDENCY: Cost = Cost(1430.0, 590.0);
+const LAUNCH: Cost = Cost(2500.0, 1120.0);
 /// What the host takes to issue a launch.
-const HOST_LAUNCH: f64 = 10_000.0;
+const HOST_LAUNCH: f64 = 8000.0;
 /// For each 64 of a resident matrix's short side: its squares, and each slice of its long side.
-const RESIDENT: Cost = Cost(17_900.0, 2490.0);
+const RESIDENT: Cost = Cost(3490.0, 2960.0);
 /// The normalising kernel's launch, and each of its elements.
-const NORMALISE: Cost = Cost(5250.0, 1.0 / 400.0);
+const NORMALISE: Cost = Cost(5250.0, 1.0 / 215.0);
 
 /// One matrix's tiles of a product.
 #[derive(Clone, Copy)]
@@ -62,17 +66,18 @@ fn usual_products(BatchShape { batch, rows, columns }: BatchShape) -> [(ProductS
 
 #[derive(Default)]
 pub(super) struct Estimates {
-    tiles: Memo<(TileShape, ProductShape), Tiles>,
+    /// The key ends with the length of a strip.
+    tiles: Memo<(TileShape, ProductShape, usize), Tiles>,
 }
 
 impl Estimates {
     /// Less the normalising kernel, whose work it does.
     pub fn resident(products: &Products, shape: ResidentShape) -> f64 {
         let BatchShape { batch, rows, columns } = products.shape();
-        let alone = shape.boxes as f64 * RESIDENT.of(1.0, rows.max(columns).div_ceil(SIDE) as f64);
+        let alone = shape.boxes as f64 * RESIDENT.of(rows.max(columns).div_ceil(SIDE) as f64);
         let turns = batch.div_ceil(products.device.multiprocessors) as f64;
-        let overlapped = if shape.resident() > 1 { (0.8 * turns).max(1.0) } else { turns };
-        alone * overlapped - NORMALISE.of(1.0, (batch * rows * columns) as f64)
+        let overlapped = if shape.resident() > 1 { (0.67 * turns).max(1.0) } else { turns };
+        alone * overlapped - NORMALISE.of((batch * rows * columns) as f64)
     }
 
     /// A product takes as long as the batch's tiles keep the card busy, or as one matrix's tiles take
@@ -85,14 +90,14 @@ impl Estimates {
         let BatchShape { rows, columns, .. } = products.shape();
         let mirroring = if shape.can_fold() || rows.min(columns) <= 256 { 1.0 } else { 1.09 };
         let cycles = |product: ProductShape| {
-            let tiles = self.tiles(shape, product);
+            let tiles = self.tiles(shape, product, products.device.multiprocessors);
             // Two blocks of a multiprocessor may both draw a tile, though others are idle.
             let crowded = (resident - 1.0) * (batch * tiles.count / multiprocessors + 0.3).min(1.0);
-            let crowding = crowded * (880.0 * pieces + 0.28 * tiles.longest);
+            let crowding = crowded * (420.0 * pieces + 0.28 * tiles.longest);
             let alone = tiles.waves(1.0, multiprocessors * resident)
                 + crowding
-                + DEPENDENCY.of(1.0, pieces);
-            ((mirroring * batch * tiles.busy / multiprocessors).powi(3) + alone.powi(3)).cbrt()
+                + DEPENDENCY.of(shape.pieces as f64);
+            ((mirroring * batch * tiles.busy / multiprocessors).powi(5) + alone.powi(5)).powf(0.2)
         };
         usual_products(products.shape())
             .map(|(product, times)| times * cycles(product))
@@ -105,11 +110,11 @@ impl Estimates {
         let (batch, multiprocessors) =
             (products.shape().batch as f64, products.device.multiprocessors as f64);
         let timed = |product: ProductShape, shape: TileShape| {
-            let tiles = self.tiles(shape, product);
+            let tiles = self.tiles(shape, product, products.device.multiprocessors);
             let work = tiles
                 .waves(batch, multiprocessors * shape.resident() as f64)
-                .max(1.12 * batch * tiles.busy / multiprocessors);
-            (shape, work + LAUNCH.of(1.0, (shape.consumers * shape.pieces) as f64))
+                .max(1.25 * batch * tiles.busy / multiprocessors);
+            (shape, work + LAUNCH.of(shape.pieces as f64))
         };
         let best = |product| fastest(shapes.iter().map(|&shape| timed(product, shape)));
         let usual = usual_products(products.shape());
@@ -119,18 +124,20 @@ impl Estimates {
         (chosen.collect(), on_card.sum::<f64>().max(on_host.sum()))
     }
 
-    fn tiles(&self, shape: TileShape, product: ProductShape) -> Tiles {
-        self.tiles.get((shape, ProductShape { batch: 0, ..product }), || {
+    fn tiles(&self, shape: TileShape, product: ProductShape, multiprocessors: usize) -> Tiles {
+        let strip = shape.strip_length(product, multiprocessors);
+        self.tiles.get((shape, ProductShape { batch: 0, ..product }, strip), || {
             let list = shape.tiles(product, product.rows);
             let stages = list.iter().map(|&tile| shape.cycles(product, tile) as f64);
             let (count, all) = (list.len() as f64, stages.clone().sum::<f64>());
             let pieces = list.iter().flat_map(|&tile| shape.pieces(product, tile)).sum::<usize>();
-            let busy = 1.09 * all + TILE.of(count, pieces as f64) / shape.resident() as f64;
+            let speed = if shape.resident() > 1 { 2.0 * SHARED_SPEED } else { 1.0 };
+            let busy = 1.15 * all + (TICKET * count / strip as f64 + PIECE * pieces as f64) / speed;
             Tiles {
                 count,
                 busy,
-                average: 0.9 * all / count,
-                longest: 0.9 * stages.fold(0.0, f64::max),
+                average: 1.22 * all / count,
+                longest: 1.22 * stages.fold(0.0, f64::max),
             }
         })
     }

@@ -8,7 +8,7 @@ use super::shapes::TileShape;
 use super::tiles::TileLists;
 use crate::ProductKernel::{Tile64x64, Tile128x128};
 use crate::op::*;
-use crate::product::chain::{BAND_ROWS, COUNTERS_A_LINE, Chain, MAX_PRODUCTS, Maps, Unbound};
+use crate::product::chain::{COUNTERS_A_LINE, Chain, MAX_PRODUCTS, Maps, Unbound};
 use crate::product::{DeviceInfo, Products};
 
 cuda_struct! {
@@ -46,9 +46,10 @@ pub(super) fn launch(
     }
 
     let (mut parts, mut blocks, mut counters) = (Vec::new(), [0; MAX_MIXED], 0);
-    for ((Products { list, .. }, share), blocks) in batches.iter().zip(shares).zip(&mut blocks) {
-        let (batch, lists) = (list[0].batch, tiles.place(list, shape, BAND_ROWS, tables));
-        let most = batch * lists.iter().map(|list| list.len()).max().unwrap_or(1);
+    for ((products, share), blocks) in batches.iter().zip(shares).zip(&mut blocks) {
+        let (list, batch) = (products.list, products.shape().batch);
+        let lists = tiles.place(&on_share(products, share), shape, tables);
+        let most = batch * lists.iter().map(|list| list.words.len()).max().unwrap_or(1);
         *blocks = most.min(share * shape.resident()) as u32;
         parts.push((Unbound::tiled(list, &lists, batch, shape.can_fold()), counters));
         counters += (1 + batch).next_multiple_of(COUNTERS_A_LINE);
@@ -66,6 +67,10 @@ pub(super) fn launch(
     Some(Launch { variant, blocks, parameters, ops: first.first..last.first + last.list.len() })
 }
 
+fn on_share<'a>(batch: &Products<'a>, multiprocessors: usize) -> Products<'a> {
+    Products { device: DeviceInfo { multiprocessors, ..batch.device }, ..*batch }
+}
+
 /// Gives each multiprocessor in turn to the batch that would finish last. Returns each batch's
 /// number of them, and the estimate of the whole.
 fn share_out(
@@ -73,10 +78,7 @@ fn share_out(
     shape: TileShape,
     estimates: &Estimates,
 ) -> ((TileShape, Vec<usize>), f64) {
-    let cycles = |batch: &Products, multiprocessors| {
-        let device = DeviceInfo { multiprocessors, ..batch.device };
-        estimates.chained(&Products { device, ..*batch }, shape)
-    };
+    let cycles = |batch, share| estimates.chained(&on_share(batch, share), shape);
     let mut shares = Vec::from_iter(batches.iter().map(|batch| (1, cycles(batch, 1))));
     for _ in batches.len()..batches[0].device.multiprocessors {
         let slowest = shares.iter_mut().zip(batches).max_by(|a, b| a.0.1.total_cmp(&b.0.1));

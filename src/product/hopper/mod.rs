@@ -12,7 +12,7 @@ use heuristic::Strategy;
 pub(crate) use shapes::{ResidentShape, TileShape};
 use tiles::TileLists;
 
-use super::chain::{BAND_ROWS, COUNTERS_A_LINE, MAX_PRODUCTS, Tile, Unbound};
+use super::chain::{COUNTERS_A_LINE, MAX_PRODUCTS, Tile, Unbound};
 use super::passes::{PASS_COUNTERS, PassMatrix, Passes, UnboundPasses};
 use super::{Architecture, DeviceInfo, Products};
 use crate::op::*;
@@ -59,9 +59,8 @@ impl Architecture for Hopper {
             // Away from the cache lines that the tiles' counters are polled in.
             let passes = passes.map(|it| (it, (1 + batch).next_multiple_of(COUNTERS_A_LINE)));
             tables.counters = tables.counters.max(passes.map_or(0, |it| it.1 + PASS_COUNTERS));
-            let lists =
-                self.tiles.place(list, shape, choice.band_rows.unwrap_or(BAND_ROWS), tables);
-            let tiles = batch * lists.iter().map(|list| list.len()).max().unwrap_or(0);
+            let lists = self.tiles.place(&Products { list, ..*products }, shape, tables);
+            let tiles = batch * lists.iter().map(|list| list.words.len()).max().unwrap_or(0);
             let clusters = tiles.min(most_blocks(shape.resident()) / shape.cluster).max(1);
             Launch {
                 variant: TileShape { runs_passes: passes.is_some(), ..shape }.variant(operand),

@@ -1,12 +1,12 @@
 //! The tiles of one product: which there are, in what order, and roughly what they cost.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::shapes::{SIDE, TileShape};
-use crate::op::{Product, ProductShape, Tables};
-use crate::product::chain::{Tile, tiles_in_bands};
+use crate::op::{ProductShape, Tables};
+use crate::product::Products;
+use crate::product::chain::{BAND_ROWS, Tile, TileList, tiles_in_bands};
 use crate::product::memo::Memo;
 
 /// Cycles for the tensor cores to multiply one piece by one stage.
@@ -15,6 +15,8 @@ const MULTIPLY_CYCLES: usize = 128;
 const LOAD_CYCLES: usize = 150;
 /// A matrix with no more tiles than this is in L2 whatever their order.
 const FEW_TILES: usize = 256;
+/// The most stages of all the tiles of a strip together.
+const STRIP_STAGES: usize = 16;
 
 impl TileShape {
     fn height(self) -> usize {
@@ -23,12 +25,35 @@ impl TileShape {
 
     /// Those of one matrix, each a whole cluster's.
     pub fn tiles(self, product: ProductShape, band_rows: usize) -> Vec<Tile> {
-        let mut tiles = tiles_in_bands(product, [self.height(), SIDE * self.pieces], band_rows);
+        self.strips(product, 1, band_rows)
+    }
+
+    /// The first tile of each of one matrix's strips of this length.
+    fn strips(self, product: ProductShape, length: usize, band_rows: usize) -> Vec<Tile> {
+        let mut size = [self.height(), SIDE * self.pieces];
+        size[usize::from(product.rows <= product.columns)] *= length;
+        let mut tiles = tiles_in_bands(product, size, band_rows);
         // Ending on the cheapest evens out the finish.
         if tiles.len() <= FEW_TILES {
             tiles.sort_by_key(|&tile| Reverse(self.cycles(product, tile)));
         }
         tiles
+    }
+
+    /// The tiles that one ticket stands for, as `cuda/strips.cuh` says. No block is left without one.
+    pub fn strip_length(self, product: ProductShape, multiprocessors: usize) -> usize {
+        if product.symmetric {
+            return 1;
+        }
+        let down = product.rows.div_ceil(self.height());
+        let across = product.columns.div_ceil(SIDE * self.pieces);
+        let clusters = (multiprocessors * self.resident() / self.cluster).max(1);
+        let for_each_cluster = (product.batch * down * across).div_ceil(clusters);
+        let most = (STRIP_STAGES / product.depth.div_ceil(SIDE)).max(1);
+        // The same number of turns for each cluster, and strips of one length.
+        let length = for_each_cluster.div_ceil(for_each_cluster.div_ceil(most));
+        let along = if product.rows <= product.columns { across } else { down };
+        along.div_ceil(along.div_ceil(length))
     }
 
     /// For each 64 rows of the tile, the pieces that they need.
@@ -50,26 +75,24 @@ impl TileShape {
     }
 }
 
-/// Each list of tiles that has been made, a tile to a word. The last part of the key is a band's rows.
+/// Each list of tiles that has been made, a tile to a word. The key ends with a strip's length and a
+/// band's rows.
 #[derive(Default)]
-pub(super) struct TileLists(Memo<(TileShape, ProductShape, usize), Arc<[u64]>>);
+pub(super) struct TileLists(Memo<(TileShape, ProductShape, [usize; 2]), Arc<[u64]>>);
 
 impl TileLists {
-    /// For each product, the words of the tables that list one matrix's tiles.
-    pub fn place(
-        &self,
-        products: &[&Product],
-        shape: TileShape,
-        band_rows: usize,
-        tables: &mut Tables,
-    ) -> Vec<Range<usize>> {
+    /// Puts in the tables, for each of the products, a list of one matrix's tiles.
+    pub fn place(&self, batch: &Products, shape: TileShape, tables: &mut Tables) -> Vec<TileList> {
+        let band_rows = batch.choice.band_rows.unwrap_or(BAND_ROWS);
         let place = |product: ProductShape| {
-            let words =
-                || shape.tiles(product, band_rows).into_iter().map(bytemuck::must_cast).collect();
-            tables
-                .share(&self.0.get((shape, ProductShape { batch: 0, ..product }, band_rows), words))
+            let strip = shape.strip_length(product, batch.device.multiprocessors);
+            let strip = if batch.has_strips { strip } else { 1 };
+            let tiles = || shape.strips(product, strip, band_rows).into_iter();
+            let key = (shape, ProductShape { batch: 0, ..product }, [strip, band_rows]);
+            let words = self.0.get(key, || tiles().map(bytemuck::must_cast).collect());
+            TileList { words: tables.share(&words), strip }
         };
-        products.iter().map(|product| product.shape()).map(place).collect()
+        batch.list.iter().map(|product| product.shape()).map(place).collect()
     }
 }
 
@@ -85,12 +108,24 @@ mod tests {
         #[values((1, 1, false), (130, 700, false), (2500, 64, false), (65, 65, true), (2400, 2400, true))]
         size: (usize, usize, bool),
         #[values(1, 2)] cluster: usize,
+        #[values(1, 132)] multiprocessors: usize,
     ) {
         let (rows, columns, symmetric) = size;
         let product = ProductShape { batch: 3, rows, columns, depth: 100, symmetric };
         for shape in ProductKernel::ALL.iter().filter_map(|&kernel| TileShape::of(kernel)) {
             let (shape, mut reached) = (TileShape { cluster, ..shape }, Vec::new());
-            for tile in shape.tiles(product, 700) {
+            let length = shape.strip_length(product, multiprocessors);
+            // As `cuda/strips.cuh` follows them.
+            let [down, across] =
+                if rows > columns { [shape.height(), 0] } else { [0, SIDE * shape.pieces] }
+                    .map(|it| it as u32);
+            let strip = |first: Tile| {
+                (0..length as u32).map(move |i| Tile {
+                    row: first.row + i * down,
+                    column: first.column + i * across,
+                })
+            };
+            for tile in shape.strips(product, length, 700).into_iter().flat_map(strip) {
                 let (row, column) = (tile.row as usize / SIDE, tile.column as usize / SIDE);
                 for (row, pieces) in (row..).zip(shape.pieces(product, tile)) {
                     reached.extend((column..column + pieces).map(|column| (row, column)));
@@ -101,5 +136,21 @@ mod tests {
             let wanted: Vec<_> = all.filter(|(row, column)| !symmetric || column <= row).collect();
             assert_eq!(reached, wanted, "{shape}");
         }
+    }
+
+    #[rstest]
+    #[case::few_tiles(1, 64, 1)]
+    #[case::one_strip_for_each_block(10, 64, 5)]
+    #[case::four_strips_for_each_block(100, 64, 13)]
+    #[case::deep_tiles(100, 1024, 1)]
+    fn shallow_tiles_go_in_strips_that_leave_no_block_idle(
+        #[case] batch: usize,
+        #[case] short: usize,
+        #[case] length: usize,
+    ) {
+        let product =
+            ProductShape { batch, rows: short, columns: 8192, depth: short, symmetric: false };
+        let shape = TileShape::of(ProductKernel::Tile64x64).unwrap();
+        assert_eq!(shape.strip_length(product, 132), length);
     }
 }
