@@ -25,7 +25,7 @@ struct ProductArguments {
   u8 a, b, c, d, shifted;  // Indices of buffers. C and the shifted D may be NONE.
   Form form;
   u16 more_tiles;  // How many follow each listed tile, in a strip (strips.cuh).
-  // For one matrix: the earlier products' tiles, its own, and where they are listed.
+  // For one matrix: the earlier products' listed tiles, its own, and where those are. Each is one ticket.
   u32 tiles_before, tiles, first_tile;
 
   DEVICE bool is_symmetric() const { return form <= SQUARE; }

@@ -3,6 +3,7 @@
 // Tiles are numbered: window by window, then product by product, then matrix by matrix. A block that
 // is nearly free draws the next number. A tile depends only on lower numbers, and those have all been
 // drawn by blocks that are running, so no launch can wait for ever, however few of its blocks fit.
+// A strip of tiles (strips.cuh) counts as one tile here.
 #pragma once
 #include "chain.cuh"
 

@@ -110,12 +110,12 @@ class Pacer:
         window = max(min(self.layer_count, self.expected_visits) - 1, 1)
         share = (self.visits - (self.expected_visits - window)) / window
         while self.to_fetch and (piece := self.to_fetch[0]).start < share * self.pieces[-1].end:
-            size = piece.end - piece.start
-            end = piece.start + (self.slabs.most_held(size) if self.slabs else size)
-            if self.budget_bytes is None and end > self.memory.room_in_backward():
+            room = self.memory.room_in_backward()
+            if self.budget_bytes is None and piece.end > room:
                 return
+            can_pack = self.slabs and piece.start + self.slabs.held_for(piece.sizes) <= room
             try:
-                piece.begin_fetch(self.slabs)
+                piece.begin_fetch(self.slabs if can_pack else None)
             except (torch.OutOfMemoryError, MemoryError):
                 piece.finish_write_back()
                 self.to_fetch.clear()
@@ -180,7 +180,7 @@ class Pacer:
         """Slabs leave gaps, so none are used under a budget, or if the gaps may raise the peak."""
         if self.budget_bytes is not None or not self.pieces:
             return None
-        slabs = self.slabs or slabs_for(self.engines.partitions[0].context.home, self.layer_count)
+        slabs = slabs_for(self.engines.partitions[0].context.home, self.layer_count)
         sizes = (size for piece in self.pieces for size in piece.sizes)
         fits = slabs and slabs.held_for(sizes) * _WITH_SCRATCH <= self.room_at_step
         return slabs if fits else None

@@ -34,10 +34,6 @@ class Slabs:
         self.size = size
         self._open: deque[weakref.ref[_Slab]] = deque(maxlen=2)
 
-    def most_held(self, size: float) -> float:
-        """For parts of this many bytes in all. Any two slabs in a row hold more than one could."""
-        return 2 * size + self.size
-
     def held_for(self, sizes: Iterable[int]) -> int:
         """What parts of these sizes would take, by a dry run."""
         trial, taken = Slabs(self.size), []

@@ -38,7 +38,7 @@ def test_parts_share_whole_blocks_without_overlapping(sizes, blocks):
     slabs, cache = Slabs(SIZE), Cache()
     parts = [slabs.allocate(size, cache) for size in sizes]
     assert list(cache.held.values()) == blocks
-    assert slabs.held_for(sizes) == sum(blocks) <= slabs.most_held(512 * len(sizes) + sum(sizes))
+    assert slabs.held_for(sizes) == sum(blocks)
     runs = sorted(
         (address, address + size) for (address, _), size in zip(parts, sizes, strict=True)
     )

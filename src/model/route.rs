@@ -7,7 +7,7 @@ use std::str::FromStr;
 use super::split::{Cut, MAX_MATRICES, Piece, Split};
 use crate::{Error, Result};
 
-/// Kernels index a matrix with 32 bits, once its rows are padded to 8 elements.
+/// Kernels index a matrix with 32 bits. This counts rows as padded to 8 elements, and leaves room for more.
 const MAX_MATRIX_ELEMENTS: usize = 1 << 31;
 
 /// Which algorithm takes a tensor.

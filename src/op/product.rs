@@ -103,7 +103,7 @@ cuda_struct! {
         form: u8,
         /// How many follow each listed tile, in a strip.
         more_tiles: u16,
-        /// For one matrix: the earlier products' tiles, its own, and where they are listed.
+        /// For one matrix: the earlier products' listed tiles, its own, and where those are.
         tiles_before: u32,
         tiles: u32,
         first_tile: u32,

@@ -36,7 +36,7 @@ impl MatrixClass<'_> {
         if self.is_gram() { 4 } else { 2 }
     }
 
-    /// Short rows are left unpadded if a kernel can then normalise as it loads, or if they are whole sectors.
+    /// Short rows get the least padding if a kernel can then normalise as it loads, or if they are whole sectors.
     fn x_stride(&self) -> usize {
         let is_resident = self.short() <= MAX_RESIDENT_SIDE;
         let may_stay = is_resident || self.columns.is_multiple_of(SECTOR);

@@ -109,7 +109,7 @@ pub(crate) struct Direction {
     pub span: Span,
     /// `None` if nothing is iterated, or another replica supplies d.
     pub target: Option<Place>,
-    /// The byte of the scratch for the block sums of d², if the span is a whole matrix.
+    /// The byte of the scratch for the block sums of d², if they are wanted.
     pub sums: Option<usize>,
 }
 

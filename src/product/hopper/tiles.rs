@@ -30,6 +30,7 @@ impl TileShape {
 
     /// The first tile of each of one matrix's strips of this length.
     fn strips(self, product: ProductShape, length: usize, band_rows: usize) -> Vec<Tile> {
+        // A square X counts as wide, as it does when `Batch::apply` chooses the form.
         let mut size = [self.height(), SIDE * self.pieces];
         size[usize::from(product.rows <= product.columns)] *= length;
         let mut tiles = tiles_in_bands(product, size, band_rows);
@@ -40,7 +41,8 @@ impl TileShape {
         tiles
     }
 
-    /// The tiles that one ticket stands for, as `cuda/strips.cuh` says. No block is left without one.
+    /// The tiles that one ticket stands for, as `cuda/strips.cuh` says. No cluster gets more tiles than
+    /// its even share.
     pub fn strip_length(self, product: ProductShape, multiprocessors: usize) -> usize {
         if product.symmetric {
             return 1;
@@ -143,7 +145,7 @@ mod tests {
     #[case::one_strip_for_each_block(10, 64, 5)]
     #[case::four_strips_for_each_block(100, 64, 13)]
     #[case::deep_tiles(100, 1024, 1)]
-    fn shallow_tiles_go_in_strips_that_leave_no_block_idle(
+    fn shallow_tiles_go_in_strips_that_share_them_out_evenly(
         #[case] batch: usize,
         #[case] short: usize,
         #[case] length: usize,
