@@ -89,9 +89,10 @@ class DeviceContext:
             return
         current = torch.cuda.current_stream(self.device.index)
         others = [current]
-        if not (is_step and self.is_capturable and is_capturing(self.device)):
-            require_no_capture(self.device)
+        if not is_capturing(self.device):
             others += [self.home] if self.home != current else []
+        elif not (is_step and self.is_capturable):
+            require_no_capture(self.device)
         others = [it for it in others if it != self.stream]
         for other in others:
             self._order(other, self.stream)

@@ -65,6 +65,8 @@ def signals_deferred() -> Iterator[None]:
 
 def _deliver(arrived: _Arrived) -> None:
     """In order of arrival. A handler that raises does not keep the later ones from running."""
+    if not arrived:
+        return
     with ExitStack() as deliveries:
         for number, (handler, frame) in reversed(arrived.items()):
             deliveries.callback(handler, number, frame)

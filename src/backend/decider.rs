@@ -27,6 +27,8 @@ pub(crate) struct Decider {
     fault: Memory,
     steps: List<u64>,
     tensors: List<TensorRates>,
+    /// What was last written there.
+    last_tensors: Vec<TensorRates>,
     rates: List<f64>,
     logits: List<f32>,
     logit_tensors: List<u32>,
@@ -96,6 +98,7 @@ impl Decider {
             fault,
             steps: List::zeros(device, tensors)?,
             tensors: List::zeros(device, tensors)?,
+            last_tensors: Vec::new(),
             rates: List::zeros(device, groups)?,
             logits: List::zeros(device, clip.logit_tensors.len())?,
             logit_tensors: List::of(device, &clip.logit_tensors)?,
@@ -119,15 +122,17 @@ impl Decider {
 
     /// Runs the guard, and sends this rank's ballot to the others.
     pub fn vote(
-        &self,
+        &mut self,
         (run, world): (&Run, &ProcessGroup),
         tensors: &[TensorRates],
         digest: u64,
         clips: bool,
     ) -> Result<()> {
-        self.upload(&self.tensors.memory, cast_slice(tensors))?;
+        let held = std::mem::take(&mut self.last_tensors);
+        self.upload(&self.tensors.memory, cast_slice(tensors), cast_slice(&held))?;
+        self.last_tensors = tensors.into();
         let blank = Ballot { verdict: NO_BAD_TENSOR, digest, ..Zeroable::zeroed() };
-        self.upload(&self.ballots.memory, bytes_of(&blank))?;
+        self.upload(&self.ballots.memory, bytes_of(&blank), &[])?;
         run.guard(&self.ballots.memory)?;
         match &self.kernels {
             Some(kernels) => kernels.ballot(&self.parameter(run, clips))?,
@@ -177,9 +182,9 @@ impl Decider {
         self.steps.write(tensor, &[steps])
     }
 
-    fn upload(&self, memory: &Memory, bytes: &[u8]) -> Result<()> {
+    fn upload(&self, memory: &Memory, bytes: &[u8], held: &[u8]) -> Result<()> {
         match &self.kernels {
-            Some(kernels) => kernels.upload(memory, bytes),
+            Some(kernels) => kernels.upload(memory, bytes, held),
             None => self.device.write(memory, 0, bytes),
         }
     }

@@ -94,7 +94,7 @@ impl Optimizer {
     ) -> Result<Option<Fault>> {
         let Self { rank, world, captured, .. } = self;
         let Rank { table, store, settings, programs, fetched, decider, .. } = rank;
-        let decider = decider.as_ref().ok_or_else(not_capturable)?;
+        let decider = decider.as_mut().ok_or_else(not_capturable)?;
         let mut run = programs.bind(bindings((table, settings), (store, fetched), gradients))?;
 
         let present = gradients.iter().map(Option::is_some).collect();

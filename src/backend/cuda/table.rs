@@ -15,9 +15,9 @@ pub(crate) struct BindingTable {
     memory: Memory,
     /// The bytes where the views, the scalars, the options, the clip factors and the strides start.
     starts: [usize; 5],
-    /// What the device has now.
+    /// What was last written to the device.
     contents: Vec<u8>,
-    /// Set if kernels change the table too. It is then written whole each time, by a kernel.
+    /// Set if kernels change the table too. It is then written by a kernel.
     pub decision: Option<DecisionKernels>,
 }
 
@@ -91,14 +91,16 @@ impl BindingTable {
             contents.resize(start, 0);
             contents.extend_from_slice(part);
         }
-        if let Some(kernels) = &self.decision {
-            return kernels.upload(&self.memory, &contents);
+        let held = std::mem::take(&mut self.contents);
+        match &self.decision {
+            // Kernels change what comes after the views.
+            Some(kernels) => {
+                kernels.upload(&self.memory, &contents, &held[..held.len().min(self.starts[1])])?
+            }
+            None if contents != held => self.memory.device().write(&self.memory, 0, &contents)?,
+            None => {}
         }
-        if contents != self.contents {
-            self.contents.clear();
-            self.memory.device().write(&self.memory, 0, &contents)?;
-            self.contents = contents;
-        }
+        self.contents = contents;
         Ok(())
     }
 }
