@@ -1,5 +1,5 @@
-//! Roughly how many cycles an iteration takes in each way of running it. The constants are a least-squares
-//! fit to the times of 197 batches on an H100, with sides from 56 to 8192. They serve to rank the ways.
+//! Roughly how many cycles an iteration takes in each way of running it. The constants are fitted to the
+//! times of about 200 batches on an H100, with sides from 40 to 24576, so that they rank the ways as those do.
 
 use super::shapes::{ResidentShape, SIDE, TileShape};
 use crate::Iteration;
@@ -17,18 +17,16 @@ impl Cost {
 }
 
 /// Beside the stages: drawing and reporting a ticket, and storing a piece of 64 by 64.
-const TICKET: f64 = 1100.0;
-const PIECE: f64 = 650.0;
-/// What a block keeps of its speed when another shares its multiprocessor.
-const SHARED_SPEED: f64 = 0.855;
+const TICKET: f64 = 840.0;
+const PIECE: f64 = 630.0;
 /// From a tile's last stage to the first of a tile that waits for it, in one launch and across two. They
 /// grow with the pieces that a consumer stores.
-const DEPENDENCY: Cost = Cost(1430.0, 590.0);
-const LAUNCH: Cost = Cost(2500.0, 1120.0);
+const DEPENDENCY: Cost = Cost(1380.0, 540.0);
+const LAUNCH: Cost = Cost(2330.0, 1120.0);
 /// What the host takes to issue a launch.
 const HOST_LAUNCH: f64 = 8000.0;
 /// For each 64 of a resident matrix's short side: its squares, and each slice of its long side.
-const RESIDENT: Cost = Cost(3490.0, 2960.0);
+const RESIDENT: Cost = Cost(3490.0, 2920.0);
 /// The normalising kernel's launch, and each of its elements.
 const NORMALISE: Cost = Cost(5250.0, 1.0 / 215.0);
 
@@ -93,7 +91,7 @@ impl Estimates {
             let tiles = self.tiles(shape, product, products.device.multiprocessors);
             // Two blocks of a multiprocessor may both draw a tile, though others are idle.
             let crowded = (resident - 1.0) * (batch * tiles.count / multiprocessors + 0.3).min(1.0);
-            let crowding = crowded * (420.0 * pieces + 0.28 * tiles.longest);
+            let crowding = crowded * (430.0 * pieces + 0.45 * tiles.longest);
             let alone = tiles.waves(1.0, multiprocessors * resident)
                 + crowding
                 + DEPENDENCY.of(shape.pieces as f64);
@@ -113,7 +111,7 @@ impl Estimates {
             let tiles = self.tiles(shape, product, products.device.multiprocessors);
             let work = tiles
                 .waves(batch, multiprocessors * shape.resident() as f64)
-                .max(1.25 * batch * tiles.busy / multiprocessors);
+                .max(1.17 * batch * tiles.busy / multiprocessors);
             (shape, work + LAUNCH.of(shape.pieces as f64))
         };
         let best = |product| fastest(shapes.iter().map(|&shape| timed(product, shape)));
@@ -131,8 +129,8 @@ impl Estimates {
             let stages = list.iter().map(|&tile| shape.cycles(product, tile) as f64);
             let (count, all) = (list.len() as f64, stages.clone().sum::<f64>());
             let pieces = list.iter().flat_map(|&tile| shape.pieces(product, tile)).sum::<usize>();
-            let speed = if shape.resident() > 1 { 2.0 * SHARED_SPEED } else { 1.0 };
-            let busy = 1.15 * all + (TICKET * count / strip as f64 + PIECE * pieces as f64) / speed;
+            let overheads = TICKET * count / strip as f64 + PIECE * pieces as f64;
+            let busy = 1.26 * all + overheads / shape.resident() as f64;
             Tiles {
                 count,
                 busy,
