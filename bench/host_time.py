@@ -3,6 +3,7 @@
 
 Prints JSON lines. The time depends on what the host did just before, since that decides what is in
 its caches. So each optimizer is timed after another step, after a wait, and after a backward pass.
+It also grows with the tensors, so the same is done with the first 4 of the 16 layers.
 """
 
 import statistics
@@ -29,10 +30,9 @@ def host_ms(optimizer: torch.optim.Optimizer, before: Callable[[], None]) -> flo
     return 1e3 * (time.perf_counter() - started)
 
 
-def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("this needs a GPU")
+def measure(workload: str, layers: int) -> None:
     model = llama(torch.bfloat16)
+    del model.model.layers[layers:]
     tokens = torch.randint(SHAPE["vocab_size"], (1, 256), device="cuda")
 
     def backward() -> None:
@@ -57,8 +57,11 @@ def main() -> None:
             times = [host_ms(optimizer, before) for _ in range(WARM_UP + TIMED)][WARM_UP:]
             low, ms, high = (round(it, 3) for it in statistics.quantiles(times))
             figures = {"ms": ms, "quartiles": [low, high]}
-            show(job="host-time", workload="llama-1100m", optimizer=name, after=after, **figures)
+            show(job="host-time", workload=workload, optimizer=name, after=after, **figures)
 
 
 if __name__ == "__main__":
-    main()
+    if not torch.cuda.is_available():
+        sys.exit("this needs a GPU")
+    measure("llama-1100m", 16)
+    measure("llama-1100m-4-layers", 4)
