@@ -30,8 +30,11 @@ class _Slab:
 
 
 class Slabs:
+    """Cuts small allocations, called parts, out of blocks of this size, called slabs."""
+
     def __init__(self, size: int) -> None:
         self.size = size
+        # The slabs that may still take parts: the newest two, unless they have been freed.
         self._open: deque[weakref.ref[_Slab]] = deque(maxlen=2)
 
     def held_for(self, sizes: Iterable[int]) -> int:

@@ -10,7 +10,7 @@ pub(super) const MAX_RESIDENT_SIDE: usize = 128;
 /// The copy engine needs a row's stride to be a multiple of this many elements.
 const LEAST_STRIDE: usize = 8;
 /// The elements of a cache line, and of one of its sectors. Products of rows that start inside a sector
-/// take about a tenth longer.
+/// take about 5% longer.
 const LINE: usize = 64;
 const SECTOR: usize = 16;
 

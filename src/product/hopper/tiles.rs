@@ -18,6 +18,11 @@ const FEW_TILES: usize = 256;
 /// The most stages of all the tiles of a strip together.
 const STRIP_STAGES: usize = 16;
 
+/// 0 for the rows and 1 for the columns. A square X counts as wide, as it does in `Batch::apply`.
+fn long_axis(product: ProductShape) -> usize {
+    usize::from(product.rows <= product.columns)
+}
+
 impl TileShape {
     fn height(self) -> usize {
         SIDE * self.consumers * self.cluster
@@ -30,9 +35,8 @@ impl TileShape {
 
     /// The first tile of each of one matrix's strips of this length.
     fn strips(self, product: ProductShape, length: usize, band_rows: usize) -> Vec<Tile> {
-        // A square X counts as wide, as it does when `Batch::apply` chooses the form.
         let mut size = [self.height(), SIDE * self.pieces];
-        size[usize::from(product.rows <= product.columns)] *= length;
+        size[long_axis(product)] *= length;
         let mut tiles = tiles_in_bands(product, size, band_rows);
         // Ending on the cheapest evens out the finish.
         if tiles.len() <= FEW_TILES {
@@ -54,7 +58,7 @@ impl TileShape {
         let most = (STRIP_STAGES / product.depth.div_ceil(SIDE)).max(1);
         // The same number of turns for each cluster, and strips of one length.
         let length = for_each_cluster.div_ceil(for_each_cluster.div_ceil(most));
-        let along = if product.rows <= product.columns { across } else { down };
+        let along = [down, across][long_axis(product)];
         along.div_ceil(along.div_ceil(length))
     }
 
