@@ -22,9 +22,12 @@ from ._slabs import Slabs, slabs_for
 
 # A step whose state is all fetched takes up to a quarter as much again for its scratch.
 _WITH_SCRATCH = 1.25
-# The share of the layers by which pieces leave sooner still. Activations do not take exactly the
-# same blocks in each step, and one that finds none may split a much larger block.
+# Without slabs, pieces leave sooner still, by this share of the layers. Activations do not take
+# exactly the same blocks in each step, and one that finds none may split a much larger block.
 _LEAD = 1 / 8
+# The share of the link's best rate that is counted on. A late copy holds up the computing, whereas
+# what is left to the step moves beside its products.
+_LINK_SHARE = 7 / 8
 # How many layers' worth of write-backs is in flight. With more, any copy of the model's own to the
 # host would wait long behind them.
 _LAYERS_AHEAD = 2
@@ -160,6 +163,9 @@ class Pacer:
         in_room = self.room_at_step / _WITH_SCRATCH
         # Timing the link must not raise the peak either, and less than its probe takes no time.
         in_time = self.backward.link_bytes() if in_room > PROBE_BYTES else math.inf
+        # Having it all is worth some lateness, as the step can then start the write-back.
+        if in_time < self.total_bytes:
+            in_time *= _LINK_SHARE
         return min((in_room, _PEAK), (in_time, "backward is too short for more"))
 
     def _cut(self, most: float) -> None:
@@ -168,7 +174,8 @@ class Pacer:
         left = math.inf
         # If some state is left for the ring, that keeps the link busy during the step.
         if most == self.total_bytes > PROBE_BYTES:
-            left = self.forward.link_bytes() * self._layers_to_leave() / self.layer_count
+            share = _LINK_SHARE * self._layers_to_leave() / self.layer_count
+            left = share * self.forward.link_bytes()
         ends = itertools.accumulate(it.size for it in self.state)
         early = [it for it, end in zip(self.state, ends, strict=True) if end > left]
         self.early_bytes = sum(it.size for it in early)
@@ -187,7 +194,8 @@ class Pacer:
 
     def _layers_to_leave(self) -> int:
         """All the state has left after this many layers of a forward."""
-        return max(self.layer_count - 1 - int(_LEAD * self.layer_count), 1)
+        lead = 0 if self.slabs else int(_LEAD * self.layer_count)
+        return max(self.layer_count - 1 - lead, 1)
 
     def _end_forward(self) -> None:
         if self.position:

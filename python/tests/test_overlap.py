@@ -318,6 +318,19 @@ def test_the_step_writes_back_what_forward_has_no_time_for(device, monkeypatch):
     assert ending(optimizer, model.named_parameters()) == trained(*build(device))
 
 
+@pytest.mark.parametrize(("link_share", "least", "most"), [(1.0, 1, 1), (0.99, 0.6, 0.875)])
+def test_a_fetch_keeps_time_in_hand_unless_it_can_have_everything(
+    monkeypatch, link_share, least, most
+):
+    model, optimizer = build("cpu")
+    handle = optimizer.overlap_offload(model)
+    monkeypatch.setattr(
+        "orthostep._meters.LayerTimer.link_bytes", lambda _: link_share * handle._pacer.total_bytes
+    )
+    trained(model, optimizer, steps=range(4))
+    assert least <= hidden_share(optimizer) <= most
+
+
 def test_a_handler_at_exit_saves_current_state():
     program = """
 import atexit
