@@ -206,7 +206,21 @@ mod tests {
     #[case::sm_89((8, 9), "product_mma")]
     #[case::sm_120((12, 0), " f16")]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_compiles_every_variant_cleanly(#[case] capability: (u32, u32), #[case] named: &str) {
+    fn nvrtc_compiles_variants_cleanly(#[case] capability: (u32, u32), #[case] named: &str) {
+        assert_compile_cleanly(capability, |name| name.contains(named) && !name.contains(" bf16"));
+    }
+
+    /// Each differs from an f16 variant only in its instructions' types.
+    #[rstest]
+    #[case::sm_80((8, 0))]
+    #[case::sm_90a((9, 0))]
+    #[case::sm_100((10, 0))]
+    #[ignore = "needs NVRTC"]
+    fn nvrtc_compiles_bf16_variants_cleanly(#[case] capability: (u32, u32)) {
+        assert_compile_cleanly(capability, |name| name.contains(" bf16"));
+    }
+
+    fn assert_compile_cleanly(capability: (u32, u32), is_wanted: impl Fn(&str) -> bool) {
         let nvrtc = Nvrtc::get().unwrap();
         println!("NVRTC {:?} at {}", nvrtc.version, nvrtc.path.display());
         let complaint = |variant: Variant| {
@@ -218,9 +232,10 @@ mod tests {
             (!clean || log.contains("warning") || log.contains("Performance Loss"))
                 .then(|| format!("{variant}: {log}"))
         };
-        let wanted = |variant: &Variant| variant.to_string().contains(named);
-        let complaints: Vec<String> =
-            all_variants(capability).into_par_iter().filter(wanted).filter_map(complaint).collect();
+        let mut variants = all_variants(capability);
+        variants.retain(|variant| is_wanted(&variant.to_string()));
+        assert!(!variants.is_empty());
+        let complaints: Vec<String> = variants.into_par_iter().filter_map(complaint).collect();
         assert!(complaints.is_empty(), "{}", complaints.join("\n"));
     }
 
