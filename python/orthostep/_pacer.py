@@ -25,8 +25,8 @@ _WITH_SCRATCH = 1.25
 # Without slabs, pieces leave sooner still, by this share of the layers. Activations do not take
 # exactly the same blocks in each step, and one that finds none may split a much larger block.
 _LEAD = 1 / 8
-# The share of the link's best rate that is counted on. A late copy holds up the computing, whereas
-# what is left to the step moves beside its products.
+# Copies are planned for this share of the link's measured rate. One that ends late makes the GPU
+# wait, whereas bytes that are left to the step are copied while it computes.
 _LINK_SHARE = 7 / 8
 # How many layers' worth of write-backs is in flight. With more, any copy of the model's own to the
 # host would wait long behind them.
@@ -163,7 +163,8 @@ class Pacer:
         in_room = self.room_at_step / _WITH_SCRATCH
         # Timing the link must not raise the peak either, and less than its probe takes no time.
         in_time = self.backward.link_bytes() if in_room > PROBE_BYTES else math.inf
-        # Having it all is worth some lateness, as the step can then start the write-back.
+        # A fetch of all the state gets no margin: the step then starts the write-back itself, which
+        # makes up for some lateness.
         if in_time < self.total_bytes:
             in_time *= _LINK_SHARE
         return min((in_room, _PEAK), (in_time, "backward is too short for more"))

@@ -212,12 +212,13 @@ mod tests {
 
     /// Each differs from an f16 variant only in its instructions' types.
     #[rstest]
-    #[case::sm_80((8, 0))]
-    #[case::sm_90a((9, 0))]
-    #[case::sm_100((10, 0))]
+    #[case::sm_80((8, 0), "")]
+    #[case::sm_90a((9, 0), "")]
+    #[case::sm_100((10, 0), "")]
+    #[case::sm_89((8, 9), "product_mma")]
     #[ignore = "needs NVRTC"]
-    fn nvrtc_compiles_bf16_variants_cleanly(#[case] capability: (u32, u32)) {
-        assert_compile_cleanly(capability, |name| name.contains(" bf16"));
+    fn nvrtc_compiles_bf16_variants_cleanly(#[case] capability: (u32, u32), #[case] named: &str) {
+        assert_compile_cleanly(capability, |name| name.contains(named) && name.contains(" bf16"));
     }
 
     fn assert_compile_cleanly(capability: (u32, u32), is_wanted: impl Fn(&str) -> bool) {
