@@ -61,7 +61,6 @@ class DeviceContext:
             _load_nvrtc()
             self.home = torch.cuda.current_stream(device)
             self.stream = torch.cuda.Stream(device) if capturable else self.home
-            self._event = torch.cuda.Event()
             self._allocator = allocator = _Allocator(self.home)
             self.native = _native.Device.cuda(device.index, self.stream.cuda_stream, allocator)
         else:
@@ -87,25 +86,21 @@ class DeviceContext:
         if self.stream is None or self.home is None:
             yield
             return
-        current = torch.cuda.current_stream(self.device.index)
-        others = [current]
+        index, own = self.device.index, self.stream.cuda_stream
+        # `torch.cuda.current_stream` would make an object, and takes several times as long.
+        others = {torch._C._cuda_getCurrentRawStream(index)}
         if not is_capturing(self.device):
-            others += [self.home] if self.home != current else []
+            others.add(self.home.cuda_stream)
         elif not (is_step and self.is_capturable):
             require_no_capture(self.device)
-        others = [it for it in others if it != self.stream]
+        others.discard(own)
         for other in others:
-            self._order(other, self.stream)
+            _native.order_streams(index, other, own)
         try:
             yield
         finally:
             for other in others:
-                self._order(self.stream, other)
-
-    def _order(self, earlier: torch.cuda.Stream, later: torch.cuda.Stream) -> None:
-        """As `wait_stream`, which would make a new event each time."""
-        self._event.record(earlier)
-        self._event.wait(later)
+                _native.order_streams(index, own, other)
 
 
 _first_process = functools.cache(os.getpid)

@@ -49,7 +49,7 @@ class Lifecycle:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """No other thread and no signal handler sees what happens inside half done."""
-        with signals_deferred(), self._lock, torch.no_grad():
+        with signals_deferred(), self._lock, torch.set_grad_enabled(False):
             yield
 
     @property

@@ -5,22 +5,17 @@ One that saves would see half a step there, and one that raises would leave half
 Masking does not help: another thread would take the signal, and the handler would still run here.
 """
 
-import ctypes
-import importlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
+from . import _native
+
 Handler = Callable[[int, FrameType | None], object]
 
-# `signal` wraps this module with enum conversions, which are too slow to repeat at every step.
-_raw = importlib.import_module("_signal")
-_NUMBERS = sorted(map(int, signal.valid_signals()))
-_sigaction = ctypes.PyDLL(None).sigaction
-# Larger than `struct sigaction` on any platform.
-_SIGACTION_BYTES = 512
+_NUMBERS = bytes(sorted(signal.valid_signals()))
 
 # Each signal that has arrived, with its handler and the frame that it interrupted.
 _Arrived = dict[int, tuple[Handler, FrameType | None]]
@@ -49,18 +44,18 @@ def signals_deferred() -> Iterator[None]:
         yield
         return
     arrived: _Arrived = {}
-    with ExitStack() as afterwards:
-        afterwards.callback(_deliver, arrived)
-        for number, handler in zip(_NUMBERS, map(_raw.getsignal, _NUMBERS), strict=True):
-            if callable(handler):
-                deferring = _Deferring(handler)
-                afterwards.callback(_set_python_handler, number, deferring.handler)
-                _set_python_handler(number, deferring)
+    stand_ins = [(number, _Deferring(it)) for number, it in _native.signal_handlers(_NUMBERS)]
+    originals = [(number, it.handler) for number, it in stand_ins]
+    try:
+        _native.set_signal_handlers(stand_ins)
+        _arrived = arrived
+        yield
+    finally:
+        _arrived = None
         try:
-            _arrived = arrived
-            yield
+            _native.set_signal_handlers(originals)
         finally:
-            _arrived = None
+            _deliver(arrived)
 
 
 def _deliver(arrived: _Arrived) -> None:
@@ -70,13 +65,3 @@ def _deliver(arrived: _Arrived) -> None:
     with ExitStack() as deliveries:
         for number, (handler, frame) in reversed(arrived.items()):
             deliveries.callback(handler, number, frame)
-
-
-def _set_python_handler(number: int, handler: Handler) -> None:
-    """Keeps what the kernel calls, such as a C library's handler, and flags such as SA_RESTART."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _sigaction(number, None, action)
-    try:
-        _raw.signal(number, handler)
-    finally:
-        _sigaction(number, action, None)

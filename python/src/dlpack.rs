@@ -11,6 +11,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
+use smallvec::SmallVec;
 
 /// `DLDevice`: a kind of device, and its ordinal.
 #[derive(Clone, Copy, PartialEq)]
@@ -70,14 +71,17 @@ pub struct Geometry<Axes> {
     pub strides: Axes,
 }
 
-impl Geometry<Vec<usize>> {
+/// Sizes or strides. Those of a matrix or a stack of them need no allocation.
+pub type OwnedAxes = SmallVec<[usize; 3]>;
+
+impl Geometry<OwnedAxes> {
     pub fn of(tensor: &Bound<PyAny>) -> PyResult<Self> {
         look_at(tensor, |Geometry { address, place, element, shape, strides }| Self {
             address,
             place,
             element,
-            shape: shape.into(),
-            strides: strides.into(),
+            shape: SmallVec::from_slice(shape),
+            strides: SmallVec::from_slice(strides),
         })
     }
 

@@ -40,8 +40,8 @@ impl Engine {
         self.optimizer.state(name).ok_or_else(|| PyKeyError::new_err(name.to_owned()))
     }
 
-    fn gradients(&self, views: &Views) -> Result<Vec<Option<Tensor>>, Error> {
-        views.optional_tensors(&self.device, &self.names)
+    fn gradients(&self, py: Python, views: &Views) -> Result<Vec<Option<Tensor>>, Error> {
+        views.optional_tensors(py, &self.device, &self.names)
     }
 }
 
@@ -66,13 +66,14 @@ impl Engine {
         let device = device.0.clone();
         let names: Vec<_> =
             groups.iter().flat_map(|group| &group.1).map(|given| given.0.clone()).collect();
+        let weights = weights.tensors(py, &device, &names);
         let build = || {
             let mut builder = Optimizer::builder(&device);
             if settings.capturable {
                 builder = builder.capturable();
             }
             builder = builder.settings(settings.parse()?);
-            let mut weights = weights.tensors(&device, &names)?.into_iter();
+            let mut weights = weights?.into_iter();
             // The builder validates the options, and tells the other ranks if they are bad.
             for (options, given) in groups {
                 let parameters = given.into_iter().zip(&mut weights);
@@ -145,7 +146,7 @@ impl Engine {
         device_rates: Vec<bool>,
         has_logits: bool,
     ) -> PyResult<()> {
-        let (tensors, optimizer) = (self.gradients(views), &mut self.optimizer);
+        let (tensors, optimizer) = (self.gradients(py, views), &mut self.optimizer);
         py.detach(|| {
             let tensors = tensors.as_ref().map_err(|it| optimizer.refuse_queued(it.clone()))?;
             let gradients: Vec<_> = tensors.iter().map(Option::as_ref).collect();
@@ -164,8 +165,8 @@ impl Engine {
         py.detach(|| self.optimizer.read_back()).or_raise()
     }
 
-    fn move_weights(&mut self, views: &Views) -> PyResult<()> {
-        let weights = views.tensors(&self.device, &self.names).or_raise()?;
+    fn move_weights(&mut self, py: Python, views: &Views) -> PyResult<()> {
+        let weights = views.tensors(py, &self.device, &self.names).or_raise()?;
         let moved = Vec::from_iter(borrowed(&self.names).into_iter().zip(weights));
         self.optimizer.move_weights(&moved).or_raise()
     }
@@ -227,7 +228,7 @@ type StepArguments<'py> = (PyRefMut<'py, Engine>, PyRef<'py, Views>, Option<Vec<
 pub fn step(py: Python, parts: Vec<StepArguments>) -> PyResult<Option<String>> {
     let (mut engines, mut tensors, mut logits) = (Vec::new(), Vec::new(), Vec::new());
     for (engine, views, layers) in parts {
-        tensors.push(engine.gradients(&views));
+        tensors.push(engine.gradients(py, &views));
         engines.push(engine);
         logits.push(layers);
     }

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::dlpack::address_of;
+use crate::prefetch::CacheLines;
 
 /// Compares nested dicts by identity and in order. Python's `==` would compare tensors' values.
 #[pyfunction]
@@ -20,23 +21,33 @@ pub fn hold_the_same(first: &Bound<PyAny>, second: &Bound<PyAny>) -> bool {
 
 /// Tensors, with the addresses that their elements had when this was made.
 #[pyclass(frozen, module = "orthostep._native")]
-pub struct Addresses(Vec<(Py<PyAny>, Option<u64>)>);
+pub struct Addresses {
+    tensors: Vec<(Py<PyAny>, Option<u64>)>,
+    lines: CacheLines,
+}
+
+impl Addresses {
+    fn of(py: Python, tensors: Vec<(Py<PyAny>, Option<u64>)>) -> Self {
+        Self { lines: CacheLines::of(tensors.iter().map(|(it, _)| it.bind(py))), tensors }
+    }
+}
 
 #[pymethods]
 impl Addresses {
     #[new]
-    fn new(tensors: Vec<Bound<PyAny>>) -> Self {
-        Self(Vec::from_iter(tensors.iter().map(|it| (it.clone().unbind(), address_of(it)))))
+    fn new(py: Python, tensors: Vec<Bound<PyAny>>) -> Self {
+        Self::of(py, tensors.iter().map(|it| (it.clone().unbind(), address_of(it))).collect())
     }
 
     #[staticmethod]
     fn joined(py: Python, parts: Vec<PyRef<Self>>) -> Self {
-        let all = parts.iter().flat_map(|part| &part.0);
-        Self(all.map(|(tensor, address)| (tensor.clone_ref(py), *address)).collect())
+        let all = parts.iter().flat_map(|part| &part.tensors);
+        Self::of(py, all.map(|(tensor, address)| (tensor.clone_ref(py), *address)).collect())
     }
 
     /// False if the caller has given one of them other storage, as `share_memory_` does.
     fn are_unchanged(&self, py: Python) -> bool {
-        self.0.iter().all(|(tensor, address)| address_of(tensor.bind(py)) == *address)
+        self.lines.prefetch();
+        self.tensors.iter().all(|(tensor, address)| address_of(tensor.bind(py)) == *address)
     }
 }

@@ -9,13 +9,15 @@ mod error;
 mod model;
 mod options;
 mod orthogonalizer;
+mod prefetch;
+mod signals;
 mod transport;
 mod views;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use super::device::{Device, StateBuffer};
+    use super::device::{Device, StateBuffer, order_streams};
     #[pymodule_export]
     use super::engine::{Engine, refuse, step};
     #[pymodule_export]
@@ -26,6 +28,8 @@ mod _native {
     use super::options::{check_options, iteration, preset};
     #[pymodule_export]
     use super::orthogonalizer::{Orthogonalizer, try_kernels};
+    #[pymodule_export]
+    use super::signals::{set_signal_handlers, signal_handlers};
     #[pymodule_export]
     use super::transport::{ExchangeBuffer, Transport};
     #[pymodule_export]

@@ -28,7 +28,7 @@ impl Orthogonalizer {
 
     fn run(&mut self, py: Python, input: Bound<PyAny>, output: Bound<PyAny>) -> PyResult<()> {
         let views = Views::new(vec![Some(input), Some(output)])?;
-        let both = views.tensors(&self.1, &["to orthogonalize"; 2]).or_raise()?;
+        let both = views.tensors(py, &self.1, &["to orthogonalize"; 2]).or_raise()?;
         py.detach(|| self.0.run(&both[0], &both[1])).or_raise()
     }
 

@@ -1,25 +1,25 @@
 //! Where PyTorch's tensors lie, as the library's tensors over the same memory.
 
-use std::sync::Arc;
-
 use orthostep::{DType, Device, Error, Memory, Tensor};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
-use crate::dlpack::Geometry;
+use crate::dlpack::{Geometry, OwnedAxes};
+use crate::prefetch::CacheLines;
 
 /// A tensor's storage, which this keeps alive, with the address and bytes that it had.
 struct Storage {
-    owner: Arc<Py<PyAny>>,
+    owner: Py<PyAny>,
     address: u64,
     bytes: usize,
 }
 
 impl Storage {
-    fn of(owner: Arc<Py<PyAny>>, py: Python) -> PyResult<Self> {
-        let address = owner.call_method0(py, intern!(py, "data_ptr"))?.extract(py)?;
-        Ok(Self { address, bytes: bytes_of(owner.bind(py))?, owner })
+    fn of(owner: Bound<PyAny>) -> PyResult<Self> {
+        let address = owner.call_method0(intern!(owner.py(), "data_ptr"))?.extract()?;
+        Ok(Self { address, bytes: bytes_of(&owner)?, owner: owner.unbind() })
     }
 }
 
@@ -28,7 +28,7 @@ fn bytes_of(storage: &Bound<PyAny>) -> PyResult<usize> {
 }
 
 struct View {
-    geometry: Geometry<Vec<usize>>,
+    geometry: Geometry<OwnedAxes>,
     dtype: DType,
     /// In elements, from the start of the storage.
     offset: usize,
@@ -40,10 +40,18 @@ impl View {
         let (geometry, py) = (Geometry::of(tensor)?, tensor.py());
         let unsupported = || PyTypeError::new_err("a tensor must be float32, bfloat16 or float16");
         let dtype = geometry.element.dtype().ok_or_else(unsupported)?;
-        let owner = tensor.call_method0(intern!(py, "untyped_storage"))?;
-        let storage = Storage::of(Arc::new(owner.unbind()), py)?;
+        let storage = Storage::of(tensor.call_method0(intern!(py, "untyped_storage"))?)?;
         let offset = geometry.address.saturating_sub(storage.address) as usize / dtype.bytes();
         Ok(Self { geometry, dtype, offset, storage })
+    }
+
+    /// `None` unless the tensor can be read as it is, and has the other's device and shape.
+    fn like(tensor: &Bound<PyAny>, other: &Self) -> Option<Self> {
+        let (view, other) = (Self::of(tensor).ok()?, &other.geometry);
+        let is_negated =
+            tensor.call_method0(intern!(tensor.py(), "is_neg")).ok()?.is_truthy().ok()?;
+        let matches = view.geometry.place == other.place && view.geometry.shape == other.shape;
+        (matches && !is_negated).then_some(view)
     }
 
     /// A storage that was freed and made smaller may get its old address.
@@ -51,14 +59,15 @@ impl View {
         bytes_of(self.storage.owner.bind(py)).ok() == Some(self.storage.bytes)
     }
 
-    fn on(&self, device: &Device, name: &str) -> Result<Tensor, Error> {
+    fn on(&self, py: Python, device: &Device, name: &str) -> Result<Tensor, Error> {
         let Self { geometry: Geometry { shape, strides, .. }, dtype, offset, storage } = self;
         // An empty shard's address is arbitrary, and must not make it look tied to another.
         let (address, bytes, offset) =
             if shape.contains(&0) { (0, 0, 0) } else { (storage.address, storage.bytes, *offset) };
         // SAFETY: the package checks that the storage is on this device, and before each step that it
         // has not been resized.
-        let memory = unsafe { Memory::from_raw(device, address, bytes, storage.owner.clone()) };
+        let memory =
+            unsafe { Memory::from_raw(device, address, bytes, storage.owner.clone_ref(py)) };
         Tensor::view(&memory, *dtype, offset, shape, Some(strides)).map_err(|error| match error {
             Error::Tensor { reason, .. } => Error::Tensor { name: name.into(), reason },
             other => other,
@@ -68,7 +77,17 @@ impl View {
 
 /// Where each of a list of tensors lay when this was made. Some may be `None`.
 #[pyclass(frozen, module = "orthostep._native")]
-pub struct Views(Vec<Option<View>>);
+pub struct Views {
+    all: Vec<Option<View>>,
+    /// Found at the first `still_describe`, which only weights are asked.
+    lines: PyOnceLock<CacheLines>,
+}
+
+impl From<Vec<Option<View>>> for Views {
+    fn from(all: Vec<Option<View>>) -> Self {
+        Self { all, lines: PyOnceLock::new() }
+    }
+}
 
 #[pymethods]
 impl Views {
@@ -76,13 +95,14 @@ impl Views {
     #[new]
     pub fn new(tensors: Vec<Option<Bound<PyAny>>>) -> PyResult<Self> {
         let views = tensors.iter().map(|it| it.as_ref().map(View::of).transpose());
-        Ok(Self(views.collect::<PyResult<_>>()?))
+        views.collect::<PyResult<Vec<_>>>().map(Self::from)
     }
 
     /// Whether these tensors still have the addresses, types, shapes and strides that were noted.
-    /// Short loops let the processor wait for several tensors' memory at once.
-    fn still_describe(&self, py: Python, tensors: Vec<Bound<PyAny>>) -> bool {
-        let views = || self.0.iter().flatten();
+    fn still_describe<'py>(&self, py: Python<'py>, tensors: Vec<Bound<'py, PyAny>>) -> bool {
+        let views = || self.all.iter().flatten();
+        let storages = views().map(|view| view.storage.owner.bind(py));
+        self.lines.get_or_init(py, || CacheLines::of(tensors.iter().chain(storages))).prefetch();
         views().count() == tensors.len()
             && views().zip(&tensors).all(|(view, tensor)| view.geometry.describes(tensor))
             && views().all(|view| view.has_its_size(py))
@@ -90,35 +110,39 @@ impl Views {
 
     /// Of the gradients of the weights that this describes. `None` unless each weight and gradient has one
     /// of the `plain` types, and each gradient can be read as it is, with its weight's device and shape.
-    fn of_gradients(&self, weights: Vec<Bound<PyAny>>, plain: Vec<Bound<PyAny>>) -> Option<Self> {
+    fn of_gradients<'py>(
+        &self,
+        weights: Vec<Bound<'py, PyAny>>,
+        plain: Vec<Bound<PyAny>>,
+    ) -> Option<Self> {
         let is_plain = |it: &&Bound<PyAny>| plain.iter().any(|own| it.get_type().is(own));
-        let of_gradient = |(weight, own): (&Bound<PyAny>, &Option<View>)| {
-            let (py, own) = (weight.py(), &own.as_ref()?.geometry);
-            let gradient = Some(weight).filter(is_plain)?.getattr(intern!(py, "grad")).ok()?;
-            if gradient.is_none() {
-                return Some(None);
-            }
-            let view = View::of(Some(&gradient).filter(is_plain)?).ok()?;
-            let is_negated = gradient.call_method0(intern!(py, "is_neg")).ok()?.is_truthy().ok()?;
-            let matches = view.geometry.place == own.place && view.geometry.shape == own.shape;
-            (matches && !is_negated).then_some(Some(view))
+        let gradient = |weight: &Bound<'py, PyAny>| {
+            Some(weight).filter(is_plain)?.getattr(intern!(weight.py(), "grad")).ok()
         };
-        weights.iter().zip(&self.0).map(of_gradient).collect::<Option<_>>().map(Self)
+        let gradients = weights.iter().map(gradient).collect::<Option<Vec<_>>>()?;
+        let mut views = Vec::with_capacity(gradients.len());
+        for (gradient, own) in gradients.iter().zip(&self.all) {
+            views.push(match gradient.is_none() {
+                true => None,
+                false => Some(View::like(Some(gradient).filter(is_plain)?, own.as_ref()?)?),
+            });
+        }
+        Some(views.into())
     }
 
     /// Which are not `None`.
     fn present(&self) -> Vec<bool> {
-        self.0.iter().map(Option::is_some).collect()
+        self.all.iter().map(Option::is_some).collect()
     }
 
     /// The same elements, wherever a resize has since left their storages.
     fn relocated(&self, py: Python) -> PyResult<Self> {
         let relocate = |View { geometry, dtype, offset, storage }: &View| {
-            let storage = Storage::of(storage.owner.clone(), py)?;
+            let storage = Storage::of(storage.owner.bind(py).clone())?;
             Ok(View { geometry: geometry.clone(), dtype: *dtype, offset: *offset, storage })
         };
-        let views = self.0.iter().map(|it| it.as_ref().map(relocate).transpose());
-        Ok(Self(views.collect::<PyResult<_>>()?))
+        let views = self.all.iter().map(|it| it.as_ref().map(relocate).transpose());
+        views.collect::<PyResult<Vec<_>>>().map(Self::from)
     }
 }
 
@@ -126,21 +150,24 @@ impl Views {
     /// The library's tensors over the same memory. `names` has one for each, for errors.
     pub fn optional_tensors(
         &self,
+        py: Python,
         device: &Device,
         names: &[impl AsRef<str>],
     ) -> Result<Vec<Option<Tensor>>, Error> {
-        let named = self.0.iter().zip(names);
-        named
-            .map(|(view, name)| view.as_ref().map(|it| it.on(device, name.as_ref())).transpose())
-            .collect()
+        let mut tensors = Vec::with_capacity(self.all.len());
+        for (view, name) in self.all.iter().zip(names) {
+            tensors.push(view.as_ref().map(|it| it.on(py, device, name.as_ref())).transpose()?);
+        }
+        Ok(tensors)
     }
 
     /// The same for a list that was made with no `None`.
     pub fn tensors(
         &self,
+        py: Python,
         device: &Device,
         names: &[impl AsRef<str>],
     ) -> Result<Vec<Tensor>, Error> {
-        Ok(self.optional_tensors(device, names)?.into_iter().flatten().collect())
+        Ok(self.optional_tensors(py, device, names)?.into_iter().flatten().collect())
     }
 }

@@ -235,9 +235,10 @@ def test_devices_may_be_mixed_and_skip_together(gpu):
     assert ending(optimizer, parameters) == run("cpu")
 
 
-def test_a_step_is_in_order_with_whichever_stream_is_current(gpu):
+@pytest.mark.parametrize("options", [{"guard": False}, {"capturable": True}])
+def test_a_step_is_in_order_with_whichever_stream_is_current(gpu, options):
     parameters = named(gpu)
-    optimizer, copies = Muon(parameters, guard=False), []
+    optimizer, copies = Muon(parameters, **options), []
     gradients = [[noise(it.shape, name, s).to(gpu) for name, it in parameters] for s in range(3)]
     for own in gradients:
         torch.cuda.synchronize()

@@ -26,7 +26,7 @@ pub(crate) struct Bindings<'a> {
     pub(super) tensors: Vec<[Option<&'a Tensor>; Role::COUNT]>,
     pub(super) scalars: Vec<StepScalars>,
     pub options: Vec<StepOptions>,
-    /// Each tensor's block and whole shape, unless the rank has all of it.
+    /// Each tensor's block and whole shape, unless the rank has all of it or none.
     pub(super) blocks: Vec<Option<(&'a Block, &'a [usize])>>,
     pub clip_factors: Vec<f32>,
     /// The pool of offloaded state.
@@ -34,6 +34,16 @@ pub(crate) struct Bindings<'a> {
 }
 
 impl<'a> Bindings<'a> {
+    pub fn with_capacity(tensors: usize) -> Self {
+        Self {
+            tensors: Vec::with_capacity(tensors),
+            scalars: Vec::with_capacity(tensors),
+            options: Vec::with_capacity(tensors),
+            blocks: Vec::with_capacity(tensors),
+            ..Self::default()
+        }
+    }
+
     /// For a plan that reads tensor 0's gradient slot and writes its weight slot.
     pub fn input_and_output(input: &'a Tensor, output: &'a Tensor) -> Self {
         let (mut bindings, roles) = (Self::default(), [Role::Weight, Role::Gradient]);
@@ -56,9 +66,9 @@ impl<'a> Bindings<'a> {
     }
 
     /// Says more of the tensor that was bound last.
-    pub fn describe(&mut self, options: StepOptions, block: &'a Block, shape: &'a [usize]) {
+    pub fn describe(&mut self, options: StepOptions, block: Option<(&'a Block, &'a [usize])>) {
         if let Some(last) = self.options.last_mut().zip(self.blocks.last_mut()) {
-            (*last.0, *last.1) = (options, (block.len() > 0).then_some((block, shape)));
+            (*last.0, *last.1) = (options, block);
         }
     }
 

@@ -94,8 +94,10 @@ impl Device {
         self.stream.as_ref().zip(event).map_or(Ok(()), |(stream, event)| stream.wait_for(event))
     }
 
-    /// Makes later work wait for all that another stream has been given so far.
-    pub(crate) fn follow(&self, other: &Self) -> Result<()> {
+    /// Makes later work wait for all that another stream has been given so far. For the Python
+    /// package, and not part of the API.
+    #[doc(hidden)]
+    pub fn follow(&self, other: &Self) -> Result<()> {
         self.wait_for(other.record_event()?.as_ref())
     }
 
@@ -141,7 +143,7 @@ pub trait Allocator: Send + Sync {
 #[derive(Clone)]
 pub struct Memory(pub(super) Arc<Inner>);
 
-pub(super) struct Inner {
+pub(super) struct Inner<Owner: ?Sized = dyn Send + Sync> {
     pub address: u64,
     pub len: usize,
     pub device: Device,
@@ -149,11 +151,9 @@ pub(super) struct Inner {
     pub history: Mutex<History>,
     /// Makes host slices of the bytes obey Rust's borrowing rules.
     pub host_access: RwLock<()>,
+    /// Frees the bytes when it is dropped.
     pub _owner: Owner,
 }
-
-/// Frees the bytes when it is dropped.
-pub(super) type Owner = Box<dyn Send + Sync>;
 
 /// Ties the steps that change a weight to the gathers that read it.
 #[derive(Default)]

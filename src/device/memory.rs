@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::driver::Event;
-use super::handle::{Device, Inner, Memory, Owner};
+use super::handle::{Device, Inner, Memory};
 use super::host;
 use crate::error::{HOST, PINNED_HOST};
 use crate::util::lock;
@@ -28,7 +28,9 @@ impl Device {
             if owner.raw_stream() != self.raw_stream() {
                 others.insert(owner.raw_stream(), owner);
             }
-            pinned.extend(memory.is_pinned().then_some((Arc::as_ptr(inner), &inner.host_access)));
+            if memory.is_pinned() {
+                pinned.insert(Arc::as_ptr(inner).addr(), &inner.host_access);
+            }
         }
         let exclusive =
             |access: &'a RwLock<()>| access.write().unwrap_or_else(PoisonError::into_inner);
@@ -80,23 +82,29 @@ impl Memory {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self::new(device, address, len, false, Box::new(owner))
+        Self::new(device, address, len, false, owner)
     }
 
-    fn new(device: &Device, address: u64, len: usize, pinned: bool, _owner: Owner) -> Self {
+    fn new(
+        device: &Device,
+        address: u64,
+        len: usize,
+        pinned: bool,
+        _owner: impl Send + Sync + 'static,
+    ) -> Self {
         let (device, history, host_access) = (device.clone(), Mutex::default(), RwLock::new(()));
         Self(Arc::new(Inner { address, len, device, pinned, history, host_access, _owner }))
     }
 
     /// No bytes, and no allocation.
     pub(crate) fn empty(device: &Device) -> Self {
-        Self::new(device, 0, 0, false, Box::new(()))
+        Self::new(device, 0, 0, false, ())
     }
 
     pub(super) fn allocate(device: &Device, len: usize) -> Result<Self> {
         if let Some(gpu) = device.gpu() {
             let allocation = gpu.allocate(len)?;
-            return Ok(Self::new(device, allocation.address, len, false, Box::new(allocation)));
+            return Ok(Self::new(device, allocation.address, len, false, allocation));
         }
         Self::on_host(device, len, false)
     }
@@ -105,7 +113,7 @@ impl Memory {
         host::require_bytes(PINNED_HOST, len, "")?;
         let Some(gpu) = device.gpu() else { return Self::on_host(device, len, true) };
         let allocation = gpu.allocate_pinned(len)?;
-        Ok(Self::new(device, allocation.address, len, true, Box::new(allocation)))
+        Ok(Self::new(device, allocation.address, len, true, allocation))
     }
 
     fn on_host(device: &Device, len: usize, pinned: bool) -> Result<Self> {
@@ -115,7 +123,7 @@ impl Memory {
                 Error::OutOfMemory { place: HOST.into(), bytes: len, detail: String::new() }
             })?;
         // Moving the vector does not move its bytes, and it is not used again.
-        Ok(Self::new(device, words.as_mut_ptr() as u64, len, pinned, Box::new(words)))
+        Ok(Self::new(device, words.as_mut_ptr() as u64, len, pinned, words))
     }
 
     /// The address of the first byte.

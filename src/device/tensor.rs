@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{Device, Memory};
 use crate::model::checked_len;
 use crate::{DType, Error, Result};
@@ -14,7 +16,8 @@ pub struct Tensor {
     dtype: DType,
     /// In elements, like the strides.
     offset: usize,
-    shape: Vec<usize>,
+    /// Inline, as a step views every gradient anew.
+    shape: SmallVec<[usize; 3]>,
     /// `None` if the elements are consecutive, in row-major order.
     strides: Option<Vec<usize>>,
 }
@@ -61,7 +64,8 @@ impl Tensor {
             len == 0 || (0..shape.len()).all(|axis| shape[axis] == 1 || fits(axis))
         };
         let strides = strides.filter(|strides| !is_row_major(strides)).map(<[usize]>::to_vec);
-        let tensor = Self { memory: memory.clone(), dtype, offset, shape: shape.into(), strides };
+        let shape = SmallVec::from_slice(shape);
+        let tensor = Self { memory: memory.clone(), dtype, offset, shape, strides };
         if tensor.byte_range().end > memory.len() {
             return refuse(format!("{tensor:?} reaches past its {} bytes", memory.len()));
         }

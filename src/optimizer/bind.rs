@@ -60,7 +60,7 @@ pub(super) fn bindings<'a>(
     (store, fetched): (&'a Store, &'a Fetched),
     gradients: &[Gradient<'a>],
 ) -> Bindings<'a> {
-    let mut bindings = Bindings::default();
+    let mut bindings = Bindings::with_capacity(gradients.len());
     bindings.pinned = Some(&store.banks[Bank::Pinned as usize]);
     for (tensor, gradient) in gradients.iter().enumerate() {
         let state = &store.states[tensor];
@@ -75,7 +75,8 @@ pub(super) fn bindings<'a>(
         bindings.push(buffers.chain(gradient.map(|it| (Role::Gradient, it))), scalars);
         let stage = spec.stages.iter().find_map(|it| it.scalars).map_or([0.0; 2], |it| it(options));
         let own = StepOptions { stage, ..StepOptions::new(options, &spec.name, state.steps + 1) };
-        bindings.describe(own, &table.blocks[tensor], &spec.shape);
+        let block = table.blocks[tensor].as_ref().map(|block| (block, &spec.shape[..]));
+        bindings.describe(own, block);
     }
     bindings
 }

@@ -99,8 +99,7 @@ impl Optimizer {
 
         let present = gradients.iter().map(Option::is_some).collect();
         let fingerprint = AtStep { table, present, logits: has_logits.then_some(&[]) };
-        let summary = if world.size() > 1 { fingerprint.summary() } else { Vec::new() };
-        let digest = u64::from_str_radix(&digest(&[&summary])[..16], 16).unwrap_or_default();
+        let digest = if world.size() > 1 { short_digest(&fingerprint) } else { 0 };
         let tensors = tensor_rates(table, &fingerprint.present, device_rates);
         decider.vote((&run, world), &tensors, digest, has_logits)?;
 
@@ -172,6 +171,10 @@ fn decider(rank: &Rank) -> Result<&Decider> {
 
 fn not_capturable() -> Error {
     Error::option("capturable", "the optimizer was built without it")
+}
+
+fn short_digest(fingerprint: &AtStep) -> u64 {
+    u64::from_str_radix(&digest(&[&fingerprint.summary()])[..16], 16).unwrap_or_default()
 }
 
 fn tensor_rates(

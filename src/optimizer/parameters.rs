@@ -18,8 +18,8 @@ pub(super) struct ParameterTable {
     /// For each tensor. A weight with several names is one tensor, under the first.
     pub specs: Vec<TensorSpec>,
     pub weights: Vec<Tensor>,
-    /// Which elements of the whole tensor the weight has.
-    pub blocks: Vec<Block>,
+    /// Which elements of the whole tensor the weight has, unless that is all or none.
+    pub blocks: Vec<Option<Block>>,
     /// In rising order.
     pub groups: Vec<usize>,
     /// Why it has its route.
@@ -60,7 +60,8 @@ impl ParameterTable {
                     same_place.push(tensor);
                     table.specs.push(spec);
                     table.weights.push(weight);
-                    table.blocks.push(block);
+                    let is_partial = (1..shape.iter().product()).contains(&block.len());
+                    table.blocks.push(is_partial.then_some(block));
                     table.groups.push(group);
                     table.reasons.push(reason);
                 }

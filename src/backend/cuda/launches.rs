@@ -1,12 +1,12 @@
 //! A plan made ready for a GPU: its kernels loaded, and their tables on the device.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
 use super::cache;
 use super::lowering::{Lowered, Lowering, device_info};
 use crate::backend::config::KernelConfig;
 use crate::device::driver::{Function, Gpu};
-use crate::op::{Launch, Variant};
+use crate::op::Launch;
 use crate::plan::{Plan, Queue};
 use crate::{Device, Memory, Result};
 
@@ -18,7 +18,9 @@ pub(crate) struct Launches {
     /// For each launch, whether it is a dependent launch, which may start while the kernel before
     /// it is still finishing.
     pub(super) dependent: Vec<bool>,
-    pub(super) functions: HashMap<Variant, Function>,
+    /// The kernel of each of the guard's launches, and of each of the others.
+    pub(super) guard_functions: Vec<Function>,
+    pub(super) functions: Vec<Function>,
     pub tables: Memory,
 }
 
@@ -44,11 +46,13 @@ impl Launches {
         let dependent = lowered.launches.iter().map(is_dependent).collect();
 
         let variants = lowered.all().map(|launch| launch.variant.clone()).collect();
-        let functions = cache::load(gpu, &kernels.sources, variants)?;
+        let loaded = cache::load(gpu, &kernels.sources, variants)?;
+        let [guard_functions, functions] = [&lowered.guard, &lowered.launches]
+            .map(|launches| launches.iter().map(|it| loaded[&it.variant]).collect());
         let words = std::mem::take(&mut lowered.words);
         let tables = device.allocate(size_of_val(words.as_slice()))?;
         device.write(&tables, 0, bytemuck::cast_slice(&words))?;
-        Ok(Self { lowered, awaited, dependent, functions, tables })
+        Ok(Self { lowered, awaited, dependent, guard_functions, functions, tables })
     }
 
     pub(super) fn address_of(&self, word: usize) -> u64 {
@@ -60,7 +64,7 @@ impl Launches {
     }
 
     pub fn product_kernels(&self) -> Vec<String> {
-        let names = self.functions.keys().filter_map(|variant| variant.product_kernel.clone());
+        let names = self.lowered.all().filter_map(|it| it.variant.product_kernel.clone());
         names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

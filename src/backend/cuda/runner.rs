@@ -6,7 +6,7 @@ use super::launches::Launches;
 use super::table::BindingTable;
 use crate::backend::bindings::{Bound, Mover};
 use crate::backend::config::KernelConfig;
-use crate::device::driver::{Grid, Stream};
+use crate::device::driver::{Function, Grid, Stream};
 use crate::op::{Addresses, Arena, Launch, Slot};
 use crate::plan::{Plan, Queue};
 use crate::{Device, Result};
@@ -34,7 +34,8 @@ impl Runner {
     }
 
     pub fn guard(&self, launches: &Launches, bound: &Bound) -> Result<()> {
-        launches.lowered.guard.iter().try_for_each(|it| self.launch(launches, it, false, bound))
+        let mut kernels = launches.lowered.guard.iter().zip(&launches.guard_functions);
+        kernels.try_for_each(|kernel| self.launch(launches, kernel, false, bound))
     }
 
     pub fn execute(
@@ -56,16 +57,18 @@ impl Runner {
 
     fn issue(&self, plan: &Plan, launches: &Launches, bound: &Bound, mover: Mover) -> Result<()> {
         let (compute, mut events) = (&self.queues[Queue::Compute as usize], HashMap::new());
-        let mut kernels = launches.lowered.launches.iter().zip(&launches.dependent).peekable();
+        let kernels = launches.lowered.launches.iter().zip(&launches.functions);
+        let mut kernels = kernels.zip(&launches.dependent).peekable();
         for (index, op) in plan.ops.iter().enumerate() {
             let (queue, name) = (&self.queues[op.queue() as usize], op.work.name());
             op.waits.iter().try_for_each(|wait| queue.wait_for(events.get(wait)))?;
             let lag = compute.lag.filter(|&(late, _)| late == op.queue());
             queue.stream().zip(lag).map_or(Ok(()), |(stream, (_, time))| stream.pause(time))?;
             // A launch that stands for several operations is issued with the last of them.
-            if let Some((launch, &dependent)) = kernels.next_if(|it| it.0.ops.end == index + 1) {
+            let due = kernels.next_if(|((launch, _), _)| launch.ops.end == index + 1);
+            if let Some((kernel @ (launch, _), &dependent)) = due {
                 let detail = || Some(launch.variant.to_string());
-                let issue = || self.launch(launches, launch, dependent, bound);
+                let issue = || self.launch(launches, kernel, dependent, bound);
                 compute.traced((queue, op.queue()), name, detail, issue)?;
             } else if !op.is_kernel() {
                 compute.traced((queue, op.queue()), name, || None, || mover(queue, &op.work))?;
@@ -80,7 +83,7 @@ impl Runner {
     fn launch(
         &self,
         launches: &Launches,
-        launch: &Launch,
+        (launch, &function): (&Launch, &Function),
         dependent: bool,
         bound: &Bound,
     ) -> Result<()> {
@@ -101,7 +104,6 @@ impl Runner {
             tensor_map: &|at, sizes, strides| self.compute.gpu().tensor_map(at, sizes, strides),
         })?;
         let grid = Grid { blocks: launch.blocks, threads: launch.variant.threads };
-        let function = launches.functions[&launch.variant];
         // SAFETY: the kernel's source asserts the layouts of its parameters. A plan stays within its
         // workspace and within the shapes that it was made for, and the bound tensors were checked
         // against those. Memory is freed only when the GPU is idle, or in stream order.

@@ -120,6 +120,12 @@ impl Gpu {
 
     /// Runs `work` with this GPU current, and leaves the caller's own context as it was.
     pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut current = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
+        if current as usize == self.context {
+            return work();
+        }
         // SAFETY: the context is retained for good.
         unsafe { call!(cuCtxPushCurrent_v2(self.context as sys::CUcontext)) }?;
         let result = work();
