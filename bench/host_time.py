@@ -22,13 +22,6 @@ WARM_UP, TIMED = 3, 15
 QUEUED_CYCLES = 40_000_000
 
 
-class Idle(torch.optim.Optimizer):
-    """Shows what PyTorch's wrapper around every optimizer's `step` takes."""
-
-    def step(self, closure: object = None) -> None:  # type: ignore[override]
-        pass
-
-
 def host_ms(optimizer: torch.optim.Optimizer, before: Callable[[], None]) -> float:
     before()
     torch.cuda._sleep(QUEUED_CYCLES)
@@ -52,7 +45,6 @@ def measure(workload: str, layers: int) -> None:
         "default": orthostep.Muon(model, lr=1e-4, master_weights=True),
         "capturable": orthostep.Muon(model, lr=1e-4, master_weights=True, capturable=True),
         "fused AdamW": torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True),
-        "idle": Idle(model.parameters(), {}),
     }
     befores: dict[str, Callable[[], None]] = {
         "a step": lambda: None,

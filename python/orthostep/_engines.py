@@ -1,11 +1,9 @@
 """All the engines of one optimizer, as they were built for its groups."""
 
-import operator
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import torch
@@ -67,8 +65,7 @@ class Engines:
         defers_state: bool = False,
     ) -> None:
         self.members = list(config.router.members(groups))
-        self._parameters = [member.parameter for member in self.members]
-        self.sizes = [len(group["params"]) for group in groups]
+        self._parameters = [list(group["params"]) for group in groups]
         self.clip_config, self.offload = config.clip_config, config.settings.offload
         self.frozen: list[Tensor] = []
         plain, names = Sharding.over(config.process_group), set()
@@ -133,7 +130,8 @@ class Engines:
     @property
     def capturable(self) -> Partition | None:
         """The only partition, if steps are capturable."""
-        return next((it for it in self.partitions if it.numbers is not None), None)
+        first = self.partitions[0] if self.partitions else None
+        return None if first is None or first.numbers is None else first
 
     def allocate_state(self, state: State) -> None:
         if self.has_state:
@@ -145,10 +143,7 @@ class Engines:
         self.has_state = True
 
     def has_parameters(self, groups: Sequence[Group]) -> bool:
-        lists = [group["params"] for group in groups]
-        return self.sizes == list(map(len, lists)) and all(
-            map(operator.is_, chain(*lists), self._parameters)
-        )
+        return _native.hold_the_same([group["params"] for group in groups], self._parameters)
 
     def fits(self, groups: Sequence[Group]) -> bool:
         """False if the caller has changed the parameters in a way that needs other engines."""

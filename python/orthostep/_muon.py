@@ -38,6 +38,7 @@ from ._lifecycle import Lifecycle
 from ._options import Group, check_keys, defaults_of, operand_name, options_of, type_name
 from ._overlap import OffloadOverlap
 from ._router import Router
+from ._step_hooks import hooked_when_observed
 from ._summary import summary
 from ._warnings import UNNAMED, WarnOnce
 
@@ -55,6 +56,8 @@ class Muon(torch.optim.Optimizer):
     It can be built before sharding, or on `meta`: the state is allocated when first needed.
     Ranks that share a parameter must build the optimizer together, and step together.
     """
+
+    profile_hook_step = staticmethod(hooked_when_observed)
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ import math
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ Group = dict[str, Any]
 _USUAL_STEPS: int = _native.preset("default")["ns_steps"]
 
 _ROW_TYPES = list, tuple
+_IMMUTABLE_TYPES = float, int, str, type(None), torch.dtype
 
 
 def _floats(values: Sequence[Any], count: int) -> list[float]:
@@ -136,6 +137,16 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: _plain(group, name, convert) for name, convert in _PLAIN.items()}
     rules = rules_of(group)
     return options | {"rules": json.dumps(rules) if rules else "{}"}
+
+
+def has_immutable_options(group: Mapping[str, Any]) -> bool:
+    """False if one could change in place, as a list or a tensor can."""
+    return _are_immutable(map(group.get, NAMES))
+
+
+def _are_immutable(values: Iterable[object]) -> bool:
+    others = (it for it in values if not isinstance(it, _IMMUTABLE_TYPES))
+    return all(isinstance(it, tuple) and _are_immutable(it) for it in others)
 
 
 def rules_of(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Mapping, Sequence
-from itertools import compress
 from operator import attrgetter
 from typing import Any
 
@@ -15,7 +14,7 @@ from ._capturable import DeviceNumbers
 from ._clip import Clip, Logits
 from ._devices import DeviceContext, Settings
 from ._function import FunctionHolder, call_in_step
-from ._options import Group, options_of
+from ._options import Group, has_immutable_options, options_of
 from ._ranks import Sharding
 from ._router import Member
 from ._state import STEP, Entry, ParameterState
@@ -48,6 +47,8 @@ class Partition:
         self.context, self.peers = DeviceContext(device, settings.capturable), peers
         indices = dict.fromkeys([*(member.group for member, _ in members), *idle])
         self.options = {index: options_of(groups[index]) for index in indices}
+        # Copies of the groups as they were last read, unless an option could change in place.
+        self._read: dict[int, Group] = {}
         own = [member for member, _ in members]
         self.names, self.weights = [it.name for it in own], [it.parameter for it in own]
         blocks = local_blocks(self.weights)
@@ -116,10 +117,13 @@ class Partition:
             if self.numbers is not None and self.numbers.has_rate_of(group):
                 # Reading it would make the host wait.
                 group = group | {"lr": 0.0}
+            if _native.hold_the_same(group, self._read.get(index)):
+                continue
             if (new := options_of(group)) != old:
                 self.engine.set_options(number, new)
                 self.options[index] = new
                 has_new_rules |= new["rules"] != old["rules"]
+            self._read[index] = dict(group) if has_immutable_options(group) else {}
         if has_new_rules:
             self._count_steps(groups)
             # Without the new count, the next step would take the entry for one that the caller has
@@ -138,7 +142,7 @@ class Partition:
 
     def note_change(self, gradients: _native.Views) -> None:
         """Autograd must know that a graph from before the step is stale."""
-        torch.autograd.graph.increment_version(list(compress(self.weights, gradients.present())))
+        torch.autograd.graph.increment_version(gradients.where_present(self.weights))
 
     def logits(self, given: Logits | None, errors: list[Exception]) -> list[list[float]] | None:
         largest = self._largest_logits(given, errors)

@@ -1,22 +1,27 @@
-//! Tells whether the caller has edited `optimizer.state`. Each step asks, about every entry.
+//! Tells whether the caller has edited the optimizer's groups or state. Each step asks, about every entry.
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 
 use crate::dlpack::address_of;
 use crate::prefetch::CacheLines;
 
-/// Compares nested dicts by identity and in order. Python's `==` would compare tensors' values.
+/// Compares nested dicts and lists by identity and in order. Python's `==` would compare tensors' values.
+/// Where `kept` has a list, the caller may have put another sequence.
 #[pyfunction]
-pub fn hold_the_same(first: &Bound<PyAny>, second: &Bound<PyAny>) -> bool {
-    if first.is(second) {
+pub fn hold_the_same(given: &Bound<PyAny>, kept: &Bound<PyAny>) -> bool {
+    if given.is(kept) {
         return true;
     }
-    let (Ok(first), Ok(second)) = (first.cast::<PyDict>(), second.cast::<PyDict>()) else {
-        return false;
-    };
-    let mut pairs = first.iter().zip(second);
-    first.len() == second.len() && pairs.all(|(a, b)| a.0.is(&b.0) && hold_the_same(&a.1, &b.1))
+    if let (Ok(given), Ok(kept)) = (given.cast::<PyDict>(), kept.cast::<PyDict>()) {
+        let mut pairs = given.iter().zip(kept);
+        return given.len() == kept.len()
+            && pairs.all(|(a, b)| a.0.is(&b.0) && hold_the_same(&a.1, &b.1));
+    }
+    let Ok(kept) = kept.cast::<PyList>() else { return false };
+    let Ok(items) = given.try_iter() else { return false };
+    given.len().is_ok_and(|len| len == kept.len())
+        && items.zip(kept).all(|(a, b)| a.is_ok_and(|a| hold_the_same(&a, &b)))
 }
 
 /// Tensors, with the addresses that their elements had when this was made.

@@ -19,12 +19,8 @@ struct Storage {
 impl Storage {
     fn of(owner: Bound<PyAny>) -> PyResult<Self> {
         let address = owner.call_method0(intern!(owner.py(), "data_ptr"))?.extract()?;
-        Ok(Self { address, bytes: bytes_of(&owner)?, owner: owner.unbind() })
+        Ok(Self { address, bytes: owner.len()?, owner: owner.unbind() })
     }
-}
-
-fn bytes_of(storage: &Bound<PyAny>) -> PyResult<usize> {
-    storage.call_method0(intern!(storage.py(), "nbytes"))?.extract()
 }
 
 struct View {
@@ -56,7 +52,7 @@ impl View {
 
     /// A storage that was freed and made smaller may get its old address.
     fn has_its_size(&self, py: Python) -> bool {
-        bytes_of(self.storage.owner.bind(py)).ok() == Some(self.storage.bytes)
+        self.storage.owner.bind(py).len().ok() == Some(self.storage.bytes)
     }
 
     fn on(&self, py: Python, device: &Device, name: &str) -> Result<Tensor, Error> {
@@ -130,9 +126,10 @@ impl Views {
         Some(views.into())
     }
 
-    /// Which are not `None`.
-    fn present(&self) -> Vec<bool> {
-        self.all.iter().map(Option::is_some).collect()
+    /// Those of these tensors in whose places this has a view.
+    fn where_present<'py>(&self, tensors: Vec<Bound<'py, PyAny>>) -> Vec<Bound<'py, PyAny>> {
+        let pairs = tensors.into_iter().zip(&self.all);
+        pairs.filter(|(_, view)| view.is_some()).map(|(tensor, _)| tensor).collect()
     }
 
     /// The same elements, wherever a resize has since left their storages.

@@ -6,8 +6,13 @@ import pickle
 
 import pytest
 import torch
+from spies import state_allocations
 from support import SHAPES, bits, distance, ending, feed, named, noise, run, train
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from orthostep import Muon, orthogonalize
 
@@ -97,6 +102,42 @@ def test_one_cycle_moves_the_momentum_too(device):
     assert torch.equal(optimizer.state[weight]["momentum_buffer"], 1.5 * weight.grad)
 
 
+@pytest.mark.parametrize(
+    ("option", "first", "edit", "second"),
+    [
+        ("adamw_betas", [0.9, 0.95], lambda it: it.reverse(), (0.95, 0.9)),
+        ("ns_coefficients", ([2.0, -1.5, 0.5],), lambda it: it[0].reverse(), (0.5, -1.5, 2.0)),
+        ("momentum", torch.tensor(0.5), lambda it: it.mul_(0.5), 0.25),
+        ("lr", torch.tensor(0.5), lambda it: it.mul_(0.5), 0.25),
+    ],
+)
+def test_an_option_may_be_edited_in_place(option, first, edit, second):
+    def after(change):
+        parameters = named("cpu")
+        optimizer = Muon(parameters)
+        for group in optimizer.param_groups:
+            group[option] = copy.deepcopy(first)
+        train(optimizer, parameters, range(2))
+        for group in optimizer.param_groups:
+            change(group)
+        train(optimizer, parameters, [2])
+        return ending(optimizer, parameters)
+
+    edited = after(lambda group: edit(group[option]))
+    assert edited == after(lambda group: group.update({option: second})) != after(lambda _: None)
+
+
+def test_parameters_in_a_tuple_need_no_new_engine():
+    parameters = named("cpu")
+    optimizer = Muon(parameters)
+    train(optimizer, parameters, [0])
+    for group in optimizer.param_groups:
+        group["params"] = tuple(group["params"])
+    with state_allocations() as sizes:
+        train(optimizer, parameters, [1, 2])
+    assert sizes == [] and ending(optimizer, parameters) == run("cpu")
+
+
 def model_and_loss(device):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8)).to(device)
@@ -120,6 +161,33 @@ def test_closures_hooks_and_clipping(device):
         losses = [optimizer.step(closure) for _ in range(40)]
     assert losses[-1] < losses[0] / 3
     assert len(calls) == 40
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        Muon.register_step_pre_hook,
+        Muon.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_a_hook_runs_for_as_long_as_it_is_registered(register):
+    parameters, calls = named("cpu"), []
+    optimizer = Muon(parameters)
+    train(optimizer, parameters, [0])
+    with register(optimizer, lambda own, *_: calls.append(own)):
+        train(optimizer, parameters, [1])
+    train(optimizer, parameters, [2])
+    assert calls == [optimizer]
+
+
+def test_a_profile_shows_the_step():
+    parameters = named("cpu")
+    optimizer = Muon(parameters)
+    with torch.profiler.profile(acc_events=True) as profile:
+        train(optimizer, parameters, range(2))
+    assert [it.name for it in profile.events()].count("Optimizer.step#Muon.step") == 2
 
 
 def test_a_scaler_changes_no_bit_and_skips_overflows(device):

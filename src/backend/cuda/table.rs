@@ -93,9 +93,10 @@ impl BindingTable {
         }
         let held = std::mem::take(&mut self.contents);
         match &self.decision {
-            // Kernels change what comes after the views.
+            // The verdict changes the options for one step alone, so they are always written. What it
+            // changes of the scalars, it writes anew for each step that is taken.
             Some(kernels) => {
-                kernels.upload(&self.memory, &contents, &held[..held.len().min(self.starts[1])])?
+                kernels.upload(&self.memory, &contents, &held[..held.len().min(self.starts[2])])?
             }
             None if contents != held => self.memory.device().write(&self.memory, 0, &contents)?,
             None => {}
