@@ -33,10 +33,10 @@ impl Device {
 
 /// Makes the `later` stream of a GPU wait for all that the `earlier` has been given so far.
 #[pyfunction]
-pub fn order_streams(ordinal: usize, earlier: usize, later: usize) -> PyResult<()> {
+pub fn order_streams(py: Python, ordinal: usize, earlier: usize, later: usize) -> PyResult<()> {
     // SAFETY: as in `Device::cuda`.
     let on = |stream| unsafe { orthostep::Device::cuda_stream(ordinal, stream) };
-    on(later).and_then(|later| later.follow(&on(earlier)?)).or_raise()
+    py.detach(|| on(later)?.follow(&on(earlier)?)).or_raise()
 }
 
 struct TorchAllocator(Py<PyAny>);

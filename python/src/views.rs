@@ -75,7 +75,7 @@ impl View {
 #[pyclass(frozen, module = "orthostep._native")]
 pub struct Views {
     all: Vec<Option<View>>,
-    /// Found at the first `still_describe`, which only weights are asked.
+    /// Left for `still_describe` to find, since gradients never need them.
     lines: PyOnceLock<CacheLines>,
 }
 
