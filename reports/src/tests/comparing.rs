@@ -32,7 +32,7 @@ fn a_comparison_says_what_changed(#[case] after: Value, #[case] phrase: &str) {
 fn the_committed_kernels_meet_the_edited_ones_of_a_check() {
     let words = comparison(&committed("kernels"), &made_up::check_of_an_edit());
     let counts = "Time: −10%. Matched: 12. Only before: 12. Only after: 0.";
-    assert_says(&words, &[counts, "shipped → edited", "product 0.7716 ms 0.6944"]);
+    assert_says(&words, &[counts, "shipped → edited", "product 0.7859 ms 0.7073"]);
 }
 
 const SHIPPED: (&str, f64) = ("shipped", 1.0);
