@@ -1,4 +1,4 @@
-//! Brings what PyTorch knows of many tensors into the processor's cache at once.
+//! Prefetches many tensors' metadata (sizes, strides and addresses) into the CPU's cache.
 //!
 //! Forward and backward push it out. A loop over the tensors would then wait for each one's in turn,
 //! which takes about twice as long.
@@ -7,7 +7,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 const LINE_BYTES: usize = 64;
-/// As many as a `TensorImpl` can lie on.
+/// The most cache lines that PyTorch's `TensorImpl` can span.
 const LINES: usize = 4;
 
 /// Addresses to prefetch. Nothing reads through them, so one that is out of date does no harm.
@@ -27,7 +27,7 @@ impl CacheLines {
         Self(lines)
     }
 
-    /// Stable Rust has the instruction only for x86-64.
+    /// Does nothing except on x86-64, the only target for which stable Rust has the instruction.
     pub fn prefetch(&self) {
         for &_line in &self.0 {
             #[cfg(target_arch = "x86_64")]

@@ -12,7 +12,7 @@ type Handlers<'py> = Vec<(c_int, Bound<'py, PyAny>)>;
 /// `signal` wraps this module with conversions to enums, which are too slow to repeat at every step.
 const MODULE: &str = "_signal";
 
-/// Those of these signals that have a handler in Python, each with it.
+/// The number and handler of each of these signals that is handled in Python.
 #[pyfunction]
 pub fn signal_handlers<'py>(py: Python<'py>, numbers: &[u8]) -> PyResult<Handlers<'py>> {
     static GET: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
@@ -24,7 +24,7 @@ pub fn signal_handlers<'py>(py: Python<'py>, numbers: &[u8]) -> PyResult<Handler
     Ok(found)
 }
 
-/// Keeps what the kernel calls, such as a C library's handler, and flags such as `SA_RESTART`.
+/// Leaves each signal's `sigaction` as it was, so a C library's handler and `SA_RESTART` survive.
 /// Python runs pending handlers meanwhile. If one raises, the other signals still get theirs.
 #[pyfunction]
 pub fn set_signal_handlers<'py>(py: Python<'py>, handlers: Handlers<'py>) -> PyResult<()> {

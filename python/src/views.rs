@@ -126,7 +126,7 @@ impl Views {
         Some(views.into())
     }
 
-    /// Those of these tensors in whose places this has a view.
+    /// Leaves out each tensor whose view is `None`, such as a weight with no gradient.
     fn where_present<'py>(&self, tensors: Vec<Bound<'py, PyAny>>) -> Vec<Bound<'py, PyAny>> {
         let pairs = tensors.into_iter().zip(&self.all);
         pairs.filter(|(_, view)| view.is_some()).map(|(tensor, _)| tensor).collect()

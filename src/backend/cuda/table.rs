@@ -93,8 +93,8 @@ impl BindingTable {
         }
         let held = std::mem::take(&mut self.contents);
         match &self.decision {
-            // The verdict changes the options for one step alone, so they are always written. What it
-            // changes of the scalars, it writes anew for each step that is taken.
+            // The `verdict` kernel marks a skipped step in the options, so they are always uploaded.
+            // Unchanged scalars need not be: it overwrites the same fields in every step that is taken.
             Some(kernels) => {
                 kernels.upload(&self.memory, &contents, &held[..held.len().min(self.starts[2])])?
             }
